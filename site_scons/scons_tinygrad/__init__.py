@@ -1,0 +1,37 @@
+"""SCons builders for tinygrad JIT pickles, and the loader for what they build."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from .errors import Error
+
+if TYPE_CHECKING:
+    import os
+
+    from .runtime.model import Model
+
+__all__ = ["Error", "exists", "generate", "load"]
+
+
+def generate(env: Any, **variables: Any) -> None:
+    """Add the builders to an SCons environment."""
+    from .tool import builders
+
+    env.Replace(**variables)
+    builders.add_to(env)
+
+
+def exists(env: Any) -> bool:
+    """The builders are always there: a missing tinygrad or compiler is reported by the target that needs it."""
+    return True
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None, allow_other_tinygrad: bool = False) -> Model:
+    """Check an artifact's format, hashes, target and tinygrad, then load it.
+
+    With `allow_other_tinygrad`, the artifact's test vectors stand in for the tinygrad check.
+    """
+    from .runtime import loader
+
+    return loader.load(path, threads=threads, allow_other_tinygrad=allow_other_tinygrad)

@@ -1,0 +1,20 @@
+"""Hit and miss counts of a cache folder. Failing to keep them never fails a build."""
+
+import contextlib
+from collections import Counter
+from pathlib import Path
+
+from .files import locked, read_state, write_json
+
+
+def read(folder: Path) -> Counter[str]:
+    return Counter({name: count for name, count in read_state(folder / "counters.json").items() if type(count) is int})
+
+
+def add(folder: Path | None, **counts: int) -> None:
+    if folder is None or not any(counts.values()):
+        return
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder):
+            write_json(folder / "counters.json", read(folder) + Counter(counts))

@@ -1,0 +1,107 @@
+"""This machine's processor, and the instruction set extensions that a compiler may use unasked."""
+
+import functools
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+# Our name for a feature is Linux's. x86: clang's macro, and the name in macOS's sysctl.
+X86_FEATURES = {
+    "pni": ("__SSE3__", "SSE3"),
+    "ssse3": ("__SSSE3__", "SSSE3"),
+    "sse4_1": ("__SSE4_1__", "SSE4.1"),
+    "sse4_2": ("__SSE4_2__", "SSE4.2"),
+    "sse4a": ("__SSE4A__", ""),
+    "popcnt": ("__POPCNT__", "POPCNT"),
+    "abm": ("__LZCNT__", "LZCNT"),
+    "movbe": ("__MOVBE__", "MOVBE"),
+    "bmi1": ("__BMI__", "BMI1"),
+    "bmi2": ("__BMI2__", "BMI2"),
+    "avx": ("__AVX__", "AVX1.0"),
+    "avx2": ("__AVX2__", "AVX2"),
+    "fma": ("__FMA__", "FMA"),
+    "f16c": ("__F16C__", "F16C"),
+    **{
+        name: (f"__{name.replace('_', '').upper()}__", name.replace("_", "").upper())
+        for name in "fma4 xop tbm gfni avx_vnni avx512f avx512cd avx512dq avx512bw avx512vl avx512ifma avx512vbmi "  # noqa: SIM905
+        "avx512_vbmi2 avx512_vnni avx512_bitalg avx512_vpopcntdq avx512_bf16 avx512_fp16".split()
+    },
+}
+# arm64: clang's macro, the bit in Linux's HWCAP (from 64, HWCAP2), and the name in macOS's sysctl.
+ARM_FEATURES = {
+    "asimd": ("__ARM_NEON", 1, "AdvSIMD"),
+    "atomics": ("__ARM_FEATURE_ATOMICS", 8, "FEAT_LSE"),
+    "asimdhp": ("__ARM_FEATURE_FP16_VECTOR_ARITHMETIC", 10, "FEAT_FP16"),
+    "asimdrdm": ("__ARM_FEATURE_QRDMX", 12, "FEAT_RDM"),
+    "fcma": ("__ARM_FEATURE_COMPLEX", 14, "FEAT_FCMA"),
+    "lrcpc": ("__ARM_FEATURE_RCPC", 15, "FEAT_LRCPC"),
+    "sha3": ("__ARM_FEATURE_SHA3", 17, "FEAT_SHA3"),
+    "asimddp": ("__ARM_FEATURE_DOTPROD", 20, "FEAT_DotProd"),
+    "sve": ("__ARM_FEATURE_SVE", 22, ""),
+    "asimdfhm": ("__ARM_FEATURE_FP16_FML", 23, "FEAT_FHM"),
+    "sve2": ("__ARM_FEATURE_SVE2", 65, ""),
+    "i8mm": ("__ARM_FEATURE_MATMUL_INT8", 77, "FEAT_I8MM"),
+    "bf16": ("__ARM_FEATURE_BF16", 78, "FEAT_BF16"),
+}
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_MODEL_KEYS = ("vendor_id", "cpu family", "model", "model name", "flags", "CPU implementer", "CPU part", "Features")
+
+
+def machine() -> str:
+    name = platform.machine().lower()
+    return {"aarch64": "arm64", "amd64": "x86_64"}.get(name, name)
+
+
+@functools.cache
+def _facts() -> dict[str, set[str]]:
+    """Every value of each key: the cores of a big.LITTLE chip differ."""
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "machdep.cpu", "hw.optional"]
+        text = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    else:
+        text = Path("/proc/cpuinfo").read_text()
+    facts: dict[str, set[str]] = {}
+    for line in text.splitlines():
+        key, _, value = line.partition(":")
+        facts.setdefault(key.strip(), set()).add(value.strip())
+    return facts
+
+
+@functools.cache
+def features() -> tuple[str, ...]:
+    if machine() == "x86_64":
+        words = {
+            word
+            for key, values in _facts().items()
+            if key.endswith(("flags", "features"))
+            for word in " ".join(values).split()
+        }
+        return tuple(name for name, (_, darwin) in X86_FEATURES.items() if name in words or darwin in words)
+    if machine() != "arm64":
+        return ()
+    if sys.platform == "darwin":
+        present = {key.rpartition(".")[2] for key, values in _facts().items() if values == {"1"}} | {"AdvSIMD"}
+        return tuple(name for name, (_, _, darwin) in ARM_FEATURES.items() if darwin in present)
+    import ctypes
+
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.restype = ctypes.c_ulong
+    bits = getauxval(_AT_HWCAP) | getauxval(_AT_HWCAP2) << 64
+    return tuple(name for name, (_, bit, _) in ARM_FEATURES.items() if bits >> bit & 1)
+
+
+def features_in(macros: set[str]) -> tuple[str, ...]:
+    """The features behind the macros that clang defines for a target."""
+    return tuple(name for name, row in {**X86_FEATURES, **ARM_FEATURES}.items() if row[0] in macros)
+
+
+def name() -> str:
+    facts = _facts()
+    names = facts.get("machdep.cpu.brand_string") or facts.get("model name") or facts.get("CPU part") or {machine()}
+    return " + ".join(sorted(names))
+
+
+def identity() -> list[object]:
+    """All that `native` can mean to a compiler."""
+    return [machine(), name(), features(), [sorted(_facts().get(key, ())) for key in _MODEL_KEYS]]

@@ -1,0 +1,114 @@
+"""Hashing, durable writes and locks."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, BinaryIO
+
+from ..errors import Error
+
+BLOCK_BYTES = 1 << 20
+MAX_JSON_BYTES = 64 << 20
+
+
+def sha256_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sha256_json(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def copy_hashing(source: IO[bytes], destination: IO[bytes], limit: int) -> tuple[int, str]:
+    """Copy at most `limit` bytes. Returns their count and SHA-256."""
+    digest, size = hashlib.sha256(), 0
+    while block := source.read(min(BLOCK_BYTES, limit - size)):
+        destination.write(block)
+        digest.update(block)
+        size += len(block)
+    return size, digest.hexdigest()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            yield file
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    """Bookkeeping of ours, whose loss costs only time."""
+    try:
+        state = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return state if isinstance(state, dict) else {}
+
+
+def read_versioned(path: Path, what: str, version: int, remedy: str) -> dict[str, Any]:
+    """One of our JSON formats."""
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is over {MAX_JSON_BYTES >> 20} MiB")
+        document = json.loads(path.read_bytes())
+        found = document["format"]
+    except OSError as error:
+        raise Error(f"{path}: cannot read the {what} ({error.strerror}). {remedy}") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise Error(f"{path}: this is not a valid {what} ({error}). {remedy}") from None
+    if found != version:
+        raise Error(
+            f"{path}: the {what} has format {found!r}, and this scons-tinygrad reads format {version}. "
+            "Upgrade scons-tinygrad."
+        )
+    return document
+
+
+def plain_name(name: object) -> bool:
+    """Whether a name stays inside the folder that it is joined to."""
+    return isinstance(name, str) and name not in ("", ".", "..") and not {"/", "\0"} & set(name)
+
+
+def open_lock(path: Path) -> int:
+    """Linux refuses O_CREAT on another user's file in /tmp, so an existing lock is opened without it."""
+    try:
+        return os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, shared: bool = False) -> Iterator[int]:
+    """Hold flock on a file or folder. The kernel releases it when the holder dies."""
+    descriptor = open_lock(path)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)

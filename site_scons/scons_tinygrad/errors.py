@@ -1,0 +1,29 @@
+"""The one exception that users see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """A fault that the user can mend. The message gives the file, the cause and the remedy."""
+
+
+def choices(wrong: object, known: Iterable[str]) -> str:
+    """The remedy for an unknown name: the likely one, and all the valid ones."""
+    names = list(known)
+    close = difflib.get_close_matches(str(wrong), names, n=1)
+    guess = f"Did you mean {close[0]!r}? " if close else ""
+    return f"{guess}Known: {', '.join(names) or 'none'}."
+
+
+def whole_number(what: str, value: object, lowest: int, highest: int) -> int:
+    """An integer in range, from a number or from its digits as typed on a command line."""
+    text = str(value).strip()
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and lowest <= int(text) <= highest):
+        raise Error(f"{what} is {value!r}. Give a whole number from {lowest} to {highest}.")
+    return int(text)
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,62 @@
+"""What the SCons side hands a worker process."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .artifact.fingerprint import Fingerprint
+from .artifact.manifest import Source
+from .artifact.warp import Warp
+from .profiles import Profile
+
+
+@dataclass(frozen=True)
+class Request:
+    """A builder's arguments, checked."""
+
+    kind: str  # metadata, model, thneed or warp
+    name: str  # the target's path in the project, the same in every checkout and variant
+    onnx: Path | None = None
+    warp: Warp | None = None
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    state: dict[str, str] | None = None  # input to the output that feeds it; None finds `next_X`
+    tolerance: float | None = None
+    inputs: Path | None = None
+    known_good: Path | None = None
+    known_good_tolerance: float = 1e-2
+    budget: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """The part of a job that needs tinygrad."""
+
+    profile: Profile
+    flags: dict[str, str]
+    tinygrad_folder: Path
+    tinygrad: Fingerprint
+    clang: list[str]
+    compiler: str
+    kernel_cache: Path | None
+    kernel_salt: str  # all that shapes a kernel besides its own text
+    tuning: dict[str, Any]
+    beam: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    key: str
+    source: Source | None
+    output: Path  # in a scratch folder that the job owns
+    lock_folder: Path
+    compilation: Compilation | None = None
+
+    @property
+    def scratch(self) -> Path:
+        return self.output.parent
+
+    @property
+    def how(self) -> Compilation:
+        assert self.compilation is not None
+        return self.compilation

@@ -1,0 +1,129 @@
+"""The flag tables, as data, and their spelling for each generation of tinygrad."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from .errors import Error, choices, whole_number
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    device: str
+    renderer: str = ""
+    interface: str = ""
+    arch: str = ""  # empty: whatever this machine has
+    cross: bool = False
+    compile_only: bool = False
+    exclusive: bool = False  # the GPU admits one job at a time
+    images: bool = False
+    optimize: bool = False  # our C kernels in place of tinygrad's, on the CPU
+    threads: int = 4  # the slices that tinygrad cuts its own CPU kernels into
+    hash_all_of_tinygrad: bool = False
+    flags: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def half_precision(self) -> bool:
+        return self.images and self.flags.get("FLOAT16", "0") != "0"
+
+
+_ADRENO = {"FLOAT16": "1", "NOLOCALS": "1", "JIT_BATCH_SIZE": "0"}
+_ONE_GRAPH = {"JIT_BATCH_SIZE": "0"}
+# Without this suffix tinygrad silently renders no images.
+_IMAGE_PITCH = "IMAGE_PITCH_ALIGNMENT=64"
+
+BUILT_IN = {
+    profile.name: profile
+    for profile in (
+        Profile("cpu", "CPU", optimize=True),
+        Profile("cpu-llvm", "CPU", "LLVM", optimize=True),
+        Profile("qcom", "QCOM", exclusive=True, images=True, flags=_ADRENO),
+        Profile("usbgpu", "AMD", "LLVM", "USB", exclusive=True),
+        Profile("cuda", "CUDA", exclusive=True, flags=_ONE_GRAPH),
+        Profile("metal", "METAL", exclusive=True),
+        Profile("opencl", "CL", exclusive=True),
+        Profile("null", "CL", arch="cl_khr_fp16", cross=True, compile_only=True, images=True, flags=_ADRENO),
+        Profile("cross-arm64", "CPU", arch="arm64,cortex-a75", cross=True, optimize=True),
+        Profile("cross-cuda", "CUDA", "PTX", arch="sm_87", cross=True, flags=_ONE_GRAPH),
+        Profile("cross-amd", "AMD", "LLVM", "USB", arch="gfx1200", cross=True),
+        Profile("cross-qcom", "QCOM", "IR3", arch="a630", cross=True, images=True, flags=_ADRENO),
+    )
+}
+# Thneed files hold OpenCL source, so any machine can write them.
+THNEED = Profile("thneed", "CL", arch="portable", cross=True, flags={"NOLOCALS": "1"})
+
+_ARCH_FORMS = {
+    "CPU": (r"(x86_64|arm64),(?!native)[\w.-]+(,-?[\w.]+)*", "arm64,cortex-a75 or x86_64,x86-64-v3"),
+    "CUDA": (r"sm_\d{2,3}", "sm_87 or sm_90"),
+    "AMD": (r"gfx[0-9a-f]{3,4}", "gfx1100 or gfx1201"),
+    "QCOM": (r"a630", "a630"),
+}
+_SETTABLE = {item.name: item for item in fields(Profile) if item.name != "name"}
+
+
+def resolve(name: str, derived: Mapping[str, Mapping[str, Any]], _children: tuple[str, ...] = ()) -> Profile:
+    """Find a built-in or derived profile. `cross-cuda:sm_90` picks a generation; `null:PROFILE` only compiles."""
+    if name in derived and name not in _children:
+        settings = dict(derived[name])
+        if "base" not in settings:
+            raise Error(f"profile {name!r} has no 'base'. Name the profile that it derives from.")
+        return _derive(resolve(settings.pop("base"), derived, (*_children, name)), name, settings)
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    base, _, variant = str(name).partition(":")
+    if not variant:
+        raise Error(f"unknown profile {name!r}. {choices(name, [*BUILT_IN, *derived])}")
+    if base == "null":
+        return _derive(resolve(variant, derived, _children), name, {"compile_only": True})
+    parent = resolve(base, derived, _children)
+    machine = parent.arch.partition(",")[0]
+    return _derive(parent, name, {"arch": f"{machine},{variant}" if parent.device == "CPU" else variant})
+
+
+def _derive(base: Profile, name: str, settings: dict[str, Any]) -> Profile:
+    for key, value in settings.items():
+        if key not in _SETTABLE:
+            raise Error(f"profile {name!r} has an unknown setting {key!r}. {choices(key, _SETTABLE)}")
+        expected = Mapping if key == "flags" else type(getattr(base, key))
+        if not isinstance(value, expected):
+            raise Error(f"profile {name!r}: {key} is {value!r}. Give a {expected.__name__}.")
+    flags = {key: str(int(v) if isinstance(v, bool) else v) for key, v in settings.get("flags", {}).items()}
+    if "DEV" in flags:
+        raise Error(f"profile {name!r} sets the flag DEV. Set device, renderer, interface and arch instead.")
+    profile = replace(base, **{**settings, "name": name, "flags": {**base.flags, **flags}})
+    whole_number(f"profile {name!r}: threads", profile.threads, 1, 256)
+    if profile.device == "CPU" and profile.arch:
+        profile = replace(profile, cross=True)
+    if (profile.arch or profile.compile_only) and not profile.cross:
+        raise Error(f"profile {name!r}: {base.name} builds for this machine only. Start from a cross- profile.")
+    pattern, example = _ARCH_FORMS.get(profile.device, (".+", "the target's generation"))
+    if profile.cross and not re.fullmatch(pattern, profile.arch):
+        raise Error(f"profile {name!r}: arch is {profile.arch!r}. Write it like {example}.")
+    return profile
+
+
+def spell(profile: Profile, *, legacy: bool, for_model: bool) -> dict[str, str]:
+    """The environment flags that select a profile. `legacy` is tinygrad 0.12, which rejects the later spelling."""
+    images = profile.images and for_model
+    flags = {"IMAGE": ("2" if legacy else "1") if images else "0"}
+    if legacy:
+        flags["DEV"] = profile.device
+        if profile.renderer:
+            flags[f"{profile.device}_{profile.renderer}"] = "1"
+        if profile.interface:
+            flags |= {f"{profile.device}_IFACE": profile.interface, "NOLOCALS": "0"}
+        if profile.device == "CPU":
+            flags["THREADS"] = "0"
+    else:
+        arch = f"{profile.arch},{_IMAGE_PITCH}" if images and profile.cross else profile.arch
+        target = f"{profile.device}:{profile.renderer}:{arch}".rstrip(":")
+        flags["DEV"] = f"{profile.interface}+{target}" if profile.interface else target
+        if images:
+            flags["OPENPILOT_HACKS"] = "1"
+        if profile.interface == "USB":
+            flags |= {"FLOAT16": "1", "JIT_BATCH_SIZE": "0", "GMMU": "0"}
+        if profile.device == "CPU":
+            flags["NUM_CPU_THREADS"] = str(profile.threads)
+    return dict(sorted({**flags, **profile.flags}.items()))

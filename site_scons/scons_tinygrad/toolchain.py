@@ -1,0 +1,102 @@
+"""Finds tinygrad, the compilers and the libraries on this machine, without importing any of them."""
+
+import functools
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from .errors import Error
+
+# Older releases reject the pointer types in tinygrad's IR, or lack its AMD intrinsics.
+OLDEST_LLVM = 18
+LLVM_REMEDY = "Install it (apt install libllvm19, or brew install llvm), or name it in LLVM_PATH."
+
+
+def package_folder(name: str) -> Path | None:
+    spec = importlib.util.find_spec(name)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+@functools.cache
+def package_version(name: str) -> str | None:
+    """Read from the folder name, because importlib.metadata alone would add a sixth to a no-op build."""
+    folder = package_folder(name)
+    return installed_version(folder) if folder else None
+
+
+def installed_version(package: Path) -> str | None:
+    records = sorted(package.parent.glob(f"{package.name}-*.dist-info"))
+    return records[-1].stem.partition("-")[2] if records else None
+
+
+def find_tinygrad(explicit: Path | None, project: Path) -> Path:
+    """The folder of the tinygrad package: the explicit root, else a filled tinygrad_repo/, else the installed one."""
+    checkout = (explicit or project / "tinygrad_repo") / "tinygrad"
+    if (checkout / "__init__.py").is_file():
+        return checkout
+    if explicit:
+        command = shlex.join(["git", "submodule", "update", "--init", os.path.relpath(explicit, project)])
+        raise Error(f"TINYGRAD_ROOT is {explicit}, which holds no tinygrad. If it is a submodule, run: {command}")
+    installed = package_folder("tinygrad")
+    if installed is None:
+        raise Error("tinygrad is not installed. Run `pip install tinygrad==0.14.0`, or set TINYGRAD_ROOT.")
+    return installed
+
+
+def find_clang(named: str | None) -> list[str]:
+    """The command that runs clang; empty if there is none. A compiler that was named is never replaced."""
+    if named:
+        words = [named] if shutil.which(named) else shlex.split(named)
+        program = shutil.which(words[0])
+        return [os.path.abspath(program), *words[1:]] if program else []
+    zig = package_folder("ziglang")
+    return [str(zig / "zig"), "clang"] if zig else []
+
+
+def clang_script(command: list[str], folder: Path) -> Path:
+    """tinygrad takes one executable in CC, and zig's clang is a subcommand."""
+    script = folder / "cc"
+    script.write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'))
+    script.chmod(0o755)
+    return script
+
+
+@functools.cache
+def output_of(*command: str) -> str:
+    """What a probe prints; empty if this machine lacks it."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+@functools.cache
+def find_llvm() -> Path | None:
+    """The newest usable libLLVM. Left alone, tinygrad takes whichever one it meets first."""
+    if named := os.environ.get("LLVM_PATH"):
+        return Path(named).resolve() if Path(named).is_file() else None
+    if sys.platform == "darwin":
+        found = [path for root in ("/opt/homebrew", "/usr/local") for path in Path(root).glob(_BREW_LLVM)]
+    else:
+        found = [path for folder in library_folders() for path in folder.glob("libLLVM*.so*")]
+    versions = {}
+    for path in (path.resolve() for path in found if path.is_file()):
+        match = re.search(r"libLLVM(?:-|\.so\.)(\d+)|/llvm[@/](\d+)", str(path))
+        if match and (version := int(match[1] or match[2])) >= OLDEST_LLVM:
+            versions[version] = path
+    return versions[max(versions)] if versions else None
+
+
+_BREW_LLVM = "opt/llvm*/lib/libLLVM.dylib"
+
+
+def library_folders() -> list[Path]:
+    named = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
+    usual = [f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}", "/usr/lib64", "/usr/lib", "/usr/local/lib"]
+    return [Path(folder) for folder in (*named, *usual)]
