@@ -1,1 +1,1 @@
-"""Our file formats. Standard library only, so that the SCons side and the robot share them."""
+"""File formats and file handling. Standard library only."""

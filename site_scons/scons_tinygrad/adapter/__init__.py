@@ -1,0 +1,1 @@
+"""Every use of tinygrad, so that a new tinygrad breaks one place."""

@@ -1,0 +1,50 @@
+"""Tracing a function into a TinyJit with one call, and calling the result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tinygrad import Context, Tensor, TinyJit
+from tinygrad.engine.jit import CapturedJit
+
+
+def capture(
+    function: Callable[..., Any], inputs: Sequence[Tensor], names: Sequence[str] | None, *, offsets: bool
+) -> Any:
+    """`names`, sorted, make it a JIT that is called by keyword. Without `offsets`, no two tensors share a buffer."""
+    jit = TinyJit(function, prune=True)
+    jit.cnt = 1
+    run = CapturedJit.__call__
+    # Never running it leaves scratch memory and outputs unallocated, and so out of the pickle.
+    CapturedJit.__call__ = lambda self, *_: self.ret
+    try:
+        with Context(**({} if offsets else {"NO_MEMORY_PLANNER": 1})):
+            jit(*inputs)
+    finally:
+        CapturedJit.__call__ = run
+    if is_legacy(jit):
+        jit.captured.free_intermediates()
+    if names is not None:
+        jit.captured.expected_names = list(names)
+    return jit
+
+
+def is_legacy(jit: Any) -> bool:
+    """Up to 0.12, a JIT is a list of runners and takes buffers."""
+    return hasattr(jit.captured, "jit_cache")
+
+
+def results(jit: Any) -> list[Tensor]:
+    returned = jit.captured.ret
+    if isinstance(returned, Tensor):
+        return [returned]
+    return list(returned.values() if isinstance(returned, dict) else returned)
+
+
+def input_order(jit: Any, names: Sequence[str]) -> list[str]:
+    return [names[name] if isinstance(name, int) else name for name in jit.captured.expected_names]
+
+
+def enqueue(jit: Any, inputs: Sequence[Tensor]) -> None:
+    """Skips the JIT's own argument checks, which are slow and name no input."""
+    handles = [tensor.uop.base.buffer if is_legacy(jit) else tensor.uop.base for tensor in inputs]
+    jit.captured(handles, {})

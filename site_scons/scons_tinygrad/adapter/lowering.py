@@ -1,0 +1,150 @@
+"""Takes over tinygrad's lowering, to keep kernels between builds, apply tuning and make host twins."""
+
+import contextlib
+import dataclasses
+import math
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tinygrad import Context, codegen, helpers
+from tinygrad.codegen.opt import KernelOptError, Opt, OptOps
+from tinygrad.engine import realize
+from tinygrad.uop.ops import Ops, UOp
+
+from ..artifact import cpu
+from ..artifact.kernel_cache import KernelCache
+
+SAFE_WORKGROUP = 128  # every Adreno 630 kernel admits this many threads, however many registers it uses
+_KERNELS_PER_HELPER = 6  # a helper takes as long to start as a few kernels take to lower
+_HOST_CONTEXT = {"IMAGE": 0, "NOLOCALS": 0, "NUM_CPU_THREADS": 1}
+
+
+def is_supported() -> bool:
+    needed = ("lower_and_compile", "_get_call_to_compile", "to_program_key", "to_program_context", "get_worker_pool")
+    return all(hasattr(realize, name) for name in needed)
+
+
+@dataclasses.dataclass
+class Lowering:
+    cache: KernelCache
+    tuning: dict[str, Any]
+    beam: int
+    borrow_cores: Callable[[int], contextlib.AbstractContextManager[int]]
+    progress: Callable[[int, int], None]
+    stands_in: bool  # the device is absent, so nothing can be timed on it
+    twins: dict[bytes, Any] | None  # filled with a host build of each kernel
+    scope: str  # the real GPU or CPU, which a renderer's target need not name
+    ids: dict[tuple[UOp, ...], str] = dataclasses.field(default_factory=dict)
+    found_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def install(self) -> None:
+        original = realize.lower_and_compile
+
+        def lower_and_compile(linear: UOp) -> UOp:
+            self._prepare(linear)
+            return original(linear)
+
+        realize.lower_and_compile = lower_and_compile
+
+    def id_of(self, program: Any) -> str | None:
+        return self.ids.get(program.src)
+
+    def _prepare(self, linear: UOp) -> None:
+        """Fill tinygrad's in-memory cache, so that it finds nothing left to do."""
+        found = (realize._get_call_to_compile(call) for call in linear.toposort() if call.op is Ops.CALL)
+        wanted = {codegen.to_program_key(*pair): pair for pair in found if pair}
+        wanted = {key: pair for key, pair in wanted.items() if key not in codegen.to_program_cache}
+        context = {variable.key: variable.value for variable in codegen.to_program_context}
+        names = [ast.key.hex()[:16] for ast, _ in wanted.values()]
+        tasks = [(self._tuned(ast, name), renderer, context) for name, (ast, renderer) in zip(names, wanted.values())]
+        if self.twins is not None:
+            tasks += [(ast, _host_renderer(), {**context, **_HOST_CONTEXT}) for ast, _ in wanted.values()]
+        programs = self._lower_all(tasks)
+        for index, (key, name) in enumerate(zip(wanted, names)):
+            program = codegen.to_program_cache[key] = self._with_workgroup(programs[index], name)
+            self.ids[program.src] = name
+            if self.twins is not None:
+                twin = programs[len(wanted) + index]
+                self.twins[program.to_elf().lib] = program.arg.globals, twin.arg.globals, twin
+            if tasks[index][0].arg.beam:
+                options = [[option.op.name, option.axis, option.arg] for option in program.src[0].arg.applied_opts]
+                self.found_options[name] = {"beam": self.beam, "opts": options}
+
+    def _tuned(self, ast: UOp, name: str) -> UOp:
+        entry = self.tuning.get(name, {})
+        if self.beam > entry.get("beam", 0):
+            return ast.replace(arg=dataclasses.replace(ast.arg, beam=self.beam))
+        if "opts" not in entry or not all(op in OptOps.__members__ for op, _, _ in entry["opts"]):
+            return ast
+        options = tuple(
+            Opt(OptOps[op], axis, tuple(arg) if isinstance(arg, list) else arg) for op, axis, arg in entry["opts"]
+        )
+        return ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=options))
+
+    def _with_workgroup(self, program: UOp, name: str) -> UOp:
+        if program.arg.local_size is not None:
+            return program
+        items = program.arg.global_size
+        workgroup = tuple(self.tuning.get(name, {}).get("workgroup", ()))
+        if not workgroup or any(count % size for count, size in zip(items, workgroup)):
+            if not self.stands_in:
+                return program
+            workgroup = max(
+                (sizes for sizes in workgroups(items, SAFE_WORKGROUP)), key=lambda sizes: (math.prod(sizes), sizes)
+            )
+        groups = tuple(count // size for count, size in zip(items, workgroup))
+        return program.replace(arg=dataclasses.replace(program.arg, global_size=groups, local_size=workgroup))
+
+    def _lower_all(self, tasks: Sequence[tuple[UOp, Any, dict[str, Any]]]) -> list[UOp]:
+        keys = [
+            repr((self.scope, ast.key, type(renderer).__name__, renderer.target, context))
+            for ast, renderer, context in tasks
+        ]
+        stored = [None if task[0].arg.beam else self.cache.get(key) for key, task in zip(keys, tasks)]
+        missing = [index for index, data in enumerate(stored) if data is None]
+        with (
+            self.borrow_cores(len(missing) // _KERNELS_PER_HELPER) as spare,
+            Context(PARALLEL=spare + 1 if spare else 0),
+        ):
+            pool = None if self.beam else realize.get_worker_pool()
+            results = (pool.imap if pool else map)(_lower, [tasks[index] for index in missing])
+            for done, (index, data) in enumerate(zip(missing, results)):
+                stored[index] = data
+                self.cache.put(keys[index], data)
+                self.progress(done + 1, len(missing))
+            realize.terminate_worker_pool()
+        return [pickle.loads(data or b"") for data in stored]
+
+
+def workgroups(items: Sequence[int], limit: int) -> Iterator[tuple[int, ...]]:
+    """The sizes that divide a launch evenly."""
+    if not items:
+        yield ()
+        return
+    for size in range(1, min(items[0], limit) + 1):
+        if items[0] % size == 0:
+            yield from ((size, *rest) for rest in workgroups(items[1:], limit // size))
+
+
+def _host_renderer() -> Any:
+    from tinygrad.renderer.cstyle import ClangRenderer
+
+    return ClangRenderer(helpers.Target("CPU", "CLANG", f"{cpu.machine()},native"))
+
+
+def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
+    ast, renderer, context = task
+    sys.setrecursionlimit(20000)
+    with Context(**context):
+        try:
+            program = codegen.do_to_program(ast, renderer)
+        except KernelOptError:
+            print(f"A tuning record does not suit {type(renderer).__name__}; one kernel is left untuned.")
+            program = codegen.do_to_program(ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=None)), renderer)
+    sink, linear, *code = program.src
+    parameters = tuple(uop for uop in linear.src if uop.op is Ops.PARAM)
+    # A launch needs only the parameters. Image kernels keep their instructions, to be counted and interpreted.
+    instructions = linear if context["IMAGE"] or renderer.target.device == "QCOM" else linear.replace(src=parameters)
+    return pickle.dumps(program.replace(src=(sink.replace(src=parameters), instructions, *code)))

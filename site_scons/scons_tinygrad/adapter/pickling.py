@@ -1,0 +1,111 @@
+"""Pickles that are the same bytes in any process and share no buffer with each other."""
+
+import ctypes
+import dataclasses
+import enum
+import itertools
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from tinygrad import Tensor
+from tinygrad.device import Buffer
+from tinygrad.dtype import DType
+from tinygrad.uop.ops import Ops, UOp
+
+from . import tensors
+
+ALIGNMENT = 64
+_SHARED = (UOp, Buffer, Tensor, DType, type, types.FunctionType, enum.Enum)
+_RECURSION_LIMIT = 20000
+
+
+def _renumbered(fields: tuple[Any, ...], next_number: Callable[[], int]) -> tuple[Any, ...]:
+    """tinygrad takes two buffers with one number for the same memory, and numbers them from 0 in every process."""
+    op, dtype, sources, argument, *rest = fields
+    if op.name == "UNIQUE":
+        argument = next_number()
+    elif op is Ops.BUFFER and hasattr(argument, "slot") and argument.device is not None:
+        argument = dataclasses.replace(argument, slot=next_number())
+    return op, dtype, sources, argument, *rest
+
+
+class _Statement:
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (self.source, {})
+
+
+class _Pickler(pickle._Pickler):
+    """The standard pickler also records which equal values happen to be one object, which varies from run to run."""
+
+    def __init__(self, file: IO[bytes], first_number: int) -> None:
+        super().__init__(file, protocol=5)
+        self._numbers = itertools.count(first_number)
+        self._strings: dict[str, str] = {}
+
+    def save(self, value: Any, save_persistent_id: bool = True) -> None:
+        if type(value) is str:
+            value = self._strings.setdefault(value, value)
+        super().save(value, save_persistent_id)  # type: ignore[misc]
+
+    def memoize(self, value: Any) -> None:
+        if isinstance(value, (str, *_SHARED)):
+            super().memoize(value)  # type: ignore[misc]
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, UOp):
+            fields = _renumbered(value.__reduce__()[1], self._numbers.__next__)
+            return UOp, (*fields[:5], None, *fields[6:])  # without the names of the Python calls that made it
+        if hasattr(value, "captured") and hasattr(value, "extras"):
+            return *value.__reduce__(), {"extras": value.extras}
+        return NotImplemented
+
+
+def dump(jit: Any, path: Path, first_number: int, *, opens_cpu: bool) -> None:
+    sys.setrecursionlimit(_RECURSION_LIMIT)
+    with path.open("wb") as file:
+        if opens_cpu:
+            source = Path(__file__).with_name("open_cpu.py").read_text(encoding="utf-8") + "open_cpu()\n"
+            statement = _Pickler(file, 0)
+            statement.fast = True
+            statement.dump(_Statement(source))
+            file.seek(-len(pickle.STOP), 1)
+            file.write(pickle.POP)
+        _Pickler(file, first_number).dump(jit)
+
+
+def _buffer(*fields: Any) -> Buffer:
+    """tinygrad's constructor would hold three copies of the weights at once."""
+    device, size, dtype, opaque, options, data, *rest = fields
+    buffer = Buffer(device, size, dtype, opaque, options, None, *rest)
+    if data is not None and buffer.device == "CPU" and isinstance(data, bytearray):
+        data += bytes(ALIGNMENT)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(data))
+        aligned = -(-start // ALIGNMENT) * ALIGNMENT
+        ctypes.memmove(aligned, start, buffer.nbytes)
+        buffer.allocate(external_ptr=aligned)
+        buffer.adopted = data
+    elif data is not None:
+        tensors.write(buffer.allocate(), np.frombuffer(data, np.uint8))
+    return buffer
+
+
+def _uop(*fields: Any) -> UOp:
+    return UOp(*_renumbered(fields, UOp.unique_num.__next__))
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return _uop if found is UOp else _buffer if found is Buffer else found
+
+
+def load(file: IO[bytes]) -> Any:
+    return _Unpickler(file).load()

@@ -1,0 +1,92 @@
+"""A device that has an absent target's name and real renderer, but host memory, and runs each kernel's host twin."""
+
+import ctypes
+import mmap
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from tinygrad import Device
+from tinygrad.device import Allocator, Compiled
+from tinygrad.engine import realize
+from tinygrad.engine.jit import GraphRunner, MultiGraphRunner
+from tinygrad.renderer import cstyle, llvmir, nir, ptx
+from tinygrad.runtime.ops_cpu import CPUProgram
+
+
+class _Memory:
+    def __init__(self, view: memoryview) -> None:
+        self.view = view
+        self.va_addr = ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
+class _HostAllocator(Allocator):
+    def _alloc(self, size: int, options: Any) -> _Memory:
+        if options.external_ptr:
+            return _Memory(memoryview((ctypes.c_char * size).from_address(options.external_ptr)).cast("B"))
+        return _Memory(memoryview(mmap.mmap(-1, size)))
+
+    def _as_buffer(self, memory: _Memory) -> memoryview:
+        return memory.view
+
+    def _copyin(self, memory: _Memory, data: memoryview) -> None:
+        memory.view[:] = data.cast("B")
+
+    def _copyout(self, data: memoryview, memory: _Memory) -> None:
+        data.cast("B")[:] = memory.view
+
+    def _offset(self, memory: _Memory, size: int, offset: int) -> _Memory:
+        return _Memory(memory.view[offset : offset + size])
+
+
+class _OneByOne:
+    def __call__(self: Any, inputs: Any, variables: Any, wait: bool = False) -> None:
+        realize.run_linear(self.linear, variables, inputs, update_stats=False, jit=True)
+
+
+class _Graph(_OneByOne, GraphRunner):
+    pass
+
+
+class _MultiGraph(_OneByOne, MultiGraphRunner):
+    pass
+
+
+class PortableOpenCLRenderer(cstyle.OpenCLRenderer):
+    """Kernels that are right for any workgroup size."""
+
+    has_shared = False
+
+
+# How each real device batches launches decides the shape of the pickle.
+_TARGETS = {
+    "CPU": ([cstyle.ClangRenderer, llvmir.CPULLVMRenderer], None),
+    "CUDA": ([ptx.PTXRenderer, cstyle.CUDARenderer, cstyle.NVCCRenderer], _MultiGraph),
+    "AMD": ([llvmir.AMDLLVMRenderer, cstyle.HIPRenderer], _MultiGraph),
+    "QCOM": ([nir.IR3Renderer], _Graph),
+    "CL": ([cstyle.OpenCLRenderer], None),
+}
+
+
+def install(name: str, twins: Mapping[bytes, Any] | None, *, portable: bool = False) -> None:
+    """`twins` maps a target binary to its parameter slots, its twin's, and its twin. Without it, kernels do nothing."""
+    renderers, graph = ([PortableOpenCLRenderer], None) if portable else _TARGETS[name]
+
+    class Twin:
+        def __init__(self, device: Any, binary: Any) -> None:
+            if twins is not None:
+                self.slots, self.host_slots, host = twins[binary.lib]
+                self.program = CPUProgram(SimpleNamespace(), host.to_elf())
+
+        def __call__(self, *memory: _Memory, **launch: Any) -> float:
+            if twins is None:
+                return 0.0
+            by_slot = dict(zip(self.slots, memory))
+            return self.program(*(by_slot[slot] for slot in self.host_slots), wait=True)
+
+    class StandIn(Compiled):
+        def __init__(self, device: str) -> None:
+            super().__init__(device, _HostAllocator(self), renderers, Twin, graph)
+
+    real_class = Device.get_class
+    Device.get_class = lambda device: StandIn if device == name else real_class(device)

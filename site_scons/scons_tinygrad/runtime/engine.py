@@ -1,0 +1,38 @@
+"""What a Model needs from whatever runs it."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    name: str
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...] | None
+    seconds: float
+    flops: int = 0
+
+
+class Engine(Protocol):
+    def put(self, name: str, array: np.ndarray, *, keep: bool = False) -> None:
+        """Set an input. Unless `keep` is set, the array may be read in place until the next run ends."""
+
+    def bind(self, name: str, tensor: Any) -> None:
+        """Use a tinygrad Tensor as an input, where it is."""
+
+    def enqueue(self) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def get(self, name: str) -> np.ndarray:
+        """A copy of an output."""
+
+    def tensor(self, name: str) -> Any: ...
+
+    def feed(self, input_name: str, output_name: str) -> None:
+        """Copy an output to an input, on the device."""
+
+    def kernel_times(self) -> list[KernelTime]:
+        """Run once, timing each kernel."""

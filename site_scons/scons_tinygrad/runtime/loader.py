@@ -1,0 +1,104 @@
+"""Checks an artifact's format, hashes, target and tinygrad, and only then unpickles it."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from ..artifact import cores, cpu, fingerprint, parts, publish
+from ..artifact import manifest as manifests
+from ..artifact.manifest import Manifest
+from ..errors import Error, first_line, whole_number
+from . import vectors
+from .engine import Engine
+from .model import Model
+
+MAX_THREADS = 256
+DEFAULT_THREADS = 4  # more would take the cores of a robot's other daemons
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None, allow_other_tinygrad: bool = False) -> Model:
+    artifact = manifests.artifact_of(Path(path))
+    threads = (
+        min(cores.count(), DEFAULT_THREADS) if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
+    )
+    if not artifact.parent.is_dir():
+        raise Error(f"{artifact}: no such folder. Check the path.")
+    with publish.reading(artifact):
+        if artifact.suffix == ".thneed":
+            from . import thneed_engine
+
+            return thneed_engine.load(artifact)
+        manifest = manifests.read(artifact)
+        paths = parts.checked_paths(artifact, manifest)
+        check_cpu(artifact, manifest)
+        ours = installed_tinygrad(manifest.tinygrad.scope)
+        sides = f"built with {manifest.tinygrad}, and this is {ours}"
+        if ours.digest == manifest.tinygrad.digest:
+            return _open(artifact, manifest, paths, threads)
+        if not allow_other_tinygrad:
+            raise Error(
+                f"{artifact}: {sides}. Run scons with this tinygrad, or install the one that built it. "
+                "allow_other_tinygrad=True tries the artifact's test vectors instead."
+            )
+        try:
+            model = _open(artifact, manifest, paths, threads)
+            vectors.check(model, manifest)
+        except Exception as error:
+            raise Error(
+                f"{artifact}: {sides}, with which it fails: {first_line(error)}. Run scons with this tinygrad."
+            ) from None
+        return model
+
+
+@functools.cache
+def installed_tinygrad(scope: str) -> fingerprint.Fingerprint:
+    try:
+        from ..adapter import devices
+    except ModuleNotFoundError as error:
+        raise Error(f"{error.name} is not installed. Install the tinygrad that built the artifact.") from None
+    return fingerprint.of(devices.package_folder(), scope)
+
+
+def check_cpu(artifact: Path, manifest: Manifest) -> None:
+    if manifest.target.device != "CPU":
+        return
+    wanted, here = manifest.target.arch, f"{cpu.machine()} ({cpu.name()})"
+    if wanted.partition(",")[0] != cpu.machine():
+        raise Error(
+            f"{artifact}: built for {wanted}, and this machine is {here}. Build it with a profile for this machine."
+        )
+    if missing := sorted(set(manifest.target.cpu_features) - set(cpu.features())):
+        raise Error(
+            f"{artifact}: built for {wanted}, and this machine, {here}, lacks {', '.join(missing)}. "
+            "Build it here, or with a profile for this CPU."
+        )
+
+
+def _open(artifact: Path, manifest: Manifest, paths: list[Path], threads: int) -> Model:
+    from ..adapter import devices, pickling
+
+    target = manifest.target
+    wanted = target.arch.partition(",")[0]
+    try:
+        device = devices.open_device(target.device, manifest.flags)
+    except Error as error:
+        raise Error(f"{artifact}: built for {target.device} {wanted}, and this machine {error}") from None
+    if target.device != "CPU" and (found := devices.generation(device)) != wanted:
+        raise Error(f"{artifact}: built for {target.device} {wanted}, and this GPU is {found}. Build it for {found}.")
+    with parts.joined(paths) as stream, devices.reading_binaries_of(device, manifest.flags):
+        jit = pickling.load(stream)
+        if "cache_flush" in getattr(jit, "extras", ()) and cpu.machine() == "arm64":
+            devices.use_cache_flush(jit.extras["cache_flush"])
+        return model_of(str(artifact), manifest, engine_for(jit, manifest, threads))
+
+
+def engine_for(jit: Any, manifest: Manifest, threads: int) -> Engine:
+    from .cpu_engine import CpuEngine
+    from .jit_engine import JitEngine
+
+    return CpuEngine(jit, manifest, threads) if "dispatcher" in getattr(jit, "extras", ()) else JitEngine(jit, manifest)
+
+
+def model_of(label: str, manifest: Manifest, engine: Engine) -> Model:
+    return Model(label, engine, manifest.inputs, manifest.outputs, manifest.state, manifest.slices)

@@ -1,0 +1,92 @@
+"""Users' real inputs and known-good outputs, as .npz files.
+
+Inputs: one array per input name; an extra leading axis holds several samples.
+Known-good: `format`, then `N/input/NAME` and `N/output/NAME` for each sample N.
+"""
+
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..artifact.files import replacing
+from ..artifact.manifest import TensorSpec
+from ..artifact.parts import is_lfs_pointer
+from ..errors import Error, choices, first_line
+
+FORMAT = 1
+MAX_BYTES = 4 << 30
+Arrays = dict[str, np.ndarray]
+
+
+def _arrays(path: Path, remedy: str) -> Arrays:
+    try:
+        if is_lfs_pointer(path):
+            raise Error(f"{path}: this is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise ValueError(f"it holds over {MAX_BYTES >> 30} GiB")
+        with np.load(path, allow_pickle=False) as stored:
+            return {name: np.asarray(array) for name, array in stored.items()}
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise Error(f"{path}: cannot read it as .npz ({first_line(error)}). {remedy}") from None
+
+
+def _converted(path: Path, spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+    """numpy's defaults are float64 and int64, so users' files often hold those."""
+    if array.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore"):
+            converted = array.astype(spec.dtype)
+        if converted.dtype.kind == "f" or (converted == array).all():
+            return converted
+    raise Error(f"{path}: {spec.name!r} holds {array.dtype} values that are not {spec.dtype}. Save it as {spec.dtype}.")
+
+
+def read_inputs(path: Path, specs: Sequence[TensorSpec], state: Mapping[str, str]) -> list[Arrays]:
+    arrays = _arrays(path, "Save the inputs with numpy.savez.")
+    for name in arrays.keys() - {spec.name for spec in specs}:
+        raise Error(f"{path}: the model has no input {name!r}. {choices(name, [spec.name for spec in specs])}")
+    stacks = {}
+    for spec in specs:
+        array = arrays.get(spec.name, np.zeros(spec.shape) if spec.name in state else None)
+        if array is None or spec.shape not in (array.shape, array.shape[1:]) or not array.size:
+            found = "is missing" if array is None else f"has shape {array.shape}"
+            raise Error(f"{path}: input {spec.name!r} {found}. Save it with shape {spec.shape}, or a stack of those.")
+        stacks[spec.name] = _converted(path, spec, array).reshape(-1, *spec.shape)
+    count = max(map(len, stacks.values()))
+    if any(len(stack) not in (1, count) for stack in stacks.values()):
+        raise Error(f"{path}: the inputs hold different numbers of samples. Save {count} of each.")
+    return [{name: stack[number % len(stack), ...] for name, stack in stacks.items()} for number in range(count)]
+
+
+def read_known_good(
+    path: Path, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+) -> list[tuple[Arrays, Arrays]]:
+    remedy = "Save it again with `scons-tinygrad known-good`."
+    arrays = _arrays(path, remedy)
+    if "format" not in arrays:
+        raise Error(f"{path}: this is not a known-good file. {remedy}")
+    if arrays["format"].tolist() != FORMAT:
+        raise Error(f"{path}: known-good format {arrays['format']} is not {FORMAT}. Upgrade scons-tinygrad.")
+
+    def side(prefix: str, specs: Sequence[TensorSpec]) -> Arrays:
+        for spec in specs:
+            if getattr(arrays.get(prefix + spec.name), "shape", None) != spec.shape:
+                raise Error(
+                    f"{path}: it holds no {spec.name!r} of shape {spec.shape}, so the model has changed. {remedy}"
+                )
+        return {spec.name: _converted(path, spec, arrays[prefix + spec.name]) for spec in specs}
+
+    count = max(1, len({name.partition("/")[0] for name in arrays}) - 1)
+    return [(side(f"{number}/input/", inputs), side(f"{number}/output/", outputs)) for number in range(count)]
+
+
+def write_known_good(path: Path, cases: Sequence[tuple[Arrays, Arrays]]) -> None:
+    arrays = {"format": np.array(FORMAT)}
+    for number, case in enumerate(cases):
+        for side, values in zip(("input", "output"), case):
+            arrays |= {f"{number}/{side}/{name}": array for name, array in values.items()}
+    with replacing(path) as file:
+        np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
