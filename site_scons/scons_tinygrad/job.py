@@ -40,7 +40,10 @@ class Compilation:
     kernel_cache: Path | None
     kernel_salt: str  # all that shapes a kernel besides its own text
     tuning: dict[str, Any]
-    beam: int = 0
+    beam: int = 0  # above zero, the job only searches
+
+
+EVENT_PREFIX = "@scons-tinygrad "  # starts a line of JSON among the worker's output
 
 
 @dataclass(frozen=True)

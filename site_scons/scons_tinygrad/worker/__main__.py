@@ -1,0 +1,68 @@
+"""Runs a job's phases, each in a process of its own.
+
+This process only imports. Its children start from it with no device, buffer or kernel, so the one that verifies has
+never seen the trace, a crash in either is reported by name, and a GPU that admits one process is free for the next.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from ..artifact import fingerprint
+from ..job import Job
+from . import events, phases
+
+
+def main() -> int:
+    job: Job = pickle.loads(Path(sys.argv[1]).read_bytes())
+    threading.Thread(target=_die_with_scons, daemon=True).start()
+    if job.compilation:
+        _drop_stale_bytecode(job)
+        # An import that fails here fails again in the first phase, which reports it.
+        with contextlib.suppress(Exception):
+            phases.preload(job)
+    # Apple's frameworks do not survive a fork.
+    processes = multiprocessing.get_context("spawn" if sys.platform == "darwin" else "fork")
+    for phase in phases.of(job):
+        events.send(phase=phase)
+        process = processes.Process(target=phases.run, args=(phase, job))  # type: ignore[attr-defined]
+        process.start()
+        process.join()
+        if process.exitcode < 0:
+            name = signal.Signals(-process.exitcode).name
+            remedy = "If memory ran out, lower -j." if name == "SIGKILL" else "Try another tinygrad or profile."
+            events.send(error=f"the {phase} process was killed by {name}. {remedy}")
+        if process.exitcode:
+            return 1
+    return 0
+
+
+def _die_with_scons() -> None:
+    """SCons holds the other end of standard input, which closes however SCons ends."""
+    os.read(0, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _drop_stale_bytecode(job: Job) -> None:
+    """Python takes an edit within one second that keeps a file's size for no edit."""
+    folder = job.how.tinygrad_folder
+    for name in fingerprint.source_files(folder, job.how.tinygrad.scope):
+        cached = Path(importlib.util.cache_from_source(str(folder / name)))
+        with contextlib.suppress(OSError):
+            if (
+                0 <= (folder / name).stat().st_ctime_ns - cached.stat().st_mtime_ns
+                and folder.parent.name != "site-packages"
+            ):
+                cached.unlink()
+
+
+if __name__ == "__main__":
+    status = main()
+    os._exit(status)  # tearing tinygrad down takes a tenth of a second

@@ -1,0 +1,1 @@
+"""An ONNX model as a graph with fixed shapes and folded constants."""

@@ -1,0 +1,98 @@
+"""Traces an ONNX model."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..adapter import tensors
+from ..errors import Error
+from ..job import Request
+from .cpu import linker, planner, simplify, stages
+from .graph import importer, interface, source
+from .graph.ir import Graph
+from .session import Session
+from .tensor_graph import TensorGraph
+from .traced import Traced
+
+
+def read(request: Request, device: str) -> tuple[Graph, Traced]:
+    assert request.onnx is not None
+    model = source.parse(request.onnx)
+    if missing := importer.unsupported_operators(model):
+        raise Error(f"unsupported operators: {', '.join(missing)}. Export the model without them.")
+    slices, checkpoint = source.output_slices(model), source.property_of(model, "model_checkpoint")
+    graph = importer.load(model, request.onnx, request.shapes)
+    if not graph.inputs:
+        raise Error("the model has no inputs. Export it again.")
+    state = interface.state_pairs(graph, request.state)
+    inputs, outputs = interface.specs(graph, device, state)
+    if request.kind == "thneed":
+        inputs = tuple(replace(spec, device=device) for spec in inputs)
+    return graph, Traced(inputs, outputs, state, graph.has_half_precision, checkpoint, slices)
+
+
+def tensor_graph(graph: Graph, session: Session) -> TensorGraph:
+    """Half precision is slow on a CPU, and optional in OpenCL."""
+    plain_opencl = session.device == "CL" and not session.profile.images
+    return TensorGraph(
+        graph, session.device, widen=session.device == "CPU" or plain_opencl, stores_half=not plain_opencl
+    )
+
+
+def run_unjitted(runner: TensorGraph, interface: Traced, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The graph as it was imported, on tinygrad's operators alone."""
+    graph, device = runner.graph, runner.device
+    values = {name: tensors.from_numpy(array, device).cast(runner.dtype_of(name)) for name, array in inputs.items()}
+    runner.run(graph.nodes, values)
+    results = []
+    for spec in interface.outputs:
+        name = graph.outputs[spec.name]
+        value = runner.constant(name) if name in graph.constants else values[name]
+        results.append(tensors.own_copy(value.cast(tensors.dtype_for(spec.dtype)), device))
+    tensors.Tensor.realize(*results)
+    return {
+        spec.name: tensors.read(tensors.buffer_of(result), spec.shape, spec.dtype)
+        for spec, result in zip(interface.outputs, results)
+    }
+
+
+def trace(request: Request, session: Session) -> Traced:
+    graph, traced = read(request, session.device)
+    runner, linked = tensor_graph(graph, session), {}
+    if session.optimizes:
+        simplify.simplify(graph)
+        plan = stages.split(graph)
+    else:
+        plan = [stages.Stage(False, graph.nodes, [], [])]
+    for index, stage in enumerate(plan):
+        if stage.native:
+            steps = planner.plan(graph, stage, session.clang.machine)
+            linked[index] = linker.LinkedStage(f"stage_{index}", steps, stage.outputs, stage.inputs)
+        else:
+            runner.upload(stage.nodes)
+    constant_outputs = {name: runner.constant(name) for name in graph.outputs.values() if name in graph.constants}
+
+    def function(inputs: dict[str, Any]) -> Any:
+        values = {name: value.cast(runner.dtype_of(name)) for name, value in inputs.items()} | constant_outputs
+        fresh = set()
+        for index, stage in enumerate(plan):
+            if stage.native:
+                empty = [
+                    tensors.Tensor.empty(graph.shape(name), dtype=runner.dtype_of(name), device="CPU")
+                    for name in stage.outputs
+                ]
+                values |= zip(stage.outputs, linked[index].call(empty, [values[name] for name in stage.inputs]))
+                fresh.update(stage.outputs)
+            else:
+                runner.run(stage.nodes, values)
+        results = {}
+        for spec in traced.outputs:
+            name = graph.outputs[spec.name]
+            result = values[name].cast(tensors.dtype_for(spec.dtype))
+            # An output must own its memory: it could be a view of an input, which the next call replaces.
+            results[spec.name] = result if name in fresh else tensors.own_copy(result, session.device)
+        return results if len(results) > 1 else results.popitem()[1]
+
+    traced.capture(session, function, list(linked.values()), by_keyword=True)
+    return traced

@@ -1,0 +1,75 @@
+"""The phases of each kind of job, and the translation of their failures into one line."""
+
+import errno
+import gc
+import importlib
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from ..artifact import fingerprint
+from ..errors import Error, first_line
+from ..job import Job
+from . import events
+
+
+def of(job: Job) -> list[str]:
+    if job.request.kind == "metadata":
+        return ["metadata"]
+    return ["compile"] if job.how.profile.compile_only or job.how.beam else ["compile", "verify"]
+
+
+def preload(job: Job) -> None:
+    """What both phases need is imported once, before they fork."""
+    gc.disable()
+    importlib.import_module("..runtime.loader", __package__)
+    importlib.import_module(".session", __package__)
+    if job.how.profile.device == "CPU":
+        importlib.import_module("..adapter.open_cpu", __package__)
+    gc.freeze()
+
+
+def run(phase: str, job: Job) -> None:
+    gc.enable()
+    gc.set_threshold(50_000)  # lowering makes millions of small objects, and few cycles
+    try:
+        importlib.import_module(f".{phase}", __package__).run(job)
+        if job.compilation:
+            _check_imports(job)
+    except Exception as error:
+        traceback.print_exc()
+        events.send(error=_explain(error, phase))
+        sys.exit(1)
+    finally:
+        if session := sys.modules.get(f"{__package__}.session"):
+            session.close()
+
+
+def _explain(error: Exception, phase: str) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{error.strerror}. Free some space, and run scons again."
+    if isinstance(error, MemoryError):
+        return "out of memory. Lower -j, or build on a larger machine."
+    if isinstance(error, ModuleNotFoundError):
+        return f"the Python package {error.name} is not installed. Install it."
+    return (
+        f"the {phase} phase failed with {type(error).__name__}: {first_line(error)}. Try another tinygrad or profile."
+    )
+
+
+def _check_imports(job: Job) -> None:
+    """A file outside the digest could change without a rebuild."""
+    folder = os.path.realpath(job.how.tinygrad_folder)
+    hashed = set(fingerprint.source_files(job.how.tinygrad_folder, job.how.tinygrad.scope))
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "tinygrad" and (file := getattr(module, "__file__", None)):
+            package = Path(file).parents[name.count(".") - (not file.endswith("__init__.py"))]
+            if os.path.realpath(package) != folder:
+                raise Error(f"Python imports tinygrad from {package}, not from {folder}. Uninstall that one.")
+            if (relative := str(Path(file).relative_to(package))) not in hashed:
+                raise Error(
+                    f"this tinygrad imports {relative}, which the digest leaves out. Derive a profile with hash_all_of_tinygrad=True."
+                )

@@ -1,0 +1,83 @@
+"""Sets tinygrad up for a job: the device or its stand-in, the kernel cache, and the compiler."""
+
+import functools
+import time
+from dataclasses import replace
+from typing import Any
+
+from ..adapter import devices, lowering, machine_code
+from ..artifact import cores, cpu, tuning
+from ..artifact.kernel_cache import KernelCache
+from ..artifact.manifest import Target
+from ..errors import Error
+from ..job import Job
+from . import events
+from .cpu.clang import Clang
+
+USB_LINK_SECONDS = 20
+close = devices.close_all
+
+
+class Session:
+    def __init__(self, job: Job, twins: dict[bytes, Any] | None = None) -> None:
+        how = job.how
+        self.profile, self.device = how.profile, how.profile.device
+        self.cache = KernelCache(how.kernel_cache, how.kernel_salt)
+        borrow = functools.partial(cores.borrow, job.lock_folder)
+        self.host_clang = Clang(how.clang, f"{cpu.machine()},native", self.cache, borrow, events.progress)
+        self.clang = (
+            replace(self.host_clang, arch=self.profile.arch)
+            if self.device == "CPU" and self.profile.cross
+            else self.host_clang
+        )
+        self.checks_on_host = self.profile.cross and not self.profile.compile_only
+        self.twins = twins or {}
+        self.optimizes = self.profile.optimize and self.device == "CPU" and machine_code.is_supported()
+        self.missing = ["the C kernels"] * (self.profile.optimize and not self.optimizes)
+        if not lowering.is_supported():
+            if self.profile.cross or how.beam:
+                raise Error(
+                    f"{'a cross-build' if self.profile.cross else 'tuning'} needs tinygrad 0.14, and this is {how.tinygrad}. Install tinygrad==0.14.0."
+                )
+            self.missing.append("the kernel cache and tuning")
+        self.arch = self._stand_in(job) if self.profile.cross else self._open(how.flags)
+        self.tuning_target = tuning.target_key(self.device, self.arch)
+        self.lowering = lowering.Lowering(
+            self.cache,
+            how.tuning.get(self.tuning_target, {}),
+            how.beam,
+            borrow,
+            events.progress,
+            stands_in=self.profile.cross,
+            twins=self.twins if self.checks_on_host else None,
+            scope=self.arch,
+        )
+        if lowering.is_supported():
+            self.lowering.install()
+
+    def _stand_in(self, job: Job) -> str:
+        from ..adapter import stand_in
+
+        stand_in.install(
+            self.device, self.twins if self.checks_on_host else None, portable=job.request.kind == "thneed"
+        )
+        return self.profile.arch
+
+    def _open(self, flags: dict[str, str]) -> str:
+        deadline = time.monotonic() + USB_LINK_SECONDS * (self.profile.interface == "USB")
+        while True:
+            try:
+                device = devices.open_device(self.device, flags)
+                return self.host_clang.arch if self.device == "CPU" else devices.generation(device)
+            except Error:
+                if time.monotonic() >= deadline:
+                    raise
+                events.send(progress="waiting for the USB GPU's link")
+                time.sleep(0.5)
+
+    def target(self) -> Target:
+        if self.device != "CPU":
+            return Target(self.device, self.arch)
+        if self.profile.cross:
+            return Target("CPU", self.arch, self.clang.machine.features)
+        return Target("CPU", f"{cpu.machine()},{cpu.name()}", cpu.features())

@@ -1,0 +1,46 @@
+"""The warps in plain numpy, for verification."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..artifact.warp import NEUTRAL_CHROMA, Warp
+
+
+def run(warp: Warp, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    layout = warp.frame
+
+    def plane(frame: np.ndarray, start: int, shrink: int) -> np.ndarray:
+        shape = (layout.height // shrink, layout.width // shrink)
+        return np.lib.stride_tricks.as_strided(frame[start:], shape, (layout.stride, shrink))
+
+    if warp.frame_skip is None:
+        return {
+            "luma": _sample(plane(inputs["frame"], 0, 1), inputs["M"], warp.width, warp.height, warp.border).reshape(
+                1, -1
+            )
+        }
+    outputs = {}
+    for prefix in ("", "big_"):
+        frame, matrix = inputs[f"{prefix}frame"], inputs[f"{prefix}M"]
+        luma = _sample(plane(frame, 0, 1), matrix, warp.width, warp.height, warp.border)
+        halved = np.diag(np.array([0.5, 0.5, 1], np.float32)) @ matrix @ np.diag(np.array([2, 2, 1], np.float32))
+        border = None if warp.border is None else NEUTRAL_CHROMA
+        chroma = [
+            _sample(plane(frame, layout.uv_offset + index, 2), halved, warp.width // 2, warp.height // 2, border)
+            for index in (0, 1)
+        ]
+        newest = np.stack([luma[::2, ::2], luma[1::2, ::2], luma[::2, 1::2], luma[1::2, 1::2], *chroma])
+        queue = np.concatenate([inputs[f"{prefix}queue"][6:], newest])
+        outputs |= {f"new_{prefix}queue": queue, f"{prefix}pair": np.concatenate([queue[:6], newest])[None]}
+    return outputs
+
+
+def _sample(image: np.ndarray, matrix: np.ndarray, width: int, height: int, border: int | None) -> np.ndarray:
+    x, y = np.arange(width, dtype=np.float32), np.arange(height, dtype=np.float32)[:, None]
+    with np.errstate(all="ignore"):
+        across, down, depth = (row[0] * x + row[1] * y + row[2] for row in matrix)
+        across, down = np.rint(across / depth), np.rint(down / depth)
+    rows, columns = (np.fmin(np.fmax(place, 0), size - 1) for place, size in zip((down, across), image.shape))
+    pixels = image[rows.astype(np.int32), columns.astype(np.int32)]
+    return pixels if border is None else np.where((rows == down) & (columns == across), pixels, np.uint8(border))
