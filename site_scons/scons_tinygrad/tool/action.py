@@ -1,0 +1,110 @@
+"""Puts a Step into SCons's graph."""
+
+import errno
+import functools
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import SCons.Action
+import SCons.Errors
+import SCons.Node
+import SCons.Script
+
+from ..artifact import publish
+from ..errors import Error
+from .step import Step
+
+
+def check_interrupt() -> None:
+    """SCons only notes a Ctrl-C and waits for its jobs, and our workers are outside the terminal's process group."""
+    handler = signal.getsignal(signal.SIGINT)
+    jobs = next(
+        (value for value in getattr(handler, "__defaults__", None) or () if hasattr(value, "were_interrupted")), None
+    )
+    if jobs is not None and jobs.were_interrupted():
+        raise Error("interrupted. The last good artifact is kept.")
+
+
+class _StepAction(SCons.Action.FunctionAction):
+    def __init__(self) -> None:
+        super().__init__(_execute, {"strfunction": _dry_run_line})
+
+    def get_presig(self, target: Any, source: Any, env: Any, executor: Any = None) -> bytes:
+        """The step's record decides. A function's own signature would change with each Python."""
+        return b"scons-tinygrad"
+
+
+def _execute(target: list[Any], source: list[Any], env: Any) -> Any:
+    step: Step = target[0].attributes.tinygrad_step
+    try:
+        step.run()
+        return 0
+    except Error as error:
+        message = str(error).replace(f"{step.project.top}/", "")
+        if step.sources and str(step.sources[0].name).partition(".")[0] not in message.partition(":")[0]:
+            message = f"{step.sources[0]}: {message}"
+    except OSError as error:
+        remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
+        message = f"{step.project.relative(error.filename or step.artifact)}: {error.strerror}. {remedy}, and run scons again."
+    return SCons.Errors.BuildError(node=target[0], errstr=message, status=2)
+
+
+def _dry_run_line(target: list[Any], source: list[Any], env: Any) -> str | None:
+    """A real run prints its line later, when it knows whether it compiles."""
+    if SCons.Action.execute_actions:
+        return None
+    step: Step = target[0].attributes.tinygrad_step
+    try:
+        reason = step.reason()
+    except (Error, OSError) as error:
+        reason = str(error)
+    return reason and step.line(step.verb, reason)
+
+
+@functools.cache
+def _private_environment() -> Any:
+    """One for all our targets, so that the user's Decider is left alone."""
+    env = SCons.Script.Environment(tools=[])
+    env.Decider(lambda *_: False)
+    return env
+
+
+@functools.cache
+def _decision_node(name: str) -> Any:
+    node = _private_environment().Value(name)
+    node.Decider(lambda dependency, target, *_: target.attributes.tinygrad_step.is_stale())
+    return node
+
+
+@functools.cache
+def _builder() -> Any:
+    return SCons.Script.Builder(action=_StepAction())
+
+
+def declare(
+    step: Step, targets: Sequence[Path], sources: Sequence[Any], *, uses_tinygrad: bool, uses_gpu: bool = False
+) -> list[Any]:
+    env = _private_environment()
+    nodes = [env.fs.File(str(path)) for path in targets]
+    if nodes[0].has_builder():
+        raise Error(f"{step.label} is declared twice. Give one of them another target.")
+    step.targets, step.sources = _builder()(env, nodes, list(sources)), list(sources)
+    for node in nodes:
+        node.attributes.tinygrad_step = step
+    env.Depends(nodes, _decision_node("tinygrad" if uses_tinygrad else "scons-tinygrad"))
+    env.Precious(nodes)
+    env.NoCache(nodes)
+    if uses_gpu:
+        # Jobs that wait on a side effect hold none of the -j slots. The flock covers other processes.
+        env.SideEffect(env.fs.File(str(step.project.folder / "gpu")), nodes[0])
+    if SCons.Script.GetOption("clean"):
+        leftovers = [
+            step.folder,
+            step.project.digests.path,
+            *publish.split_files(step.artifact),
+            *publish.unfinished(step.artifact),
+        ]
+        env.Clean(nodes, [env.fs.Entry(str(path)) for path in leftovers])
+    return step.targets

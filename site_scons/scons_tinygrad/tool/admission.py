@@ -1,0 +1,74 @@
+"""What a job waits for before it starts: the GPU, memory, and a core."""
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ..artifact import cores
+from ..artifact.files import open_lock
+from . import machine
+
+_BASE_BYTES = 300 << 20
+_BYTES_PER_MODEL_BYTE = 6  # the file, its parsed form, the arrays, their packed form, and the pickle's copy
+_POLL_SECONDS = 0.01
+
+
+def memory_needed(source_bytes: int) -> int:
+    return _BASE_BYTES + _BYTES_PER_MODEL_BYTE * source_bytes
+
+
+class _Memory:
+    """A job that is larger than the whole budget runs alone."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._used = self._available = 0
+
+    @contextlib.contextmanager
+    def reserved(self, size: int, limit: int | None) -> Iterator[None]:
+        with self._changed:
+            if not self._used:
+                self._available = machine.available_memory()
+            self._changed.wait_for(lambda: not self._used or self._used + size <= (limit or self._available))
+            self._used += size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._used -= size
+                self._changed.notify_all()
+
+
+memory = _Memory()
+
+
+@contextlib.contextmanager
+def gpu(lock_folder: Path, check_interrupt: Callable[[], None]) -> Iterator[int]:
+    """One lock for the whole machine. The kernel releases it when its holders die."""
+    descriptor = open_lock(lock_folder / "scons-tinygrad-gpu.lock")
+    try:
+        while True:
+            check_interrupt()
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(_POLL_SECONDS)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def core(lock_folder: Path, check_interrupt: Callable[[], None]) -> Iterator[None]:
+    while True:
+        check_interrupt()
+        with cores.borrow(lock_folder, 1) as held:
+            if held:
+                yield
+                return
+        time.sleep(_POLL_SECONDS)

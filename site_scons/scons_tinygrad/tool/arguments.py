@@ -1,0 +1,82 @@
+"""Checks what a build file passes to a builder."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ..artifact import parts
+from ..errors import Error, choices, whole_number
+from .settings import MAX_BYTES, value_of
+
+BUDGETS = ("kernels", "image_reads", "memory_bytes")
+MAX_DIMENSION = (1 << 31) - 1
+
+
+def _mapping(name: str, value: Any, example: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise Error(f"{name} is {value!r}. Give a dict such as {example}.")
+    return value
+
+
+def shapes(value: Any) -> dict[str, tuple[int, ...]]:
+    checked = {}
+    for name, shape in sorted(
+        _mapping("shapes", {} if value is None else value, "{'input': (1, 3, 160, 160)}").items()
+    ):
+        if not isinstance(shape, tuple | list):
+            raise Error(f"the shape of {name!r} is {shape!r}. Give a tuple of sizes.")
+        checked[name] = tuple(whole_number(f"a size of {name!r}", size, 1, MAX_DIMENSION) for size in shape)
+    return checked
+
+
+def state(value: Any) -> dict[str, str] | None:
+    if value is None:
+        return None
+    return {
+        name: str(output) for name, output in sorted(_mapping("state", value, "{'input name': 'output name'}").items())
+    }
+
+
+def budget(value: Any) -> dict[str, int]:
+    limits = _mapping("budget", {} if value is None else value, "{'kernels': 120}")
+    for name in limits.keys() - set(BUDGETS):
+        raise Error(f"unknown budget {name!r}. {choices(name, BUDGETS)}")
+    return {name: whole_number(f"the {name} budget", limit, 0, MAX_BYTES) for name, limit in limits.items()}
+
+
+def tolerance(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
+        raise Error(f"{name} is {value!r}. Give a number from 0 to below 1, such as 1e-3.")
+    return float(value)
+
+
+def chunk_bytes(env: Any, value: Any) -> int:
+    if value is not None:
+        return whole_number("chunk_bytes", value, 1, MAX_BYTES)
+    value = value_of(env, "TG_CHUNK_BYTES")
+    return parts.DEFAULT_CHUNK_BYTES if value is None else whole_number("TG_CHUNK_BYTES", value, 1, MAX_BYTES)
+
+
+def chunk_style(value: Any) -> str:
+    if value not in parts.STYLES:
+        raise Error(f"unknown chunk_style {value!r}. {choices(value, parts.STYLES)}")
+    return value
+
+
+def file_node(env: Any, value: Any) -> Any:
+    """A name is taken as it is if such a file exists, so a $ in it stays a $."""
+    values = env.Flatten([value])
+    if len(values) != 1 or not (hasattr(values[0], "abspath") or isinstance(values[0], str | os.PathLike)):
+        raise Error(f"{[str(item) for item in values]} is not one file. Call the builder once for each.")
+    if hasattr(values[0], "abspath"):
+        return values[0].disambiguate() if values[0].has_builder() else env.fs.File(values[0].abspath)
+    text = os.fspath(values[0])
+    if (
+        "$" in text
+        and not isinstance(values[0], os.PathLike)
+        and not os.path.exists(env.fs.File(text).srcnode().abspath)
+    ):
+        text = env.subst(text)
+    if "\n" in text or not os.path.basename(text):
+        raise Error(f"{text!r} is not a file name that can be used. Rename it.")
+    return env.fs.File(text)

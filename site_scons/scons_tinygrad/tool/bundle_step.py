@@ -1,0 +1,70 @@
+"""Packs artifacts, the loader and the tinygrad that built them into one archive."""
+
+from pathlib import Path
+from typing import Any
+
+from ..artifact import bundle, fingerprint
+from ..errors import Error
+from .compile_step import CompileStep
+from .project import PACKAGE, Project
+from .settings import Settings
+from .step import Step
+
+_BUILD_ONLY = ("tool", "worker")
+
+
+class BundleStep(Step):
+    verb = "bundle"
+    record_name = "bundle.json"
+    command_string = "TINYGRAD_BUNDLECOMSTR"
+
+    def __init__(
+        self, project: Project, env: Any, archive: Path, nodes: list[Any], extras: list[Any], settings: Settings
+    ) -> None:
+        super().__init__(project, env, archive, project.folder / project.relative(archive).lstrip("/"))
+        steps = [getattr(getattr(node, "attributes", None), "tinygrad_step", None) for node in nodes]
+        if None in steps:
+            raise Error(
+                f"{nodes[steps.index(None)]} is not the result of one of our builders. Pass other files as `extras`."
+            )
+        self.members: list[Any] = list(dict.fromkeys(steps))
+        self.extras, self.signing_key = [Path(node.abspath) for node in extras], settings.signing_key
+
+    def _files(self) -> dict[str, Path]:
+        files = {self.project.relative(path).lstrip("/"): path for path in self.extras}
+        trees = set()
+        for step in self.members:
+            compiled: CompileStep = getattr(step, "whole", step)
+            folder = Path(compiled.request.name).parent
+            for name in step.record().get("files", ()):
+                if files.setdefault(str(folder / name), step.artifact.with_name(name)) != step.artifact.with_name(name):
+                    raise Error(f"two artifacts would both be {folder / name}. Make one bundle for each profile.")
+            if how := compiled.recipe.compilation:
+                trees.add(how.tinygrad_folder)
+        if len(trees) > 1:
+            raise Error("its artifacts were built with different tinygrads. Make one bundle for each.")
+        for tree in trees:
+            files |= {
+                f"tinygrad/{name}": tree / name for name in fingerprint.source_files(tree, fingerprint.EVERYTHING)
+            }
+        ours = (
+            name
+            for name in fingerprint.source_files(PACKAGE, fingerprint.EVERYTHING)
+            if name.partition("/")[0] not in _BUILD_ONLY
+        )
+        return files | {f"{PACKAGE.name}/{name}": PACKAGE / name for name in ours}
+
+    def recipe_parts(self) -> dict[str, Any]:
+        key = self.signing_key
+        return {
+            "files": {name: self.project.digests.of(path) for name, path in self._files().items()},
+            "key": key and self.project.digests.of(key),
+        }
+
+    def explain(self, record: dict[str, Any]) -> str:
+        return "its contents or its key changed"
+
+    def build(self, reason: str) -> dict[str, Any]:
+        self.announce(self.verb, reason)
+        bundle.write(self.artifact, self._files(), self.signing_key)
+        return {"files": [self.artifact]}

@@ -1,0 +1,202 @@
+"""Gets one artifact from the local cache, the remote cache or a worker, in that order, and publishes it."""
+
+import contextlib
+import os
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..artifact import counters, publish, tuning
+from ..artifact import manifest as manifests
+from ..artifact.files import sha256_file
+from ..errors import Error
+from ..job import Job, Request
+from ..profiles import Profile
+from . import admission, local_cache, process, recipe
+from .action import check_interrupt
+from .project import Project
+from .recipe import Recipe
+from .settings import Settings
+from .step import Step
+
+
+class CompileStep(Step):
+    verb = "compile"
+    record_name = "compile.json"
+
+    def __init__(
+        self,
+        project: Project,
+        env: Any,
+        request: Request,
+        profile: Profile | None,
+        settings: Settings,
+        final: Path,
+        *,
+        is_split: bool,
+    ) -> None:
+        """`final` is where users find the artifact. One that is then split is first published in the step's folder."""
+        folder = project.folder / project.relative(final).lstrip("/")
+        super().__init__(project, env, folder / final.name if is_split else final, folder)
+        self.request, self.profile, self.settings, self.final = request, profile, settings, final
+        self.has_manifest = profile is not None and not profile.compile_only
+        self.label = project.relative(final) + (f" [{profile.name}]" if profile else "")
+        self.verb = "compile" if profile else "describe"
+        self.command_string = f"TINYGRAD_{request.kind.upper()}COMSTR"
+        self.uses_gpu = profile is not None and ((profile.exclusive and not profile.cross) or request.kind == "thneed")
+        self._wants_tuning = bool(settings.tune and self.has_manifest and request.kind != "thneed")
+        self._recipe: Recipe | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        self._recipe = self._recipe or recipe.make(self.project, self.request, self.profile, self.settings)
+        return self._recipe
+
+    def _local_facts(self) -> dict[str, Any]:
+        """Facts of this checkout, which are added to the manifest as it is published."""
+        onnx = self.request.onnx
+        inside = (
+            onnx is not None and onnx.is_relative_to(self.project.top) and self.final.is_relative_to(self.project.top)
+        )
+        path = onnx and (os.path.relpath(onnx, self.final.parent) if inside else onnx.name)
+        return {"profile": self.profile and self.profile.name, "source path": path}
+
+    def recipe_parts(self) -> dict[str, Any]:
+        return self.recipe.parts | (self._local_facts() if self.has_manifest else {})
+
+    def explain(self, record: dict[str, Any]) -> str:
+        return recipe.difference(
+            record["recipe"], self.recipe_parts(), record.get("tinygrad_files", {}), self.recipe.tinygrad_files
+        )
+
+    def reason(self) -> str | None:
+        return f"tune={self.settings.tune}" if self._wants_tuning else super().reason()
+
+    def build(self, reason: str) -> dict[str, Any]:
+        with self.scratch() as scratch:
+            output = scratch / "out" / self.final.name
+            output.parent.mkdir()
+            files = {"artifact": output} | ({"manifest": manifests.path_of(output)} if self.has_manifest else {})
+            if self._wants_tuning:
+                self._tune(output, reason)
+            self.event["origin"] = self._fetch(files, reason) or self._compile(output, reason)
+            self._share(files)
+            return {"files": self._publish(output), "tinygrad_files": self.recipe.tinygrad_files}
+
+    def _cache_folder(self) -> Path | None:
+        cache = self.env.get_CacheDir()
+        return Path(self.project.top, cache.path, "tinygrad") if cache.is_enabled() else None
+
+    def _remote(self) -> Any:
+        from . import remote_cache
+
+        return remote_cache.of(self.project, self.settings)
+
+    def _fetch(self, files: dict[str, Path], reason: str) -> str | None:
+        if folder := self._cache_folder():
+            try:
+                found = local_cache.fetch(folder, self.recipe.local_key, files)
+            except ValueError as damage:
+                self.project.say_once(f"{self.label}: not taken from CacheDir, because {damage}.")
+                found = False
+            counters.add(self.settings.cache, **{"local_hits" if found else "local_misses": 1})
+            if found:
+                self.announce("fetch", f"{reason} (from CacheDir)")
+                return "local"
+        if self.settings.remote:
+            found = self._remote().fetch(self.recipe.shared_key, files, self.label) and self._is_ours(files["artifact"])
+            counters.add(self.settings.cache, **{"remote_hits" if found else "remote_misses": 1})
+            if found:
+                self.announce("fetch", f"{reason} (from the remote cache)")
+                return "remote"
+        return None
+
+    def _is_ours(self, output: Path) -> bool:
+        """A server can answer with a whole, valid entry of another key."""
+        try:
+            manifest = manifests.read(output) if self.has_manifest else None
+        except Error:
+            return False
+        return manifest is None or (manifest.key, manifest.file.sha256) == (self.recipe.shared_key, sha256_file(output))
+
+    def _share(self, files: dict[str, Path]) -> None:
+        origin, folder = self.event["origin"], self._cache_folder()
+        to_local = folder is not None and origin != "local" and not self.env.get_CacheDir().is_readonly()
+        to_remote = self.settings.remote and self.settings.remote_write and origin != "remote"
+        digests = {role: sha256_file(path) for role, path in files.items()} if to_local or to_remote else {}
+        if folder and to_local:
+            local_cache.store(folder, self.recipe.local_key, files, digests)
+            self.project.budgets[folder] = self.settings.cache_bytes
+        if to_remote and self._remote().store(
+            self.recipe.shared_key, files, digests, self.label, replace=origin == "compiled"
+        ):
+            counters.add(self.settings.cache, remote_uploads=1)
+
+    def _compile(self, output: Path, reason: str) -> str:
+        events = self._work(output, self.verb, reason)
+        # A file saved during the compile would leave new content under the old key, in every cache.
+        if recipe.make(self.project, self.request, self.profile, self.settings, fresh=True).parts != self.recipe.parts:
+            raise Error("its sources changed during the compile. Run scons again.")
+        self.event |= {
+            key: events[key]
+            for key in ("kernel_hits", "kernel_misses", "slowest", "step_seconds", "pictures")
+            if key in events
+        }
+        counters.add(self.settings.cache, **{key: events.get(key, 0) for key in ("kernel_hits", "kernel_misses")})
+        if self.profile and self.profile.compile_only:
+            stats = events["stats"]
+            self.project.say(
+                f"  {self.label}: {stats['kernels']} kernels, {stats['image_reads']} image reads, {stats['memory_bytes']} bytes of memory"
+            )
+        return "compiled"
+
+    def _tune(self, output: Path, reason: str) -> None:
+        if self.profile and self.profile.cross:
+            raise Error(
+                f"tuning times kernels on the real device, and {self.profile.name} has none. Tune there, and commit the record."
+            )
+        found = self._work(output, "tune", reason, self.settings.tune)["tuning"]
+        tuning.merge(self.settings.tuning, self.request.name, found["target"], found["kernels"])
+        self._recipe, self._wants_tuning = None, False
+
+    def _work(self, output: Path, verb: str, reason: str, beam: int = 0) -> dict[str, Any]:
+        settings, how = self.settings, self.recipe.compilation
+        job = Job(
+            self.request,
+            self.recipe.shared_key,
+            self.recipe.source,
+            output,
+            settings.lock_folder,
+            how and replace(how, beam=beam),
+        )
+        if how:
+            process.check_tools(job, settings.clang)
+        if settings.cache:
+            self.project.budgets[settings.cache] = settings.cache_bytes
+        with contextlib.ExitStack() as stack:
+            held = []
+            # The GPU comes first, so that a job that waits for it keeps no core from the CPU jobs.
+            if self.uses_gpu:
+                held.append(stack.enter_context(admission.gpu(settings.lock_folder, check_interrupt)))
+                self.event["gpu_locked"] = time.time()
+                stack.callback(lambda: self.event.update(gpu_unlocked=time.time()))
+            stack.enter_context(
+                admission.memory.reserved(admission.memory_needed(self.recipe.source_bytes), settings.memory_bytes)
+            )
+            stack.enter_context(admission.core(settings.lock_folder, check_interrupt))
+            self.event["admitted"] = time.time()
+            stack.callback(lambda: self.event.update(released=time.time()))
+            self.announce(verb, reason)
+            return process.run(self.project, job, self.folder / "log.txt", held, check_interrupt)
+
+    def _publish(self, output: Path) -> list[Path]:
+        self.artifact.parent.mkdir(parents=True, exist_ok=True)
+        with publish.publishing(self.artifact) as folder:
+            if self.has_manifest:
+                manifest, facts = manifests.read(output), self._local_facts()
+                source = manifest.source and replace(manifest.source, path=facts["source path"])
+                replace(manifest, profile=facts["profile"], source=source).write(folder / output.name)
+            shutil.move(output, folder)
+            return [self.artifact.with_name(path.name) for path in sorted(folder.iterdir())]

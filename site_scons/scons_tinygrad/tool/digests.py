@@ -1,0 +1,57 @@
+"""File hashes, remembered between runs by each file's status, as git's index does."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..artifact import onnx_file
+from ..artifact.files import read_state, sha256_file, write_json
+
+_CLOCK_TICK_NS = 20_000_000
+_COARSE_TICK_NS = 2_000_000_000
+
+
+class Digests:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._known = read_state(path)
+        self._changed = False
+
+    def of(self, file: Path) -> str:
+        return self._remembered(str(file), [file], lambda: sha256_file(file))
+
+    def of_model(self, path: Path) -> dict[str, Any]:
+        return self._remembered(f"onnx:{path}", onnx_file.pieces(path), lambda: onnx_file.scan(path))
+
+    def _remembered(self, key: str, files: list[Path], compute: Callable[[], Any]) -> Any:
+        statuses = [os.stat(file) for file in files]
+        # No program can set the change time, so an edit that restores the size and date is seen too.
+        stamp = [[status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino] for status in statuses]
+        entry = self._known.get(key)
+        if isinstance(entry, list) and len(entry) == 2 and entry[0] == stamp:
+            return entry[1]
+        # A second edit within the same tick of the file system's clock would keep the stamp.
+        changed = max(status.st_ctime_ns for status in statuses)
+        wait = changed + (_CLOCK_TICK_NS if changed % 10**7 else _COARSE_TICK_NS) - time.time_ns()
+        if wait > _CLOCK_TICK_NS:
+            return compute()
+        if wait > 0:
+            time.sleep(wait / 1e9)
+        value = compute()
+        self._known[key], self._changed = [stamp, value], True
+        return value
+
+    def save(self) -> None:
+        if self._changed:
+            with contextlib.suppress(OSError):
+                write_json(
+                    self.path,
+                    {
+                        key: entry
+                        for key, entry in self._known.copy().items()
+                        if key.startswith("onnx:") or os.path.exists(key)
+                    },
+                )

@@ -1,0 +1,83 @@
+"""This machine: its architecture, its GPUs, and its memory. Nothing here opens a device."""
+
+import contextlib
+import os
+import platform
+import sys
+from pathlib import Path
+
+from .. import toolchain
+from ..artifact import cpu
+from ..profiles import Profile
+
+USB_GPU_IDS = ("add1:0001", "3801:0001")
+ROOT = Path("/")
+
+
+def architecture() -> str:
+    if sys.platform == "darwin":
+        return "Darwin"
+    if platform.machine() == "aarch64":
+        for marker, name in (("AGNOS", "comma_arm64"), ("TICI", "larch64")):
+            if (ROOT / marker).is_file():
+                return name
+    return platform.machine()
+
+
+def default_profile(arch: str) -> tuple[str, str | None]:
+    """The profile, and a line to print if that is not the usual one."""
+    if arch in ("larch64", "comma_arm64"):
+        return "qcom", None
+    if arch == "Darwin":
+        return "cpu", None
+    if toolchain.find_llvm():
+        return "cpu-llvm", None
+    return "cpu", f"no libLLVM {toolchain.OLDEST_LLVM} or later was found, so the profile is cpu (clang)."
+
+
+def _contents(pattern: str) -> list[str]:
+    found = []
+    for path in sorted(ROOT.glob(pattern)):
+        with contextlib.suppress(OSError):
+            found.append(path.read_text(errors="replace").strip())
+    return found
+
+
+def has_usb_gpu() -> bool:
+    for vendor in ROOT.glob("sys/bus/usb/devices/*/idVendor"):
+        with contextlib.suppress(OSError):
+            if f"{vendor.read_text().strip()}:{vendor.with_name('idProduct').read_text().strip()}" in USB_GPU_IDS:
+                return True
+    return False
+
+
+def identity(profile: Profile) -> object:
+    """The hardware and drivers behind a native profile."""
+    if profile.device == "CPU":
+        return cpu.identity()
+    if profile.device == "CUDA":
+        libraries = {
+            path.resolve().name
+            for folder in (*toolchain.library_folders(), ROOT / "usr/local/cuda/lib64")
+            for path in folder.glob("libnvrtc.so*")
+        }
+        gpus = toolchain.output_of("nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader")
+        return [gpus, sorted(libraries), _contents("etc/nv_tegra_release"), os.environ.get("CUDA_VISIBLE_DEVICES")]
+    if profile.device == "QCOM":
+        return _contents("sys/class/kgsl/*/gpu_model") + _contents("VERSION")
+    if profile.interface == "USB":
+        return "USB"  # which GPU sits behind the bridge is known only once it is open, and checked at load
+    drivers = _contents("etc/OpenCL/vendors/*.icd") + _contents("sys/class/drm/card?/device/device")
+    return [cpu.identity(), platform.mac_ver()[0], drivers, os.environ.get("OCL_ICD_VENDORS")]
+
+
+def available_memory() -> int:
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = [int(text) for text in _contents("sys/fs/cgroup/memory.max") if text.isdigit()]
+    free = [
+        int(line.split()[1]) << 10
+        for text in _contents("proc/meminfo")
+        for line in text.splitlines()
+        if line.startswith("MemAvailable")
+    ]
+    return min([*limits, *(free or [total * 3 // 4])])

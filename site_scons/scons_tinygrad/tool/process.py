@@ -1,0 +1,140 @@
+"""Runs one worker, by argument list and with an allow-listed environment, and follows what it says."""
+
+import contextlib
+import json
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import toolchain
+from ..errors import Error
+from ..job import EVENT_PREFIX, Job
+from . import machine
+from .project import PACKAGE, Project
+from .recipe import needs_clang
+
+PROGRESS_SECONDS = 10
+# These say where things are. Any other variable, such as a stray BEAM or IMAGE, could shape an artifact unseen.
+_PASSED_ON = (
+    *("PATH", "HOME", "TMPDIR", "XDG_CACHE_HOME", "LANG", "LC_ALL", "LC_CTYPE", "PYTHONHOME", "PYTHONUSERBASE"),
+    *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_PATH", "OCL_ICD_VENDORS", "POCL_CACHE_DIR"),
+)
+
+
+def check_tools(job: Job, named_clang: str | None) -> None:
+    """Only a job that really compiles needs these, so a robot without them can still fetch."""
+    profile = job.how.profile
+    if needs_clang(profile) and not job.how.clang:
+        if named_clang:
+            raise Error(f"TINYGRAD_CC is {named_clang!r}, which is not a program here. Mend or unset it.")
+        raise Error("there is no C compiler. Run `pip install ziglang`, or name a clang in TINYGRAD_CC.")
+    if profile.renderer == "LLVM" and not toolchain.find_llvm():
+        raise Error(f"profile {profile.name} needs libLLVM {toolchain.OLDEST_LLVM} or later. {toolchain.LLVM_REMEDY}")
+    if profile.renderer == "IR3" and not toolchain.package_version("tinymesa"):
+        raise Error(f"profile {profile.name} needs tinymesa. Run `pip install 'scons-tinygrad[qcom]'`.")
+    if profile.interface == "USB" and not profile.cross and not machine.has_usb_gpu():
+        raise Error(
+            f"profile {profile.name} needs a USB GPU ({' or '.join(machine.USB_GPU_IDS)}). Plug it in, or use cross-amd."
+        )
+
+
+def environment(job: Job) -> dict[str, str]:
+    variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    variables |= {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"}
+    folders = [str(PACKAGE.parent), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    if how := job.compilation:
+        folders.insert(0, str(how.tinygrad_folder.parent))
+        # tinygrad's own cache is keyed on neither its sources nor the compiler.
+        variables |= {"CACHELEVEL": "0", "CACHEDB": str(job.scratch / "cache.db"), "PARALLEL": "0", "TRACEMETA": "0"}
+        if how.beam:
+            del variables["PARALLEL"]
+        if how.clang:
+            variables["CC"] = str(toolchain.clang_script(how.clang, job.scratch))
+        if llvm := toolchain.find_llvm():
+            variables["LLVM_PATH"] = str(llvm)
+        variables |= how.flags
+    return variables | {"PYTHONPATH": os.pathsep.join(folders)}
+
+
+def run(
+    project: Project, job: Job, log: Path, held: Sequence[int], check_interrupt: Callable[[], None]
+) -> dict[str, Any]:
+    """Returns the worker's events, merged. It shares the locks in `held`, so that none is free while it lives."""
+    description = job.scratch / "job"
+    description.write_bytes(pickle.dumps(job))
+    worker = subprocess.Popen(
+        [sys.executable, "-P", "-m", f"{PACKAGE.name}.worker", str(description)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=environment(job),
+        pass_fds=held,
+        start_new_session=True,
+    )
+    with worker:
+        try:
+            events = _follow(project, job, worker, log, check_interrupt)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker.pid, signal.SIGKILL)
+    if "error" in events or worker.returncode:
+        ending = (
+            f"was killed by {signal.Signals(-worker.returncode).name}"
+            if worker.returncode < 0
+            else f"ended with status {worker.returncode}"
+        )
+        raise Error(f"{events.get('error', f'the worker {ending}. Run scons again.')} Log: {project.relative(log)}")
+    return events
+
+
+def _follow(
+    project: Project, job: Job, worker: subprocess.Popen[bytes], log: Path, check_interrupt: Callable[[], None]
+) -> dict[str, Any]:
+    lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+
+    def read() -> None:
+        for line in worker.stdout or ():
+            lines.put(line)
+        lines.put(None)
+
+    def reap() -> None:
+        """Children that outlive the worker would hold its output open."""
+        worker.wait()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(worker.pid, signal.SIGKILL)
+
+    for target in (read, reap):
+        threading.Thread(target=target, daemon=True).start()
+    events: dict[str, Any] = {}
+    started = reported = time.monotonic()
+    with log.open("w", encoding="utf-8") as file:
+        print(f"{job.request.name}: {job.compilation.flags if job.compilation else job.request.kind}", file=file)
+        while True:
+            check_interrupt()
+            if (now := time.monotonic()) - reported >= PROGRESS_SECONDS:
+                project.say(f"  {job.request.name}: {events.get('progress', 'starting')}, {now - started:.0f} s")
+                reported = now
+            try:
+                line = lines.get(timeout=0.2)
+            except queue.Empty:
+                continue
+            if line is None:
+                worker.wait()
+                return events
+            text = line.decode(errors="replace").rstrip()
+            if text.startswith(EVENT_PREFIX):
+                event = json.loads(text.removeprefix(EVENT_PREFIX))
+                events |= event | ({"progress": event["phase"]} if "phase" in event else {})
+                if "note" in event:
+                    project.say_once(event["note"])
+                text = f"{time.monotonic() - started:6.2f} s  {text.removeprefix(EVENT_PREFIX)[:400]}"
+            if text:
+                print(text, file=file, flush=True)

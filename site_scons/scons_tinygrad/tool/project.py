@@ -1,0 +1,83 @@
+"""What the jobs of one scons run share."""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from ..artifact import budget, fingerprint
+from ..artifact.files import sha256_json
+from .digests import Digests
+
+PACKAGE = Path(__file__).parent.parent
+_SHAPES_NO_ARTIFACT = ("tool", "cli", "__pycache__")
+
+
+class Project:
+    def __init__(self, top: Path, *, writes: bool, cleans: bool, silent: bool) -> None:
+        self.top, self.folder, self.silent = top, top / "build" / "tinygrad", silent
+        self.digests = Digests(self.folder / "digests.json")
+        self.started = time.time()
+        self.budgets: dict[Path, int] = {}  # of the caches that grew
+        self._said: set[str] = set()
+        self._output = threading.Lock()
+        if cleans:
+            atexit.register(self._remove_empty_folders)
+        elif writes:
+            atexit.register(self._finish)
+
+    def say(self, line: str) -> None:
+        if not self.silent:
+            with self._output:
+                print(f"{line}\n", end="", flush=True)  # one write, or SCons's own lines land inside it
+
+    def say_once(self, line: str, topic: str | None = None) -> None:
+        with self._output:
+            if (topic or line) not in self._said:
+                self._said.add(topic or line)
+                print(f"scons-tinygrad: {line}", file=sys.stderr if topic else sys.stdout, flush=True)
+
+    def relative(self, path: Path | str) -> str:
+        return str(Path(path).relative_to(self.top) if Path(path).is_relative_to(self.top) else path)
+
+    @functools.cache  # noqa: B019 - a project lives as long as the process
+    def tinygrad_files(self, package: Path, scope: str) -> dict[str, str]:
+        return fingerprint.file_hashes(package, scope, self.digests.of)
+
+    @functools.cached_property
+    def own_code(self) -> str:
+        hashes = {}
+        for folder, subfolders, names in os.walk(PACKAGE):
+            subfolders[:] = [name for name in subfolders if name not in _SHAPES_NO_ARTIFACT]
+            files = (Path(folder, name) for name in names if name.endswith((".py", ".c", ".h")) and name[0] != ".")
+            hashes |= {str(file.relative_to(PACKAGE)): self.digests.of(file) for file in files}
+        return sha256_json(hashes)
+
+    def _finish(self) -> None:
+        self.digests.save()
+        for folder, size in self.budgets.items():
+            budget.prune(folder, size)
+
+    def _remove_empty_folders(self) -> None:
+        for folder in (*(folder for folder, _, _ in os.walk(self.folder, topdown=False)), self.folder.parent):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+
+@functools.cache
+def _of_top(top: str) -> Project:
+    from SCons.Script import GetOption
+
+    writes = not (GetOption("no_exec") or GetOption("question") or GetOption("help"))
+    return Project(
+        Path(top), writes=writes, cleans=bool(writes and GetOption("clean")), silent=bool(GetOption("silent"))
+    )
+
+
+def of(env: Any) -> Project:
+    return _of_top(env.Dir("#").abspath)

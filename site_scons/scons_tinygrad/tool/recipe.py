@@ -1,0 +1,138 @@
+"""Everything that shapes an artifact, the keys made from it, and a line that says how two recipes differ."""
+
+import dataclasses
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import profiles, toolchain
+from ..artifact import cpu, fingerprint, onnx_file, tuning
+from ..artifact.files import sha256_json
+from ..artifact.manifest import Source
+from ..errors import Error
+from ..job import Compilation, Request
+from ..profiles import Profile
+from . import machine
+from .project import Project
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    parts: dict[str, Any]
+    shared_key: str  # what the remote cache and the manifest use
+    local_key: str
+    source: Source | None
+    source_bytes: int
+    compilation: Compilation | None
+    tinygrad_files: dict[str, str]
+
+
+def make(
+    project: Project, request: Request, profile: Profile | None, settings: Settings, *, fresh: bool = False
+) -> Recipe:
+    """tinygrad's files are listed once in a run, unless `fresh`."""
+    digests, source, source_bytes = project.digests, None, 0
+    arguments = {key: value for key, value in dataclasses.asdict(request).items() if key != "onnx"}
+    for key in ("inputs", "known_good"):
+        if path := getattr(request, key):
+            if not path.is_file():
+                raise Error(f"{path}: no such file. Mend `{key}` in the build file.")
+            arguments[key] = digests.of(path)
+    shared: dict[str, Any] = {"arguments": arguments, "scons-tinygrad": project.own_code}
+    if request.onnx:
+        model = digests.of_model(request.onnx)
+        side_files = {name: onnx_file.external_path(request.onnx, name) for name in model["external_data"]}
+        source = Source(
+            request.onnx.name, model["sha256"], {name: digests.of(path) for name, path in side_files.items()}
+        )
+        source_bytes = sum(path.stat().st_size for path in (*onnx_file.pieces(request.onnx), *side_files.values()))
+        shared |= {"graph": model["graph"], "weights": [source.sha256, source.external_data]}
+    libraries = ("numpy", "onnx", "onnxruntime") if request.onnx else ("numpy",)
+    host: dict[str, Any] = {}
+    compilation, files = None, {}
+    if profile:
+        host = {
+            "python": sys.implementation.cache_tag,
+            "libraries": [toolchain.package_version(name) for name in libraries],
+        }
+        host["compiler"], label = _compiler(project, profile, settings)
+        if not profile.cross:
+            host["machine"] = machine.identity(profile)
+        package = toolchain.find_tinygrad(settings.root, project.top)
+        scope = fingerprint.EVERYTHING if profile.hash_all_of_tinygrad else profile.device
+        files = fingerprint.file_hashes(package, scope, digests.of) if fresh else project.tinygrad_files(package, scope)
+        tinygrad = fingerprint.of(package, scope, files)
+        flags = profiles.spell(profile, legacy=fingerprint.has_legacy_flags(package), for_model=request.warp is None)
+        wanted = tuning.target_key(profile.device, profile.arch)
+        records = tuning.read(settings.tuning).get(request.name, {})
+        records = {
+            key: kernels
+            for key, kernels in records.items()
+            if key == wanted or (not profile.cross and key.startswith(wanted))
+        }
+        shared |= {
+            "flags": flags,
+            "optimize": profile.optimize,
+            "tinygrad": tinygrad.digest,
+            "tuning": sha256_json(records),
+            "compile only": profile.compile_only,
+        }
+        # A cross-build's twins are compiled for this machine.
+        salt = sha256_json([tinygrad.digest, flags, host, cpu.identity(), project.own_code])
+        clang = toolchain.find_clang(settings.clang)
+        compilation = Compilation(profile, flags, package, tinygrad, clang, label, settings.cache, salt, records)
+    if settings.trusted_key and not settings.trusted_key.is_file():
+        raise Error(f"{settings.trusted_key}: no such file. Mend TINYGRAD_TRUSTED_KEY.")
+    # What was fetched before a key was trusted must not be taken on trust afterwards.
+    trust = {"trusted key": settings.trusted_key and digests.of(settings.trusted_key)}
+    parts = json.loads(json.dumps(shared | host | trust))
+    shared_key = sha256_json(shared if profile is None or profile.cross else shared | host)
+    return Recipe(parts, shared_key, sha256_json(parts), source, source_bytes, compilation, files)
+
+
+def needs_clang(profile: Profile) -> bool:
+    return profile.device == "CPU" or (profile.cross and not profile.compile_only)
+
+
+def _compiler(project: Project, profile: Profile, settings: Settings) -> tuple[list[Any], str]:
+    """The compilers' identity, and their names for people."""
+    names, hashes = [], []
+    if needs_clang(profile) and (clang := toolchain.find_clang(settings.clang)):
+        if settings.clang:
+            names.append(toolchain.output_of(*clang, "--version").partition("\n")[0])
+            hashes += [project.digests.of(Path(clang[0])), clang[1:]]
+        else:
+            names.append(f"clang of ziglang {toolchain.package_version('ziglang')}")
+    if profile.renderer == "LLVM" and (llvm := toolchain.find_llvm()):
+        names.append(llvm.name)
+        hashes.append(project.digests.of(llvm))
+    if profile.renderer == "IR3":
+        names.append(f"tinymesa {toolchain.package_version('tinymesa')}")
+    if profile.device != "CPU" and profile.renderer not in ("LLVM", "IR3"):
+        names.append(f"the {profile.device} driver's compiler")
+    return [names, hashes], ", ".join(names)
+
+
+def difference(old: dict[str, Any], new: dict[str, Any], old_files: dict[str, str], new_files: dict[str, str]) -> str:
+    changed = [key for key in {**new, **old} if old.get(key) != new.get(key)]
+    reasons = []
+    for key in changed:
+        before, after = old.get(key), new.get(key)
+        if key in ("flags", "arguments") and isinstance(before, dict) and isinstance(after, dict):
+            for name in (name for name in {**after, **before} if before.get(name) != after.get(name)):
+                values = f"{before.get(name, 'unset')} -> {after.get(name, 'unset')}"
+                reasons.append(
+                    f"flag {name} {values}"
+                    if key == "flags"
+                    else f"{name} {values}"
+                    if len(values) < 60
+                    else f"{name} changed"
+                )
+        elif key == "tinygrad" and (files := sorted({name for name, _ in old_files.items() ^ new_files.items()})):
+            reasons.append(f"tinygrad: {files[0]}" + f" and {len(files) - 1} more" * (len(files) > 1))
+        elif key != "weights" or "graph" not in changed:
+            reasons.append(f"{key} changed")
+    return ", ".join(reasons)

@@ -1,0 +1,135 @@
+"""One self-contained HTML page about the build, made from the steps' records."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from ..artifact import manifest as manifests
+from ..artifact.files import replacing, sha256_json
+from .compile_step import CompileStep
+from .project import Project
+from .step import Step
+
+_ORIGINS = {"compiled": "built", "local": "CacheDir hit", "remote": "remote cache hit"}
+_KEY = {"working": "working", "gpu": "holding the GPU lock", "cached": "cache hit", "waiting": "waiting, or storing"}
+
+
+class ReportStep(Step):
+    verb = "report"
+    record_name = "report.json"
+    command_string = "TINYGRAD_REPORTCOMSTR"
+
+    def __init__(self, project: Project, env: Any, page: Path) -> None:
+        super().__init__(project, env, page, project.folder / project.relative(page).lstrip("/"))
+
+    def _events(self) -> list[tuple[Step, dict[str, Any]]]:
+        steps = [getattr(node.attributes, "tinygrad_step", None) for node in self.sources]
+        wanted = dict.fromkeys(part for step in steps if step for part in (getattr(step, "whole", step), step))
+        return [(step, event) for step in wanted if (event := step.record().get("event"))]
+
+    def recipe_parts(self) -> dict[str, Any]:
+        return {"events": sha256_json([event for _, event in self._events()])}
+
+    def explain(self, record: dict[str, Any]) -> str:
+        return "new builds"
+
+    def build(self, reason: str) -> dict[str, Any]:
+        self.announce(self.verb, reason)
+        events = self._events()
+        compiled = [(step, event) for step, event in events if isinstance(step, CompileStep)]
+        style = Path(__file__).with_name("report.css").read_text(encoding="utf-8")
+        page = (
+            '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+            f"<title>Build report</title><style>{style}</style><h1>Build report</h1>"
+            f"{_timeline(events)}{_artifacts(compiled)}{_slowest(compiled)}{_warps(compiled)}</html>\n"
+        )
+        with replacing(self.artifact) as file:
+            file.write(page.encode(errors="replace"))
+        return {"files": [self.artifact]}
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[int], kind: str = "") -> str:
+    """Cells are HTML already."""
+
+    def row(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(
+            f'<{tag} class="{"number" * (index in numbers)}">{cell}</{tag}>' for index, cell in enumerate(cells)
+        )
+
+    return f'<table class="{kind}">{row("th", headings)}{"".join(row("td", cells) for cells in rows)}</table>'
+
+
+def _timeline(events: Sequence[tuple[Step, dict[str, Any]]]) -> str:
+    run = max((event["run"] for _, event in events), default=0)
+    latest = sorted(
+        (pair for pair in events if pair[1]["run"] == run), key=lambda pair: pair[1].get("admitted", pair[1]["start"])
+    )
+    length = max((event["end"] - run for _, event in latest), default=1)
+
+    def bar(kind: str, start: float, end: float) -> str:
+        return f'<span class="{kind}" title="{_KEY[kind]}" style="left:{(start - run) / length:.2%};width:{(end - start) / length:.2%}"></span>'
+
+    rows = []
+    for step, event in latest:
+        start, end = event.get("admitted", event["start"]), event.get("released", event["end"])
+        bars = bar("waiting", event["start"], event["end"]) + bar(
+            "cached" if event.get("origin") in ("local", "remote") else "working", start, end
+        )
+        if "gpu_locked" in event:
+            bars += bar("gpu", event["gpu_locked"], event["gpu_unlocked"])
+        rows.append([escape(f"{step.verb} {step.label}"), f'<div class="track">{bars}</div>', f"{end - start:.1f} s"])
+    key = "".join(f'<span class="{kind}"></span>{text}' for kind, text in _KEY.items())
+    return f'<h2>The last run that built something: {length:.1f} s</h2><p class="key">{key}</p>' + _table(
+        ["Step", "", "Time"], rows, [2], "timeline"
+    )
+
+
+def _artifacts(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:
+    rows = []
+    for step, event in events:
+        checked = manifests.read(step.artifact).verification if step.has_manifest else {}
+        error = f"{max(checked['errors'].values()):.1e} / {checked['tolerance']:.0e}" if checked else ""
+        hits, misses = event.get("kernel_hits", 0), event.get("kernel_misses", 0)
+        size = step.artifact.stat().st_size
+        cells = [
+            step.label,
+            event["reason"],
+            _ORIGINS[event["origin"]],
+            checked.get("reference", ""),
+            error,
+            f"{hits} / {hits + misses}" if hits + misses else "",
+        ]
+        rows.append([*map(escape, cells), f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"])
+    headings = ["Artifact", "Why it was built", "How", "Reference", "Error / limit", "Cached kernels", "Size"]
+    return "<h2>Artifacts</h2>" + _table(headings, rows, [4, 5, 6])
+
+
+def _cards(title: str, cards: Sequence[tuple[str, str]]) -> str:
+    body = "".join(f"<section><h3>{escape(label)}</h3>{content}</section>" for label, content in cards)
+    missing = "<p>None here: these come from compiles on this machine, not from cache hits.</p>"
+    return f"<h2>{title}</h2>" + (f'<div class="cards">{body}</div>' if cards else missing)
+
+
+def _slowest(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:
+    cards = []
+    for step, event in events:
+        if total := event.get("step_seconds"):
+            rows = [
+                [escape(name), f"{seconds * 1e3:.3f}", f"{seconds / total:.0%}"] for name, seconds in event["slowest"]
+            ]
+            cards.append((step.label, _table(["Kernel", "ms", "Share"], rows, [1, 2])))
+    return _cards("Slowest kernels, timed once during the build", cards)
+
+
+def _warps(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:
+    def images(pictures: Sequence[str]) -> str:
+        return "".join(
+            f'<img alt="{text}" src="data:image/png;base64,{escape(data)}">'
+            for text, data in zip(("test card", "warped"), pictures)
+        )
+
+    return _cards(
+        "Warps: a test card, and what the artifact makes of it",
+        [(step.label, images(event["pictures"])) for step, event in events if "pictures" in event],
+    )

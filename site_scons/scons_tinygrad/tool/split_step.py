@@ -1,0 +1,36 @@
+"""Cuts a full pickle into parts."""
+
+from typing import Any
+
+from ..artifact import manifest as manifests
+from ..artifact import parts, publish
+from .compile_step import CompileStep
+from .step import Step
+
+
+class SplitStep(Step):
+    verb = "split"
+    record_name = "split.json"
+    command_string = "TINYGRAD_SPLITCOMSTR"
+
+    def __init__(self, whole: CompileStep, chunk_bytes: int, style: str) -> None:
+        super().__init__(whole.project, whole.env, whole.final, whole.folder)
+        self.whole, self.chunk_bytes, self.style = whole, chunk_bytes, style
+
+    def recipe_parts(self) -> dict[str, Any]:
+        return {"pickle": self.whole.record().get("files"), "chunk_bytes": self.chunk_bytes, "chunk_style": self.style}
+
+    def explain(self, record: dict[str, Any]) -> str:
+        old, new = record["recipe"], self.recipe_parts()
+        changes = (
+            f"{key} {old.get(key)} -> {new[key]}" for key in ("chunk_bytes", "chunk_style") if old.get(key) != new[key]
+        )
+        return ", ".join(changes) or "new pickle"
+
+    def build(self, reason: str) -> dict[str, Any]:
+        self.announce(self.verb, reason)
+        self.artifact.parent.mkdir(parents=True, exist_ok=True)
+        parts.split(
+            self.whole.artifact, manifests.read(self.whole.artifact), self.artifact, self.chunk_bytes, self.style
+        )
+        return {"files": [manifests.path_of(self.artifact), *publish.split_files(self.artifact)]}

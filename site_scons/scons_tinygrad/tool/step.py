@@ -1,0 +1,95 @@
+"""A build step that decides for itself whether it is current, from a record of its recipe and of the files it wrote."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..artifact import publish
+from ..artifact.files import locked, read_state, write_json
+from ..errors import Error
+from .project import Project
+
+
+class Step:
+    """SCons checks neither a target's content nor files that were not declared, and chunks are both."""
+
+    verb = ""
+    record_name = ""
+    command_string = ""  # the construction variable that replaces the printed line
+
+    def __init__(self, project: Project, env: Any, artifact: Path, folder: Path) -> None:
+        self.project, self.env, self.artifact, self.folder = project, env, artifact, folder
+        self.label = project.relative(artifact)
+        self.event: dict[str, Any] = {}
+        self.targets: list[Any] = []
+        self.sources: list[Any] = []
+
+    def recipe_parts(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def explain(self, record: dict[str, Any]) -> str:
+        raise NotImplementedError
+
+    def build(self, reason: str) -> dict[str, Any]:
+        """Returns what the record should hold besides the recipe: at least `files`, a list of paths."""
+        raise NotImplementedError
+
+    def record(self) -> dict[str, Any]:
+        record = read_state(self.folder / self.record_name)
+        return record if all(isinstance(record.get(key), dict) for key in ("recipe", "files")) else {}
+
+    def reason(self) -> str | None:
+        """Why it must run; None if it is current."""
+        record, parts = self.record(), self.recipe_parts()
+        if not record:
+            return "first build"
+        if record["recipe"] != parts:
+            return self.explain(record)
+        for name, digest in record["files"].items():
+            try:
+                if self.project.digests.of(self.artifact.with_name(name)) != digest:
+                    return f"{name} was changed or damaged"
+            except OSError:
+                return f"{name} is missing"
+        return "the last build was interrupted" if publish.unfinished(self.artifact) else None
+
+    def is_stale(self) -> bool:
+        try:
+            return self.reason() is not None
+        except (Error, OSError):
+            return True  # `run` meets the same fault, and can report it
+
+    def run(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        # Another scons may be on the same target. It has done the work by the time that this lock is ours.
+        with locked(self.folder / "lock"):
+            if reason := self.reason():
+                self.event = {"run": self.project.started, "start": time.time(), "reason": reason}
+                extra = self.build(reason)
+                files = {path.name: self.project.digests.of(path) for path in extra.pop("files")}
+                event = self.event | {"end": time.time()}
+                write_json(
+                    self.folder / self.record_name,
+                    {"recipe": self.recipe_parts(), "files": files, "event": event, **extra},
+                )
+
+    def announce(self, verb: str, reason: str) -> None:
+        self.project.say(self.line(verb, reason))
+
+    def line(self, verb: str, reason: str) -> str:
+        if self.env.get(self.command_string):
+            return self.env.subst(f"${self.command_string}", target=self.targets, source=self.sources)
+        return f"{verb} {self.label}: {reason}"
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        folder = self.folder / "scratch"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
