@@ -25,6 +25,11 @@ class Profile:
     flags: Mapping[str, str] = field(default_factory=dict)
 
     @property
+    def needs_clang(self) -> bool:
+        """A cross-build is checked through host builds of its kernels."""
+        return self.device == "CPU" or (self.cross and not self.compile_only)
+
+    @property
     def half_precision(self) -> bool:
         return self.images and self.flags.get("FLOAT16", "0") != "0"
 

@@ -1,5 +1,6 @@
-"""Finds tinygrad, the compilers and the libraries on this machine, without importing any of them."""
+"""Finds tinygrad, the compilers, the libraries and the USB GPU on this machine, without importing any of them."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -12,7 +13,10 @@ import sysconfig
 from pathlib import Path
 
 from .errors import Error
+from .profiles import Profile
 
+USB_GPU_IDS = ("add1:0001", "3801:0001")
+USB_DEVICES = Path("/sys/bus/usb/devices")
 # Older releases reject the pointer types in tinygrad's IR, or lack its AMD intrinsics.
 OLDEST_LLVM = 18
 LLVM_REMEDY = "Install it (apt install libllvm19, or brew install llvm), or name it in LLVM_PATH."
@@ -100,3 +104,27 @@ def library_folders() -> list[Path]:
     named = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
     usual = [f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}", "/usr/lib64", "/usr/lib", "/usr/local/lib"]
     return [Path(folder) for folder in (*named, *usual)]
+
+
+def has_usb_gpu() -> bool:
+    for vendor in USB_DEVICES.glob("*/idVendor"):
+        with contextlib.suppress(OSError):
+            if f"{vendor.read_text().strip()}:{vendor.with_name('idProduct').read_text().strip()}" in USB_GPU_IDS:
+                return True
+    return False
+
+
+def require(profile: Profile, named_clang: str | None) -> None:
+    """Only a job that really compiles asks for these, so a robot without them can still fetch."""
+    if profile.needs_clang and not find_clang(named_clang):
+        if named_clang:
+            raise Error(f"TINYGRAD_CC is {named_clang!r}, which is not a program here. Mend or unset it.")
+        raise Error("there is no C compiler. Run `pip install ziglang`, or name a clang in TINYGRAD_CC.")
+    if profile.renderer == "LLVM" and not find_llvm():
+        raise Error(f"profile {profile.name} needs libLLVM {OLDEST_LLVM} or later. {LLVM_REMEDY}")
+    if profile.renderer == "IR3" and not package_version("tinymesa"):
+        raise Error(f"profile {profile.name} needs tinymesa. Run `pip install 'scons-tinygrad[qcom]'`.")
+    if profile.interface == "USB" and not profile.cross and not has_usb_gpu():
+        raise Error(
+            f"profile {profile.name} needs a USB GPU ({' or '.join(USB_GPU_IDS)}). Plug it in, or use cross-amd."
+        )

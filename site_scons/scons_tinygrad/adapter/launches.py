@@ -33,6 +33,10 @@ class Launch:
         return "core_id" in getattr(getattr(self.program, "arg", None), "runtimevars", ())
 
     @property
+    def takes_any_workgroup(self) -> bool:
+        return self.program.src[0].arg.dont_use_locals
+
+    @property
     def source(self) -> str:
         return next(part.arg for part in self.program.src if part.op is Ops.SOURCE)
 
@@ -115,3 +119,13 @@ def _legacy(captured: Any, inputs: Sequence[Tensor]) -> Iterator[Launch]:
 
 def _plain(name: str) -> str:
     return re.sub(r"\x1b\[\d*m", "", name)
+
+
+def workgroups(items: Sequence[int], limit: int) -> Iterator[tuple[int, ...]]:
+    """The sizes that divide a launch evenly."""
+    if not items:
+        yield ()
+        return
+    for size in range(1, min(items[0], limit) + 1):
+        if items[0] % size == 0:
+            yield from ((size, *rest) for rest in workgroups(items[1:], limit // size))

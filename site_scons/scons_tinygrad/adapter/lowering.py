@@ -5,7 +5,7 @@ import dataclasses
 import math
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tinygrad import Context, codegen, helpers
@@ -15,6 +15,7 @@ from tinygrad.uop.ops import Ops, UOp
 
 from ..artifact import cpu
 from ..artifact.kernel_cache import KernelCache
+from .launches import workgroups
 
 SAFE_WORKGROUP = 128  # every Adreno 630 kernel admits this many threads, however many registers it uses
 _KERNELS_PER_HELPER = 6  # a helper takes as long to start as a few kernels take to lower
@@ -91,9 +92,7 @@ class Lowering:
         if not workgroup or any(count % size for count, size in zip(items, workgroup)):
             if not self.stands_in:
                 return program
-            workgroup = max(
-                (sizes for sizes in workgroups(items, SAFE_WORKGROUP)), key=lambda sizes: (math.prod(sizes), sizes)
-            )
+            workgroup = max(workgroups(items, SAFE_WORKGROUP), key=lambda sizes: (math.prod(sizes), sizes))
         groups = tuple(count // size for count, size in zip(items, workgroup))
         return program.replace(arg=dataclasses.replace(program.arg, global_size=groups, local_size=workgroup))
 
@@ -116,16 +115,6 @@ class Lowering:
                 self.progress(done + 1, len(missing))
             realize.terminate_worker_pool()
         return [pickle.loads(data or b"") for data in stored]
-
-
-def workgroups(items: Sequence[int], limit: int) -> Iterator[tuple[int, ...]]:
-    """The sizes that divide a launch evenly."""
-    if not items:
-        yield ()
-        return
-    for size in range(1, min(items[0], limit) + 1):
-        if items[0] % size == 0:
-            yield from ((size, *rest) for rest in workgroups(items[1:], limit // size))
 
 
 def _host_renderer() -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import SCons.Errors
 
-from .. import profiles
+from .. import profiles, toolchain
 from ..artifact import manifest as manifests
 from ..artifact import onnx_file, warp
 from ..errors import Error, choices, whole_number
@@ -55,13 +55,19 @@ def _reporting(name: str, builder: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _profile(env: Any, name: Any) -> Profile:
+def _profile(env: Any, name: Any = None) -> Profile:
     name = name or settings.value_of(env, "TINYGRAD_PROFILE")
     if name is None:
-        name, note = machine.default_profile(str(env.get("TINYGRAD_ARCH") or machine.architecture()))
+        name, note = machine.default_profile(machine.architecture())
         if note:
             projects.of(env).say_once(note)
-    return profiles.resolve(str(name).strip(), settings.derived_profiles(env))
+    profile = profiles.resolve(str(name).strip(), settings.derived_profiles(env))
+    optimize = settings.value_of(env, "TINYGRAD_OPTIMIZE")
+    return (
+        profile
+        if optimize is None or settings.is_on("TINYGRAD_OPTIMIZE", optimize)
+        else replace(profile, optimize=False)
+    )
 
 
 def _target_and_source(env: Any, target: Any, source: Any, suffix: str) -> tuple[Any, Any, Path]:
@@ -163,7 +169,7 @@ def _model(
         and chosen.interface == "USB"
         and not chosen.cross
         and not env.GetOption("clean")
-        and not machine.has_usb_gpu()
+        and not toolchain.has_usb_gpu()
     ):
         projects.of(env).say_once("no USB GPU is plugged in, so its models are skipped.")
         return []
@@ -251,6 +257,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "DrivingWarp": _driving_warp,
     "LumaWarp": _luma_warp,
     "Thneed": _thneed,
+    "TinygradProfile": _profile,
     "TinygradBundle": _bundle,
     "TinygradReport": _report,
 }

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .. import toolchain
 from ..artifact import counters, publish, tuning
 from ..artifact import manifest as manifests
 from ..artifact.files import sha256_file
@@ -172,7 +173,7 @@ class CompileStep(Step):
             how and replace(how, beam=beam),
         )
         if how:
-            process.check_tools(job, settings.clang)
+            toolchain.require(how.profile, settings.clang)
         if settings.cache:
             self.project.budgets[settings.cache] = settings.cache_bytes
         with contextlib.ExitStack() as stack:

@@ -10,7 +10,6 @@ from .. import toolchain
 from ..artifact import cpu
 from ..profiles import Profile
 
-USB_GPU_IDS = ("add1:0001", "3801:0001")
 ROOT = Path("/")
 
 
@@ -41,14 +40,6 @@ def _contents(pattern: str) -> list[str]:
         with contextlib.suppress(OSError):
             found.append(path.read_text(errors="replace").strip())
     return found
-
-
-def has_usb_gpu() -> bool:
-    for vendor in ROOT.glob("sys/bus/usb/devices/*/idVendor"):
-        with contextlib.suppress(OSError):
-            if f"{vendor.read_text().strip()}:{vendor.with_name('idProduct').read_text().strip()}" in USB_GPU_IDS:
-                return True
-    return False
 
 
 def identity(profile: Profile) -> object:

@@ -17,9 +17,7 @@ from typing import Any
 from .. import toolchain
 from ..errors import Error
 from ..job import EVENT_PREFIX, Job
-from . import machine
 from .project import PACKAGE, Project
-from .recipe import needs_clang
 
 PROGRESS_SECONDS = 10
 # These say where things are. Any other variable, such as a stray BEAM or IMAGE, could shape an artifact unseen.
@@ -27,23 +25,6 @@ _PASSED_ON = (
     *("PATH", "HOME", "TMPDIR", "XDG_CACHE_HOME", "LANG", "LC_ALL", "LC_CTYPE", "PYTHONHOME", "PYTHONUSERBASE"),
     *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_PATH", "OCL_ICD_VENDORS", "POCL_CACHE_DIR"),
 )
-
-
-def check_tools(job: Job, named_clang: str | None) -> None:
-    """Only a job that really compiles needs these, so a robot without them can still fetch."""
-    profile = job.how.profile
-    if needs_clang(profile) and not job.how.clang:
-        if named_clang:
-            raise Error(f"TINYGRAD_CC is {named_clang!r}, which is not a program here. Mend or unset it.")
-        raise Error("there is no C compiler. Run `pip install ziglang`, or name a clang in TINYGRAD_CC.")
-    if profile.renderer == "LLVM" and not toolchain.find_llvm():
-        raise Error(f"profile {profile.name} needs libLLVM {toolchain.OLDEST_LLVM} or later. {toolchain.LLVM_REMEDY}")
-    if profile.renderer == "IR3" and not toolchain.package_version("tinymesa"):
-        raise Error(f"profile {profile.name} needs tinymesa. Run `pip install 'scons-tinygrad[qcom]'`.")
-    if profile.interface == "USB" and not profile.cross and not machine.has_usb_gpu():
-        raise Error(
-            f"profile {profile.name} needs a USB GPU ({' or '.join(machine.USB_GPU_IDS)}). Plug it in, or use cross-amd."
-        )
 
 
 def environment(job: Job) -> dict[str, str]:

@@ -93,14 +93,10 @@ def make(
     return Recipe(parts, shared_key, sha256_json(parts), source, source_bytes, compilation, files)
 
 
-def needs_clang(profile: Profile) -> bool:
-    return profile.device == "CPU" or (profile.cross and not profile.compile_only)
-
-
 def _compiler(project: Project, profile: Profile, settings: Settings) -> tuple[list[Any], str]:
     """The compilers' identity, and their names for people."""
     names, hashes = [], []
-    if needs_clang(profile) and (clang := toolchain.find_clang(settings.clang)):
+    if profile.needs_clang and (clang := toolchain.find_clang(settings.clang)):
         if settings.clang:
             names.append(toolchain.output_of(*clang, "--version").partition("\n")[0])
             hashes += [project.digests.of(Path(clang[0])), clang[1:]]

@@ -34,7 +34,9 @@ def write(path: Path, traced: Traced, calls: list[Launch]) -> None:
         return objects[id(base)]["id"]
 
     for call in calls:
-        source, work = (call.source, call.work_items) if call.program is not None else (_COPY, (call.buffers[0].nbytes, 1, 1))
+        source, work = (
+            (call.source, call.work_items) if call.program is not None else (_COPY, (call.buffers[0].nbytes, 1, 1))
+        )
         # tinygrad names a kernel by its shape alone, and the format keys sources by name.
         name = f"{call.name}_{hashlib.sha256(source.encode()).hexdigest()[:8]}"
         programs[name] = source.replace(f" {call.name}(", f" {name}(", 1)

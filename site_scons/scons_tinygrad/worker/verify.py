@@ -18,7 +18,7 @@ from ..runtime.model import Model
 from ..runtime.recorded import Arrays
 from . import events, warp_reference
 from .compile import TWINS_FILE
-from .onnx_reference import OnnxReference, Unavailable
+from ..runtime.onnx_reference import OnnxReference, Unavailable
 from .session import Session
 
 SEEDS = (1, 2)

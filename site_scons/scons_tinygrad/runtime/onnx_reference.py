@@ -1,4 +1,4 @@
-"""onnxruntime, as the reference for a model."""
+"""onnxruntime, as the reference for a model. It is imported only here, and `load` never needs it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -42,9 +42,21 @@ class OnnxReference:
         self.shapes = {value.name: value.shape for value in self._session.get_inputs()}
         self.outputs = [value.name for value in self._session.get_outputs()]
 
+    def _shaped(self, name: str, array: np.ndarray) -> np.ndarray:
+        """A thneed from another tool takes flat inputs."""
+        shape = self.shapes[name]
+        return (
+            array.reshape([size if isinstance(size, int) else 1 for size in shape])
+            if array.ndim == 1 < len(shape)
+            else array
+        )
+
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         try:
-            feed = {name: inputs[name].astype(_NUMPY_TYPES.get(kind, kind)) for name, kind in self.inputs.items()}
+            feed = {
+                name: self._shaped(name, inputs[name]).astype(_NUMPY_TYPES.get(kind, kind))
+                for name, kind in self.inputs.items()
+            }
             results = self._session.run(self.outputs, feed)
         except Exception as error:
             raise Unavailable(f"onnxruntime cannot run the model ({first_line(error)})") from None

@@ -1,0 +1,92 @@
+"""The `scons-tinygrad` command."""
+
+import argparse
+import importlib
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import Error
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="scons-tinygrad", description="Look inside, check and time built artifacts.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(
+        name: str, summary: str, *paths: str, runs: bool = False, times: bool = False
+    ) -> argparse.ArgumentParser:
+        found = commands.add_parser(name, help=summary, description=summary)
+        for path in paths:
+            found.add_argument(path, type=Path)
+        found.add_argument("--json", action="store_true", help="print JSON")
+        if runs:
+            found.add_argument("--threads", help="for a CPU artifact")
+            found.add_argument(
+                "--allow-other-tinygrad", action="store_true", help="trust the test vectors instead of the fingerprint"
+            )
+        if times:
+            found.add_argument("--runs", default="20", help="how many calls to time (default: 20)")
+        return found
+
+    command("inspect", "Show provenance, inputs, outputs, slices and sizes, without unpickling.", "artifact")
+    verify = command(
+        "verify",
+        "Check integrity, test vectors and staleness of an artifact, or a folder of them.",
+        "artifact",
+        runs=True,
+    )
+    verify.add_argument("--onnx", type=Path, help="also compare with onnxruntime on this model")
+    verify.add_argument("--record", action="store_true", help="note in the manifest that this target passed")
+    bench = command("bench", "Time loading and calls.", "artifact", runs=True, times=True)
+    bench.add_argument("--max-ms", type=float, help="fail if the median call takes longer")
+    profile = command("profile", "Time each kernel.", "artifact", runs=True, times=True)
+    profile.add_argument("--trace", type=Path, help="write a trace that Perfetto opens")
+    for parent in (bench, profile):
+        parent.add_argument("--part", choices=("vision", "policy"), help="run one half of an old thneed")
+    command("diff", "Compare two artifacts' provenance, outputs and speed.", "artifact", "other", runs=True, times=True)
+    known_good = command(
+        "known-good", "Save or update an artifact's outputs, for later builds to match.", "artifact", "file", runs=True
+    )
+    known_good.add_argument(
+        "--inputs", type=Path, help="real inputs as .npz (default: those in the file, else seeded ones)"
+    )
+    workgroups = command(
+        "workgroups", "Time Adreno workgroup sizes on the target, and record the best.", "artifact", runs=True
+    )
+    workgroups.add_argument("--record", type=Path, default=Path("tuning.json"), help="default: tuning.json")
+    install = command("install", "Unpack a bundle, and switch FOLDER/current to it in one step.", "bundle", "folder")
+    install.add_argument(
+        "--trusted-key", type=Path, help="refuse a bundle that this key did not sign (default: $TINYGRAD_TRUSTED_KEY)"
+    )
+    cache = command("cache", "Show the local caches' hits, misses and sizes.")
+    cache.add_argument("--cache-dir", type=Path, help="SCons's CacheDir, to include it")
+    cache.add_argument("--prune", metavar="SIZE", help="shrink each cache to this size, such as 500M")
+    command("doctor", "Show what is installed, which profiles can run, and what the rest need.")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Each command is a module with `run`, which returns data, and `show`, which prints it for people."""
+    options = _parser().parse_args(arguments)
+    module = importlib.import_module(f".{options.command.replace('-', '_')}", __name__)
+    try:
+        result = module.run(options)
+    except (Error, OSError) as error:
+        cause = (
+            error
+            if isinstance(error, Error)
+            else f"{error.filename}: {error.strerror}. Check the path, and the free space."
+        )
+        print(f"scons-tinygrad: {cause}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    if options.json:
+        print(json.dumps(result, indent=1))
+    else:
+        module.show(result)
+    for failure in result.get("failures", ()):
+        print(f"scons-tinygrad: {failure}", file=sys.stderr)
+    return 1 if result.get("failures") else 0

@@ -1,0 +1,53 @@
+"""`cache`: counts and sizes, and pruning."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ..artifact import budget, counters
+from ..errors import Error
+from . import text
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    named = os.environ.get("TINYGRAD_CACHE")
+    own = Path(named).expanduser() if named else budget.user_cache_folder()
+    if options.cache_dir and not options.cache_dir.is_dir():
+        raise Error(f"{options.cache_dir}: no such folder. Name the one given to CacheDir.")
+    folders = {"kernel": own, "local": options.cache_dir and options.cache_dir / "tinygrad", "remote": None}
+    limit = None if options.prune is None else _bytes(options.prune)
+    counts = counters.read(own) if own else {}
+    result: dict[str, Any] = {}
+    for name, folder in folders.items():
+        result[name] = {kind: counts.get(f"{name}_{kind}", 0) for kind in ("hits", "misses")}
+        if folder:
+            if limit is not None:
+                budget.prune(folder, limit)
+            result[name] |= {"folder": str(folder), "bytes": sum(size for _, size, _ in budget.entries(folder))}
+    result["remote"]["uploads"] = counts.get("remote_uploads", 0)
+    return result
+
+
+def _bytes(size: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])I?)?B?", size.strip().upper())
+    if not match:
+        raise Error(f"--prune is {size!r}. Give a size such as 0, 500M or 2G.")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def show(result: dict[str, Any]) -> None:
+    labels = {"kernel": "kernels", "local": "CacheDir", "remote": "remote"}
+    rows = [
+        (
+            labels[name],
+            found["hits"],
+            found["misses"],
+            text.size(found["bytes"]) if "bytes" in found else "",
+            found.get("folder"),
+        )
+        for name, found in result.items()
+    ]
+    text.table([("cache", "hits", "misses", "size", "folder"), *rows])
+    print(f"{result['remote']['uploads']} uploads")

@@ -1,0 +1,64 @@
+"""`inspect`: reads a manifest, or a thneed's header, and runs nothing."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from ..artifact import manifest as manifests
+from ..artifact import thneed
+from ..runtime.thneed_engine import spec_of
+from . import text
+from .opened import manifest_of
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    artifact = manifests.artifact_of(options.artifact)
+    if manifest := manifest_of(artifact):
+        return {key: value for key, value in manifest.document().items() if key not in ("vectors", "checksum")}
+    recording = thneed.read(artifact)
+    return {
+        "kind": "thneed",
+        "name": artifact.name,
+        "inputs": [dataclasses.asdict(spec_of(port)) for port in recording.inputs],
+        "outputs": [dataclasses.asdict(spec_of(port)) for port in recording.outputs],
+        "file": {"size": artifact.stat().st_size},
+        "stats": {
+            "kernels": len(recording.kernels),
+            "objects": len(recording.objects),
+            "binaries": len(recording.binaries),
+        },
+    }
+
+
+def show(found: dict[str, Any]) -> None:
+    rows = [(found["kind"], found["name"]), ("size", text.size(found["file"]["size"]))]
+    if "profile" in found:
+        source, checked = found["source"], found["verification"]
+        places = [place for place in ("host", "target") if checked[f"checked_on_{place}"]]
+        rows += [
+            *(("chunk", f"{chunk['name']}, {text.size(chunk['size'])}") for chunk in found["chunks"]),
+            ("source", source and f"{source['path']} ({source['sha256'][:12]})"),
+            ("checkpoint", found["checkpoint"]),
+            ("profile", f"{found['profile']}: {' '.join(f'{key}={value}' for key, value in found['flags'].items())}"),
+            ("target", f"{found['target']['device']} {found['target']['arch']}"),
+            ("tinygrad", f"{found['tinygrad']['version']} ({found['tinygrad']['digest'][:12]})"),
+            ("compiler", found["compiler"]),
+            (
+                "verified",
+                f"against {checked['reference']}, on the {' and the '.join(places)}; worst error {max(checked['errors'].values()):g}, limit {checked['tolerance']:g}",
+            ),
+        ]
+    for side in ("input", "output"):
+        rows += [
+            (side, f"{spec['name']}: {spec['dtype']} {tuple(spec['shape'])} on {spec['device']}")
+            for spec in found[f"{side}s"]
+        ]
+    rows += [("state", f"{output} feeds {name}") for name, output in found.get("state", {}).items()]
+    for name, bounds in found.get("slices", {}).items():
+        rows.append(
+            (
+                "slice",
+                f"{name}: {':'.join('' if bound is None else str(bound) for bound in bounds[: 3 if bounds[2] else 2])}",
+            )
+        )
+    text.table(row for row in (*rows, *found["stats"].items()) if row[1] is not None)

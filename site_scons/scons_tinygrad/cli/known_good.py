@@ -1,0 +1,27 @@
+"""`known-good`: saves what an artifact gives today."""
+
+import argparse
+from typing import Any
+
+from ..runtime import recorded
+from .opened import Opened
+
+_SEEDS = (21, 22)
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    opened = Opened(options.artifact, options)
+    specs = list(opened.model.inputs.values())
+    if options.file.exists():
+        # Reading it first also keeps a mistyped name from overwriting a file of another kind.
+        inputs = [sample for sample, _ in recorded.read_known_good(options.file, [] if options.inputs else specs, [])]
+    else:
+        inputs = [opened.sample(seed) for seed in _SEEDS]
+    if options.inputs:
+        inputs = recorded.read_inputs(options.inputs, specs, opened.model.state)
+    recorded.write_known_good(options.file, [(sample, opened.model(sample)) for sample in inputs])
+    return {"file": str(options.file), "samples": len(inputs)}
+
+
+def show(result: dict[str, Any]) -> None:
+    print(f"Saved {result['samples']} samples in {result['file']}. Name it in the builder's known_good argument.")

@@ -1,0 +1,63 @@
+"""An artifact, loaded, with inputs to run it on. A pickle and a thneed look the same from here."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+
+from ..artifact import manifest as manifests
+from ..artifact.manifest import Manifest
+from ..errors import Error, whole_number
+from ..runtime import loader, samples
+
+MAX_RUNS = 1_000_000
+
+
+def manifest_of(artifact: Path) -> Manifest | None:
+    """Only a thneed can do without one."""
+    if artifact.suffix == ".thneed" and not manifests.path_of(artifact).exists():
+        return None
+    return manifests.read(artifact)
+
+
+def runs_of(options: argparse.Namespace) -> int:
+    return whole_number("--runs", options.runs, 1, MAX_RUNS)
+
+
+class Opened:
+    def __init__(self, path: Path, options: argparse.Namespace) -> None:
+        self.path, start = manifests.artifact_of(path), time.perf_counter()
+        if part := getattr(options, "part", None):
+            from ..runtime import thneed_engine
+
+            if self.path.suffix != ".thneed":
+                raise Error(f"{path}: only a thneed has parts to run. Leave --part out.")
+            self.model = thneed_engine.load(self.path, part)
+        else:
+            self.model = loader.load(
+                self.path, threads=options.threads, allow_other_tinygrad=options.allow_other_tinygrad
+            )
+        self.load_seconds = time.perf_counter() - start
+        self.manifest, self.engine = manifest_of(self.path), self.model._engine
+
+    def sample(self, seed: int) -> dict[str, np.ndarray]:
+        return (
+            samples.for_artifact(self.manifest, seed)
+            if self.manifest
+            else samples.tensors(self.model.inputs.values(), seed)
+        )
+
+    def time_calls(self, runs: int) -> tuple[list[float], list[float]]:
+        """Seconds until the work is enqueued, and until its outputs are numpy arrays."""
+        inputs = {name: array for name, array in self.sample(1).items() if name not in self.model.state}
+        self.model(inputs)
+        enqueued, finished = [], []
+        for _ in range(runs):
+            start = time.perf_counter()
+            self.model._start(inputs, {})
+            enqueued.append(time.perf_counter() - start)
+            for name in self.model.outputs:
+                self.engine.get(name)
+            finished.append(time.perf_counter() - start)
+        return enqueued, finished

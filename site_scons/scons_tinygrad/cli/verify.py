@@ -1,0 +1,127 @@
+"""`verify`: integrity, staleness, test vectors and, on request, onnxruntime."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..artifact import manifest as manifests
+from ..artifact import onnx_file
+from ..artifact.files import locked, sha256_file
+from ..artifact.manifest import Manifest
+from ..errors import Error
+from ..runtime import compare, vectors
+from ..runtime.onnx_reference import OnnxReference
+from . import text
+from .opened import Opened
+
+_SEEDS = (11, 12)  # not those of the build
+_THNEED_RULE = compare.Rule("thneed", 1e-2)
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    found, failures = {}, []
+    for artifact in _artifacts(options):
+        try:
+            found[str(artifact)] = _verify(artifact, options)
+        except Error as error:
+            found[str(artifact)] = {"ok": False}
+            failures.append(str(error) if str(artifact) in str(error) else f"{artifact}: {error}")
+    return {"artifacts": found, "failures": failures}
+
+
+def _artifacts(options: argparse.Namespace) -> list[Path]:
+    """In a folder, a pickle or an index with no manifest is a foreign artifact, and fails."""
+    folder = options.artifact
+    if not folder.is_dir():
+        return [manifests.artifact_of(folder)]
+    if options.onnx:
+        raise Error(f"{folder}: --onnx compares one artifact. Name it.")
+    paths = (
+        path for path in folder.rglob("*") if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+    artifacts = {manifests.artifact_of(path) for path in paths if path.is_file()}
+    found = sorted(
+        path for path in artifacts if path.suffix in (".pkl", ".thneed") and not path.name.endswith("_metadata.pkl")
+    )
+    if not found:
+        raise Error(f"{folder}: it holds no artifacts. Run scons, or check the path.")
+    return found
+
+
+def _verify(artifact: Path, options: argparse.Namespace) -> dict[str, Any]:
+    opened, checks = Opened(artifact, options), ["integrity"]
+    manifest = opened.manifest
+    if manifest and manifest.source:
+        for source in (
+            [options.onnx]
+            if options.onnx
+            else dict.fromkeys(
+                [artifact.parent / manifest.source.path, artifact.parent / Path(manifest.source.path).name]
+            )
+        ):
+            if options.onnx or onnx_file.exists(source):
+                _check_source(source, manifest)
+                checks.append("source")
+    if manifest and manifest.chunks and artifact.exists() and sha256_file(artifact) != manifest.file.sha256:
+        raise Error(
+            f"{artifact}: this whole pickle is not the one in the parts beside it, and openpilot would prefer it. Delete it."
+        )
+    if manifest and manifest.vectors:
+        try:
+            vectors.check(opened.model, manifest)
+        except Error as error:
+            raise Error(
+                f"its test vectors fail here: {error}. Do not use it; build it again for this machine."
+            ) from None
+        checks.append("test vectors")
+    else:
+        opened.model(opened.sample(1))
+    result: dict[str, Any] = {"ok": True, "checks": checks}
+    if options.onnx:
+        result["errors"] = _against_onnx(opened, options.onnx)
+        checks.append("onnxruntime")
+    if options.record and manifest and manifest.vectors:
+        with locked(artifact.parent):
+            if manifests.read(artifact) == manifest:
+                replace(manifest, verification=manifest.verification | {"checked_on_target": True}).write(artifact)
+    return result
+
+
+def _check_source(path: Path, manifest: Manifest) -> None:
+    assert manifest.source is not None
+    found = onnx_file.scan(path)
+    external = {name: sha256_file(onnx_file.external_path(path, name)) for name in found["external_data"]}
+    if (found["sha256"], external) != (manifest.source.sha256, manifest.source.external_data):
+        raise Error(f"stale: {path} is not the model that it was built from. Run scons.")
+
+
+def _against_onnx(opened: Opened, path: Path) -> dict[str, float]:
+    """A thneed from elsewhere may name and shape nothing, so its tensors are matched by position."""
+    model, errors = opened.model, dict[str, float]()
+    try:
+        reference = OnnxReference(path)
+    except Error as error:
+        raise Error(f"{path}: {error}. Mend that, or leave --onnx out.") from None
+    names = list(reference.inputs) if model.inputs.keys() != reference.inputs.keys() else list(model.inputs)
+    if len(names) != len(model.inputs) or len(model.outputs) > len(reference.outputs):
+        raise Error(f"it has other inputs or outputs than {path}. Name the model that it was built from.")
+    rule = compare.Rule("scale", opened.manifest.verification["tolerance"]) if opened.manifest else _THNEED_RULE
+    for seed in _SEEDS:
+        inputs = opened.sample(seed)
+        expected = reference(dict(zip(names, inputs.values())))
+        if not expected.keys() >= model.outputs.keys():
+            expected = dict(zip(model.outputs, expected.values()))
+        try:
+            found = compare.check(model(inputs), expected, rule, model.slices)
+        except Error as error:
+            raise Error(f"against {path}, {error}. Build it again from that model.") from None
+        errors = {name: max(error, errors.get(name, 0)) for name, error in found.items()}
+    return errors
+
+
+def show(result: dict[str, Any]) -> None:
+    text.table(
+        ("ok" if found["ok"] else "FAILED", name, ", ".join(dict.fromkeys(found.get("checks", ()))))
+        for name, found in result["artifacts"].items()
+    )

@@ -1,0 +1,62 @@
+"""`workgroups`: times workgroup sizes on the target. It launches the built kernels, so it needs no compiler."""
+
+import argparse
+import math
+from typing import Any
+
+from ..adapter.launches import Launch, workgroups
+from ..artifact import tuning
+from ..errors import Error
+from .opened import Opened
+
+MAX_CANDIDATES = 48
+_REPEATS = 3
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    opened = Opened(options.artifact, options)
+    manifest = opened.manifest
+    if (
+        not manifest
+        or manifest.kind == "thneed"
+        or manifest.flags.get("NOLOCALS") != "1"
+        or not all(kernel["id"] for kernel in manifest.kernels)
+    ):
+        raise Error(
+            f"{opened.path}: its kernels fix their own workgroups. This is for qcom and cross-qcom, with tinygrad 0.14."
+        )
+    tuning.read(options.record)
+    opened.model(opened.sample(1))
+    launches = [launch for launch in opened.engine.launches if launch.program is not None]  # type: ignore[attr-defined]
+    best: dict[str, tuple[float, float, tuple[int, ...] | None]] = {}
+    for launch, kernel in zip(launches, manifest.kernels):
+        if kernel["id"] not in best:
+            best[kernel["id"]] = _search(launch)
+    entries = {name: {"workgroup": list(size)} if size else {} for name, (_, _, size) in best.items()}
+    tuning.merge(
+        options.record, manifest.name, tuning.target_key(manifest.target.device, manifest.target.arch), entries
+    )
+    before, after = (1e3 * sum(best[kernel["id"]][index] for kernel in manifest.kernels) for index in (0, 1))
+    return {"record": str(options.record), "kernels": len(best), "before_ms": before, "after_ms": after}
+
+
+def _search(launch: Launch) -> tuple[float, float, tuple[int, ...] | None]:
+    def seconds(size: tuple[int, ...] | None) -> float:
+        return min(launch.seconds(size) for _ in range(_REPEATS))
+
+    before = seconds(None)
+    if not launch.takes_any_workgroup:
+        return before, before, None
+    sizes = sorted(
+        workgroups(launch.work_items, getattr(launch.runtime(), "max_threads", 256)), key=lambda size: -math.prod(size)
+    )
+    # Small workgroups leave the GPU idle, so the sample is spread over the larger half.
+    sizes = sizes[: max(len(sizes) // 2, MAX_CANDIDATES)]
+    after, size = min((seconds(size), size) for size in sizes[:: -(-len(sizes) // MAX_CANDIDATES)])
+    return before, min(before, after), size if after <= before else launch.local_size
+
+
+def show(result: dict[str, Any]) -> None:
+    print(
+        f"{result['kernels']} kernels: {result['before_ms']:.2f} ms -> {result['after_ms']:.2f} ms. Commit {result['record']}, and build again."
+    )
