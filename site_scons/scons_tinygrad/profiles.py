@@ -113,6 +113,8 @@ def spell(profile: Profile, *, legacy: bool, for_model: bool) -> dict[str, str]:
     """The environment flags that select a profile. `legacy` is tinygrad 0.12, which rejects the later spelling."""
     images = profile.images and for_model
     flags = {"IMAGE": ("2" if legacy else "1") if images else "0"}
+    if not for_model:
+        flags["SPLIT_REDUCEOP"] = "0"  # tinygrad indexes by a sum, and a split one no longer folds into one load
     if legacy:
         flags["DEV"] = profile.device
         if profile.renderer:

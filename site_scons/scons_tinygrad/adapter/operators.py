@@ -24,6 +24,11 @@ def constant_inputs(op: str) -> tuple[int, ...]:
     return onnx.required_input_python_consts.get(op, ())
 
 
+def gathers_by_list() -> bool:
+    """Later tinygrads slice for indices that are Python numbers."""
+    return "list" in str(onnx.onnx_ops["Gather"].__annotations__["indices"])
+
+
 def apply(op: str, domain: str, version: int, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Any, ...]:
     results = find(op, domain, version)(*inputs, **attributes)
     return tuple(results) if isinstance(results, tuple | list) else (results,)

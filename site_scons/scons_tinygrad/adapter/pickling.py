@@ -15,6 +15,7 @@ import numpy as np
 from tinygrad import Tensor
 from tinygrad.device import Buffer
 from tinygrad.dtype import DType
+from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, UOp
 
 from . import tensors
@@ -62,6 +63,9 @@ class _Pickler(pickle._Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, UOp):
             fields = _renumbered(value.__reduce__()[1], self._numbers.__next__)
+            if value.op is Ops.BUFFER and not hasattr(ops, "ProgramInfo") and value in ops.buffers:
+                # Up to 0.12 kernels hold buffers directly, so an output must stay tied to its own while that is empty.
+                fields = (*fields[:6], ops.buffers[value])
             return UOp, (*fields[:5], None, *fields[6:])  # without the names of the Python calls that made it
         if hasattr(value, "captured") and hasattr(value, "extras"):
             return *value.__reduce__(), {"extras": value.extras}

@@ -56,6 +56,7 @@ class PortableOpenCLRenderer(cstyle.OpenCLRenderer):
     """Kernels that are right for any workgroup size."""
 
     has_shared = False
+    shared_max = 0
 
 
 # How each real device batches launches decides the shape of the pickle.

@@ -13,8 +13,8 @@ EVERYTHING = "ALL"
 # Files are left out by name, so that anything new in tinygrad counts until someone decides otherwise.
 _NEVER_USED = r"viz/ llm/ apps/ runtime/ops_(dsp|webgpu|tinyfs)\. runtime/autogen/(qcom_dsp|webgpu|avcodec|libclang|ggml_common)\."
 _USED_ONLY_BY = {
-    "AMD": r"runtime/ops_(amd|hip|rdma)\. renderer/amd/ runtime/support/(am/|mlx/|amd\.|compiler_amd\.) "
-    r"runtime/autogen/(am/|amd|comgr|hip\.|hsa\.|kfd\.|mlx5\.|rocprof\.|sqtt\.)",
+    "AMD": r"runtime/ops_(amd|hip)\. renderer/amd/ runtime/support/(am/|amd\.|compiler_amd\.) "
+    r"runtime/autogen/(am/|amd|comgr|hip\.|hsa\.|kfd\.|rocprof\.|sqtt\.)",
     "NV": r"runtime/ops_nv\. runtime/support/nv/ runtime/autogen/nv[_./]",
     "CUDA": r"runtime/(ops_|graph/|autogen/|support/compiler_)cuda\. runtime/autogen/(nvrtc|nvjitlink)\.",
     "QCOM": r"runtime/(ops_|support/compiler_|autogen/llvm_)qcom\. runtime/autogen/kgsl\.",

@@ -21,6 +21,7 @@ from .jit_engine import JitEngine
 _AFTER, _ARGUMENTS = 1, 3
 _CONTROL_WORDS = 32
 _WORTH_READING_IN_PLACE = 1 << 16
+_WORTH_WAKING_A_THREAD = 12  # tasks that others could take
 _DISPATCH = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * 6)
 
 
@@ -35,7 +36,8 @@ class CpuEngine(JitEngine):
         self._entry = _DISPATCH(launches.entry_point(launches.runtime_of(jit.extras["dispatcher"], "CPU")))
         self._yield = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
         self._arguments = self._arguments_for(self._table)
-        widest = max(step.global_size[0] for step, _ in self._steps)
+        tasks = [step.global_size[0] for step, _ in self._steps]
+        widest = max(tasks) if sum(tasks) - len(tasks) >= _WORTH_WAKING_A_THREAD else 1
         self._helpers: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(min(threads, widest) - 1)]
         for inbox in self._helpers:
             threading.Thread(target=_help, args=(inbox, self._entry), name="scons-tinygrad", daemon=True).start()

@@ -49,7 +49,7 @@ class TensorGraph:
     def _is_read_while_tracing(self, node: Node, index: int) -> bool:
         if node.op == "Gather" and index == 1 and node.inputs[1] in self.graph.constants:
             indices = self.graph.types[node.inputs[1]]
-            return len(indices.shape) <= 1 and indices.size <= _SHORT_INDEX_LIST
+            return len(indices.shape) <= 1 and indices.size <= _SHORT_INDEX_LIST and operators.gathers_by_list()
         return index in operators.constant_inputs(node.op)
 
     def results(self, node: Node, values: dict[str, Any]) -> dict[str, Any]:

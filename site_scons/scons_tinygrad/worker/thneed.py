@@ -34,6 +34,14 @@ def write(path: Path, traced: Traced, calls: list[Launch]) -> None:
         return objects[id(base)]["id"]
 
     for call in calls:
+        if (
+            call.program is not None
+            and not call.takes_any_workgroup
+            and ("_local" in call.source or "get_group_id" in call.source)
+        ):
+            raise Error(
+                f"this tinygrad gives kernel {call.name} a fixed workgroup, which a thneed cannot. Use tinygrad 0.14.0."
+            )
         source, work = (
             (call.source, call.work_items) if call.program is not None else (_COPY, (call.buffers[0].nbytes, 1, 1))
         )

@@ -34,7 +34,9 @@ void dispatch(Control *control, const word *table, word rows, word width, void (
         word a[MAX_ARGUMENTS];
         for (word index = 0; index < MAX_ARGUMENTS; index++) a[index] = index < row[COUNT] ? row[ARGUMENTS + index] : 0;
         if (!row[FUNCTION]) {
-            for (word index = 0; index < a[2]; index++) ((char *)a[0])[index] = ((const char *)a[1])[index];
+            char *restrict to = (char *)a[0];
+            const char *restrict from = (const char *)a[1];
+            for (word index = 0, size = a[2]; index < size; index++) to[index] = from[index];
         } else {
             // Both ABIs let a callee ignore extra arguments.
             ((void (*)(WORDS, WORDS, WORDS, WORDS, WORDS, WORDS, WORDS, WORDS))row[FUNCTION])(

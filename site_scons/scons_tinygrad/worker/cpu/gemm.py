@@ -40,7 +40,7 @@ def choose_tile(rows: int, columns: int, machine: Machine) -> Tile:
         Tile(height, vectors, lanes, min(columns, vectors * lanes))
         for height in range(1, min(rows, _MAX_ROWS) + 1)
         for vectors in range(1, min(ceiling(columns, lanes), 8) + 1)
-        if height * vectors + min(vectors, height) + 1 <= machine.registers
+        if height * vectors + (vectors if height > 1 else 1) + 1 <= machine.registers
         and (height <= 6 or machine.name == "arm64" or vectors == 1)
     ]
     return min(tiles, key=cycles)

@@ -37,7 +37,8 @@ class Node:
         return self.outputs[0]
 
     def __str__(self) -> str:
-        return f"{self.op} (output {next(filter(None, self.outputs), '')!r})"
+        output = next(filter(None, self.outputs), "")
+        return self.op if output.startswith("\0") else f"{self.op} (output {output!r})"
 
 
 @dataclass
