@@ -33,10 +33,13 @@ def read(request: Request, device: str) -> tuple[Graph, Traced]:
 
 
 def tensor_graph(graph: Graph, session: Session) -> TensorGraph:
-    """Half precision is slow on a CPU, and optional in OpenCL."""
+    """Half precision is slow on a CPU and optional in OpenCL, and images hold halves but are read as floats."""
     plain_opencl = session.device == "CL" and not session.profile.images
     return TensorGraph(
-        graph, session.device, widen=session.device == "CPU" or plain_opencl, stores_half=not plain_opencl
+        graph,
+        session.device,
+        widen=session.device in ("CPU", "CL") or session.profile.images,
+        stores_half=not plain_opencl,
     )
 
 

@@ -31,7 +31,8 @@ def map_elements(output: View, formula: Formula, machine: Machine) -> Step:
     count = _inner_axes(views)
     columns = math.prod(views[0].shape[-count:])
     output, *operands = (view.split((*view.shape[:-count], columns)) for view in views)
-    kernel = Kernel(lanes_for(columns, machine.lanes))
+    is_byte_copy = not formula.statements and output.dtype.itemsize == 1 and operands[0].runs_along(-1)
+    kernel = Kernel(lanes_for(columns, machine.lanes * (4 if is_byte_copy else 1)))
     epilogue = Epilogue(kernel, output, Formula(operands, formula.statements, formula.result))
     vectors, runs = ceiling(columns, kernel.lanes), ceiling(columns, _MAX_RUN)
     tasks = kernel.loop_over_tasks(

@@ -77,7 +77,7 @@ def gemm(
     if isinstance(right, np.ndarray):
         right = View.of(pack(right, tile))
         right_start, right_step = f"(batch * {panels} + panel) * {depth * tile.columns}", tile.columns
-        streamed = right.storage.nbytes >= _STREAMED_BYTES or depth * tile.columns * right.dtype.itemsize > 16 << 10
+        streamed = right.storage.nbytes >= _STREAMED_BYTES
     else:
         right_start, right_step = (
             f"{offset_of('batch', right.shape[:-2], right.strides[:-2])} + column",
@@ -101,6 +101,15 @@ def gemm(
             f"const float *a{row} = {left_pointer} + {offset_of(f'row + {row}', left.shape[:outer_axes], left.strides[:outer_axes])};"
         )
         kernel.add(*(f"vec sum{row}_{vector} = 0;" for vector in range(tile.vectors)))
+    # The strips of a block share the fetching of the next panel, so that memory and arithmetic overlap.
+    strips, line_bytes = ceiling(row_tiles, blocks), tile.columns * right.dtype.itemsize
+    advance = ceiling(line_bytes, strips)
+    lead = (
+        f"{depth * line_bytes} + (strip - block * {row_tiles} / {blocks}) * {depth * advance}"
+        if strips > 1
+        else _PREFETCH_BYTES
+    )
+    kernel.add(f"const char *ahead = (const char *)b + {lead};")
     loops = merged(left.shape[outer_axes:], left.strides[outer_axes:]) or [(1, 0)]
     for level, (size, _) in enumerate(loops):
         innermost = level == len(loops) - 1
@@ -110,8 +119,9 @@ def gemm(
         )
     kernel.add(f"long k = {' + '.join(f'k{level} * {stride}' for level, (_, stride) in enumerate(loops))};")
     if streamed:
-        lines = range(0, tile.columns * right.dtype.itemsize, 64)
-        kernel.add(*(f"__builtin_prefetch((const char *)b + {_PREFETCH_BYTES + line});" for line in lines))
+        kernel.add(
+            *(f"__builtin_prefetch(ahead + {line}, 0, 2);" for line in range(0, advance, 64)), f"ahead += {advance};"
+        )
     kernel.add(
         *(f"vec b{vector} = {kernel.load(right, f'b + {start}', 1)};" for vector, start in enumerate(tile.starts))
     )

@@ -1,0 +1,62 @@
+"""On an NVIDIA GPU: builds this checkout with `cuda`, and compares it with a cross-build and with a tuned build.
+
+Usage: python -m benchmarks.gpu [--cross FOLDER] [--tune N]
+FOLDER holds the artifacts of `scons profile=cross-cuda:sm_NN`, made on another machine. Tuning writes tuning.json.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+VISION = Path("models/driving_vision_tinygrad.pkl")
+
+
+def python(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, "-m", *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True, **options
+    ).stdout
+
+
+def build(*arguments):
+    start = time.perf_counter()
+    python("SCons", "-j8", "profile=cuda", *arguments)
+    return time.perf_counter() - start
+
+
+def step(artifact):
+    result = json.loads(python("scons_tinygrad.cli", "bench", artifact, "--runs", 300, "--json"))
+    return result["enqueue_ms"]["p50"], result["total_ms"]["p50"]
+
+
+def loop(folder):
+    return json.loads(python("modeld", "--models", folder, "--frames", 200, "--json"))["frames_per_second"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cross", type=Path)
+    parser.add_argument("--tune", type=int)
+    options = parser.parse_args()
+    if options.tune:
+        build(f"{VISION}.parts")
+        untuned, seconds, tuned = step(VISION), build(f"{VISION}.parts", f"tune={options.tune}"), step(VISION)
+        print(f"tune={options.tune} took {seconds:.0f} s. Vision, ms | enqueue | total")
+        print(f"untuned | {untuned[0]:.3f} | {untuned[1]:.3f}\ntuned | {tuned[0]:.3f} | {tuned[1]:.3f}")
+        print(f"tuned is {untuned[1] / tuned[1]:.2f}x faster")
+        return
+    print(f"scons -j8 profile=cuda: {build():.0f} s; modeld: {loop('models'):.0f} frames a second", flush=True)
+    if options.cross:
+        print(python("scons_tinygrad.cli", "verify", options.cross), end="")
+        print(
+            f"modeld on the cross-build: {loop(options.cross):.0f} frames a second\nArtifact | native ms | cross ms | ratio"
+        )
+        for manifest in sorted(options.cross.glob("*.pkl.json")):
+            native, cross = step(Path("models", manifest.name))[1], step(manifest)[1]
+            print(f"{manifest.stem} | {native:.3f} | {cross:.3f} | {cross / native:.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+import os
+
+import pytest
+from support.project import Project
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """One kernel cache for the whole run, and none of the developer's own settings."""
+    for name in [name for name in os.environ if name.startswith(("TINYGRAD_", "TG_")) or name in ("USBGPU", "DEV")]:
+        if name != "TINYGRAD_CHECKOUT":
+            del os.environ[name]
+    os.environ["TINYGRAD_CACHE"] = (
+        str(tmp_path_factory.getbasetemp().parent / "kernel-cache")
+        if "PYTEST_XDIST_WORKER" in os.environ
+        else str(tmp_path_factory.mktemp("kernels"))
+    )
+    os.environ["TINYGRAD_LOCK_DIR"] = str(tmp_path_factory.mktemp("locks"))
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "my robot é")
+
+
+@pytest.fixture(scope="module")
+def module_project(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("module") / "robot")

@@ -1,0 +1,101 @@
+"""The C kernels against onnxruntime, over seeded awkward shapes."""
+
+import platform
+import subprocess
+
+import numpy as np
+import pytest
+from support import graphs, needs, random_graphs
+
+from scons_tinygrad.artifact import cpu, warp
+from scons_tinygrad.worker.cpu import planner, simplify, stages
+from scons_tinygrad.worker.cpu import warp as cpu_warp
+from scons_tinygrad.worker.cpu.clang import Machine
+from scons_tinygrad.worker.graph import importer
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("kind", random_graphs.KINDS)
+def test_random_cases(project, kind, seed):
+    project.declare("env.TinygradModel('m.onnx')", m=random_graphs.of([kind], 30, seed)).scons()
+    graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+@pytest.mark.parametrize("arch", ["x86_64,x86-64", "x86_64,x86-64-v4"])
+def test_other_vector_widths(project, arch):
+    """AVX-512's tiles are checked on any host, through the build's host twins."""
+    body = f"env.TinygradModel('m.onnx', profile='p', TINYGRAD_PROFILES={{'p': {{'base': 'cpu', 'arch': '{arch}'}}}})"
+    project.declare(body, m=random_graphs.of(random_graphs.KINDS, 16, 5)).scons()
+    manifest = project.manifest()
+    assert max(manifest["verification"]["errors"].values()) < 1e-4
+    if cpu.machine() == "x86_64" and set(manifest["target"]["cpu_features"]) <= set(cpu.features()):
+        graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+def test_functions_hold_at_their_extremes(project):
+    graph = graphs.Graph(opset=20)
+    x = graph.input((1024,))
+    for kind in ("Exp", "Sigmoid", "Tanh", "Erf", "Gelu", "Relu"):
+        graph.output(graph.op(kind, x), kind)
+    graph.output(graph.op("Gelu", x, approximate="tanh"), "TanhGelu")
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
+    sizes = np.geomspace(1e-20, 1e4, 500)
+    values = np.concatenate([sizes, -sizes, np.linspace(-88, 88, 22), [0, np.nan]]).astype(np.float32)
+    actual, expected = project.load()(x0=values), graphs.reference(project / "m.onnx", {"x0": values})
+    for name, result in actual.items():
+        np.testing.assert_allclose(result[:-1], expected[name][:-1], rtol=2e-5, atol=1e-6, err_msg=name)
+        assert np.isnan(result[-1]), name
+
+
+def test_threads_change_no_bit_and_sleep_between_frames(project):
+    project.declare("env.TinygradModel('m.onnx')", m=needs.shared_model("yunet_n_320_320")).scons()
+    models = [project.load(threads=count) for count in (1, 2, 7)]
+    for seed in range(10):
+        inputs = graphs.inputs_for(models[0], seed)
+        alone, *others = (model(inputs) for model in models)
+        assert all(np.array_equal(alone[name], other[name]) for other in others for name in alone)
+    code = """
+        import sys, threading, time, numpy as np, scons_tinygrad
+        model = scons_tinygrad.load("m_tinygrad.pkl", threads=3)
+        model(input=np.zeros((1, 3, 320, 320), np.float32))
+        time.sleep(0.3)
+        helpers = [sys._current_frames()[thread.ident] for thread in threading.enumerate()[1:]]
+        print(["engine" not in frame.f_locals for frame in helpers])  # waiting on their queues, not in C
+        del model
+        time.sleep(0.3)
+        print(threading.active_count())
+    """
+    assert project.python(code).split("\n")[:2] == ["[True, True]", "1"]
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="uses Debian's clang and its sanitizer runtime")
+@pytest.mark.parametrize("features", [(), ("avx", "f16c"), ("avx512f", "f16c")])
+def test_no_kernel_touches_memory_outside_its_tensors(tmp_path, features):
+    """Each storage is an allocation of its exact size, under AddressSanitizer."""
+    clang, machine = needs.program("clang-19"), Machine("x86_64", features)
+    graph = importer.load(random_graphs.of(random_graphs.KINDS, 24, len("".join(features))), tmp_path, {})
+    simplify.simplify(graph)
+    steps = [step for stage in stages.split(graph) if stage.native for step in planner.plan(graph, stage, machine)]
+    for border, skip in ((None, 2), (16, None)):
+        steps += cpu_warp.steps(warp.Warp(warp.frame_of((22, 14), "packed"), 18, 10, border, skip), machine)
+    calls = []
+    for number, step in enumerate(steps):
+        (tmp_path / f"{number}.c").write_text(f"#define kernel kernel{number}\n{step.source}")
+        operands = ", ".join(
+            f"filled({view.storage.nbytes}, {int(view.dtype == np.float32)}) + {view.offset * view.dtype.itemsize}"
+            for view in step.operands
+        )
+        calls.append(
+            f"{{ void kernel{number}(char **, long); char *p[] = {{{operands}}}; for (long t = 0; t < {step.tasks}; t++) kernel{number}(p, t); }}"
+        )
+    (tmp_path / "main.c").write_text(
+        "#include <stdio.h>\n#include <stdlib.h>\n"
+        "char *filled(long size, int floats) { char *p = calloc(size, 1);"
+        " for (long i = 0; floats && i < size / 4; i++) ((float *)p)[i] = rand() % 41 - 10; return p; }\n"
+        f'int main(void) {{ {" ".join(calls)} puts("clean"); }}'
+    )
+    subprocess.run(
+        [clang, "-w", "-fsanitize=address", *sorted(tmp_path.glob("*.c")), "-lm", "-o", tmp_path / "run"], check=True
+    )
+    result = subprocess.run([tmp_path / "run"], env={"ASAN_OPTIONS": "detect_leaks=0"}, capture_output=True, text=True)
+    assert result.stdout == "clean\n", result.stderr[:3000]

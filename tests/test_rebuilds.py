@@ -1,0 +1,279 @@
+"""Exactly what changed is rebuilt, to the same bytes."""
+
+import json
+import os
+import random
+import shutil
+import sys
+
+import pytest
+from support import graphs
+from support.project import flip_byte
+
+from scons_tinygrad import toolchain
+from scons_tinygrad.artifact import fingerprint
+
+ALL = """
+env.OnnxMetadata('m.onnx')
+env.TinygradModel('m.onnx')
+env.LumaWarp('w.pkl', camera=(64, 48), size=(16, 8))
+"""
+MODEL = "env.TinygradModel('m.onnx')\n"
+COUNT_WORKERS = "import sys; 'scons_tinygrad.worker' in sys.orig_argv and open('workers', 'a').write('x')"
+
+
+def test_a_second_build_and_the_dry_modes_start_no_process(project):
+    env = project.declare(ALL, m=graphs.dense()).hook(COUNT_WORKERS)
+    assert "compile m_tinygrad.pkl [cpu]: first build" in project.scons("-n", env=env).output
+    project.scons("-q", env=env, status=1)
+    assert not (project / "workers").exists() and not (project / "build").exists()
+    assert len(project.scons(env=env).compiles) == 2
+    os.utime(project / "m.onnx")
+    assert project.scons(env=env | {"BEAM": "2", "IMAGE": "1", "DEV": "CL"}).output == "scons: `.' is up to date.\n"
+    project.scons("-q", env=env)
+    tree = project.scons("--tree=all", "m_tinygrad.pkl.parts", env=env).output
+    assert "+-tinygrad\n" in tree and ".py" not in tree
+    assert (project / "workers").read_text() == "xxx"
+    code = "import atexit, sys; atexit.register(lambda: print(sorted({'tinygrad', 'numpy', 'onnx', 'requests'} & set(sys.modules))))"
+    assert project.scons(env=project.hook(code)).output.endswith("[]\n")
+
+
+def test_each_edit_of_a_model_says_why(project):
+    project.declare(ALL, m=graphs.dense()).scons("-j2")
+    status = (project / "m.onnx").stat()
+    project.save("m", graphs.dense(1))
+    os.utime(project / "m.onnx", ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert project.scons("-n").compiles == project.scons().compiles == ["m_tinygrad.pkl [cpu]: weights changed"]
+    assert project.event()["kernel_misses"] == 0
+    graphs.assert_matches(project.load(), project / "m.onnx")
+    project.save("m", graphs.dense(1, activation="Tanh"))
+    assert project.scons().compiles == ["m_tinygrad.pkl [cpu]: graph changed"]
+    project.declare(ALL.replace("(16, 8)", "(16, 10)"))
+    assert project.scons().compiles == ["w.pkl [cpu]: warp changed"]
+    project.declare("env['TINYGRAD_PROFILES'] = {'cpu': {'base': 'cpu', 'flags': {'NOOPT': 1}}}\n" + MODEL)
+    assert project.scons().compiles == ["m_tinygrad.pkl [cpu]: flag NOOPT unset -> 1"]
+    (project / "cc").symlink_to(toolchain.clang_script(toolchain.find_clang(None), project / "build"))
+    assert project.scons(env={"TINYGRAD_CC": project / "cc"}).compiles == ["m_tinygrad.pkl [cpu]: compiler changed"]
+
+
+def test_another_cpu_rebuilds_native_targets_only(project):
+    project.declare(MODEL + "env.TinygradModel('arm.pkl', 'm.onnx', profile='cross-arm64')", m=graphs.dense()).scons(
+        "-j2"
+    )
+    env = project.hook("from scons_tinygrad.artifact import cpu; cpu.name = lambda: 'Another CPU'")
+    assert project.scons(env=env).compiles == ["m_tinygrad.pkl [cpu]: machine changed"]
+
+
+def test_edits_of_tinygrad(project):
+    tinygrad = project.declare(ALL, m=graphs.dense()).copy_tinygrad()
+    project.scons("-j2")
+    for name in (
+        "../README.md",
+        "../test/test_ops.py",
+        "../examples/a.py",
+        "viz/serve.py",
+        "runtime/ops_metal.py",
+        "runtime/ops_amd.py",
+        ".#tensor.py",
+    ):
+        (tinygrad / name).parent.mkdir(exist_ok=True)
+        with (tinygrad / name).open("a") as file:
+            file.write("# edited\n")
+    assert not project.scons().compiles
+    heuristic, new = tinygrad / "codegen/opt/heuristic.py", tinygrad / "codegen/new.py"
+    edits = {
+        "codegen/opt/heuristic.py": lambda: heuristic.write_text(heuristic.read_text() + "#"),
+        "codegen/new.py": new.touch,
+    }
+    for name, edit in (*edits.items(), ("codegen/new.py", new.unlink)):
+        edit()
+        result = project.scons("-j2")
+        assert sorted(result.compiles) == [
+            f"{target} [cpu]: tinygrad: {name}" for target in ("m_tinygrad.pkl", "w.pkl")
+        ]
+        assert not result.lines("describe")
+
+
+@pytest.mark.parametrize("profile", ["cpu", "cross-cuda"])
+def test_every_imported_tinygrad_module_is_in_the_digest(project, profile):
+    """An audit hook sees each file that any process of the build runs, tinygrad's lowering helpers too."""
+    graph = graphs.Graph()
+    for width in range(3, 17):
+        graph.output(graph.op("Sin", graph.input((width,))))
+    env = project.declare(MODEL, m=graph.model()).hook(f"""
+        import os, sys
+        log = os.open({str(project / "ran")!r}, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        def note(event, arguments):
+            if event == "exec":
+                os.write(log, f"{{os.getpid()}} {{getattr(arguments[0], 'co_filename', '')}}\\n".encode())
+        sys.addaudithook(note)
+    """)
+    project.scons(f"profile={profile}", env=env | {"TINYGRAD_CACHE": project / "cold"})
+    package = toolchain.package_folder("tinygrad")
+    ran = [line.split(" ", 1) for line in (project / "ran").read_text().splitlines() if f" {package}/" in line]
+    files = {os.path.relpath(file, package) for _, file in ran}
+    assert len(files) > 40 and len({process for process, _ in ran}) >= 2
+    assert files <= set(fingerprint.source_files(package, project.manifest()["tinygrad"]["scope"]))
+
+
+def test_an_import_outside_the_digest_stops_the_build(project):
+    tinygrad = project.declare(MODEL, m=graphs.dense()).copy_tinygrad()
+    with (tinygrad / "__init__.py").open("a") as file:
+        file.write("\nimport tinygrad.viz\n")
+    assert "imports viz/__init__.py, which the digest leaves out" in project.refusal()
+    project.declare(
+        "env['TINYGRAD_PROFILES'] = {'cpu': {'base': 'cpu', 'hash_all_of_tinygrad': True}}\n" + MODEL
+    ).scons()
+    assert project.manifest()["tinygrad"]["scope"] == "ALL"
+
+
+def test_chunks_are_split_again_without_compiling_and_cleaned(project):
+    project.declare(ALL, m=graphs.dense()).scons("-j2")
+    env = {"TG_CHUNK_BYTES": 5000}
+    result = project.scons(env=env)
+    assert (result.compiles, result.lines("split")) == ([], ["m_tinygrad.pkl: chunk_bytes 47185920 -> 5000"])
+    good = project.artifacts()
+    digest, *names = (project / "m_tinygrad.pkl.parts").read_text().split("\n")[:-1]
+    assert names == [f"m_tinygrad.pkl.data-{number:04d}-of-{len(names):04d}" for number in range(1, len(names) + 1)]
+    assert len(names) > 1 and sorted(name for name in good if "data-" in name) == names and len(digest) == 64
+    for harm, name in ((flip_byte, names[1]), (os.remove, names[0]), (flip_byte, "m_tinygrad.pkl.json")):
+        harm(project / name)
+        result = project.scons(env=env)
+        assert not result.compiles and name in result.lines("split")[0]
+        assert project.artifacts() == good
+    flip_byte(project / "w.pkl")
+    assert project.scons(env=env).compiles == ["w.pkl [cpu]: w.pkl was changed or damaged"]
+    project.scons("-c")
+    assert sorted(os.listdir(project.path)) == [".sconsign.dblite", "SConstruct", "m.onnx"]
+
+
+@pytest.mark.parametrize("duplicate", [True, False])
+def test_variant_dir(project, duplicate):
+    import onnx
+
+    (project / "src").mkdir()
+    onnx.save(graphs.dense(), project / "src/m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    (project / "src/SConscript").write_text("Import('env')\n" + ALL)
+    project.declare(f"SConscript('src/SConscript', exports='env', variant_dir='out', duplicate={duplicate})").scons(
+        "-j2"
+    )
+    graphs.assert_matches(project.load("out/m"), project / "src/m.onnx")
+    assert not project.scons().compiles and not project.artifacts("src")
+
+
+def test_two_scons_runs_in_one_checkout_compile_once(project):
+    project.declare(ALL, m=graphs.dense())
+    runs = [project.start_scons("-j2") for _ in range(2)]
+    output = "".join(run.communicate()[0] for run in runs)
+    assert [run.returncode for run in runs] == [0, 0] and output.count("compile ") == 2, output
+    graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+@pytest.mark.parametrize("optimize", [0, 1])
+def test_same_bytes_from_any_path_parallelism_and_cache_state(project, optimize):
+    body = f"env['TINYGRAD_OPTIMIZE'] = {optimize}\n{ALL}env.DrivingWarp('d.pkl', camera=(64, 48), size=(16, 8))"
+    cold = {"TINYGRAD_CACHE": project / "kernels"}
+    project.declare(body, m=graphs.small_vision()).scons("-j4", env=cold)
+    other = project.sibling("elsewhere")
+    for kernel in sorted((project / "kernels/kernels").iterdir())[::2]:
+        kernel.write_bytes(kernel.read_bytes()[:-1])
+    other.scons("-j1", env=cold)
+    assert other.artifacts() == project.artifacts()
+    events = [other.event(name) for name in ("m_tinygrad.pkl", "d.pkl", "w.pkl")]
+    assert all(sum(event[count] for event in events) for count in ("kernel_hits", "kernel_misses"))
+
+
+def test_changing_one_layer_compiles_one_kernel(project):
+    def model(activation):
+        graph = graphs.Graph()
+        hidden = graph.op("Relu", graph.op("MatMul", graph.input((1, 8)), graph.weights(8, 9)))
+        graph.output(graph.op(activation, graph.op("MatMul", hidden, graph.weights(9, 10))))
+        return graph.model()
+
+    env = {"TINYGRAD_CACHE": project / "kernels"}
+    project.declare(MODEL, m=model("Tanh")).scons(env=env)
+    project.declare(MODEL, m=model("Sigmoid")).scons(env=env)
+    assert project.event()["kernel_misses"] == 1
+
+
+def test_cache_dir_hits_from_another_checkout_and_survives_damage(project):
+    cache = project.path.with_name("cache")
+    project.declare(f"CacheDir({str(cache)!r})\n{ALL}", m=graphs.dense()).scons("-j2")
+    second = project.sibling("second")
+    result = second.scons()
+    assert (len(result.lines("fetch")), result.compiles) == (3, []) and second.artifacts() == project.artifacts()
+    blob = cache / "tinygrad/cas" / project.manifest("w.pkl")["file"]["sha256"]
+    blob.write_bytes(blob.read_bytes()[:100])
+    third = project.sibling("third")
+    assert third.scons().compiles == ["w.pkl [cpu]: first build"] and third.artifacts() == project.artifacts()
+    assert not project.sibling("fourth").scons().compiles
+    assert project.sibling("fifth").scons("--cache-disable", "w.pkl").compiles
+
+
+def test_the_caches_keep_to_their_budget(project):
+    env = {"TINYGRAD_CACHE": project / "kernels", "TINYGRAD_CACHE_BYTES": 1500}
+    project.declare(f"CacheDir('cache')\n{ALL}", m=graphs.dense()).scons("-j2", env=env)
+    report = json.loads(project.command("cache", "--cache-dir", "cache", "--json", env=env))
+    assert report["kernel"]["misses"] > 2 and report["local"]["misses"] == 3
+    for folder in ("kernels/kernels", "cache/tinygrad/cas"):
+        assert sum(path.stat().st_size for path in (project / folder).iterdir()) <= 1500
+    assert json.loads(project.command("cache", "--prune", "0", "--json", env=env))["kernel"]["bytes"] == 0
+
+
+@pytest.mark.parametrize("home", [None, "/dev/null/nowhere"])
+def test_an_unset_or_unwritable_home(project, home):
+    project.declare(MODEL, m=graphs.small_vision()).scons(
+        env={"HOME": home, "TINYGRAD_CACHE": None, "XDG_CACHE_HOME": None}
+    )
+    graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+def test_a_model_saved_during_its_compile_is_not_cached_under_the_old_key(project):
+    project.declare(f"CacheDir('cache')\n{MODEL}", m=graphs.dense(), new=graphs.dense(1))
+    env = project.hook(
+        "import sys, shutil; 'scons_tinygrad.worker' in sys.orig_argv and shutil.copy('new.onnx', 'm.onnx')"
+    )
+    assert "changed during the compile" in project.refusal(env=env)
+    assert not (project / "cache/tinygrad").exists()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_sequence_of_edits_ends_like_a_clean_build(project, seed):
+    choose = random.Random(seed)
+    settings = {"weights": 0, "width": 16, "chunk": 4000, "style": "parts", "size": 8}
+    options = {
+        "weights": (0, 1),
+        "width": (16, 24),
+        "chunk": (4000, 9000),
+        "style": ("parts", "chunkmanifest"),
+        "size": (8, 12),
+    }
+
+    def declare(target, cache):
+        body = "env.TinygradModel('m.onnx', chunk_bytes={chunk}, chunk_style='{style}')\nenv.OnnxMetadata('m.onnx')\n"
+        body += "env.LumaWarp('w.pkl', camera=(64, 48), size=({size}, 8))\n"
+        return target.declare(cache + body.format(**settings), m=graphs.dense(settings["weights"], settings["width"]))
+
+    declare(project, "CacheDir('cache')\n").scons("-j2")
+    for _ in range(10):
+        action = choose.choice([*options, "damage", "damage", "delete", "forget"])
+        files = sorted(
+            path
+            for path in project.path.rglob("*")
+            if path.is_file()
+            and path.stat().st_size > 20
+            and path.name not in ("SConstruct", "m.onnx", "config", ".sconsign.dblite")
+        )
+        if action in options:
+            settings[action] = choose.choice([value for value in options[action] if value != settings[action]])
+        elif action == "forget":
+            shutil.rmtree(project / "build", ignore_errors=True)
+        else:
+            for path in choose.sample(files, 3):
+                flip_byte(path, choose.randrange(path.stat().st_size)) if action == "damage" else path.unlink()
+        if choose.random() < 0.7:
+            declare(project, "CacheDir('cache')\n").scons("-j2")
+    declare(project, "CacheDir('cache')\n").scons("-j2")
+    clean = declare(project.sibling("clean"), "")
+    clean.run(sys.executable, "-m", "SCons", "-j2")
+    assert project.artifacts() == clean.artifacts()
