@@ -6,10 +6,16 @@ FOLDER holds the artifacts of `scons profile=cross-cuda:sm_NN`, made on another 
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+
+import numpy as np
+
+from scons_tinygrad.cli.opened import Opened
 
 VISION = Path("models/driving_vision_tinygrad.pkl")
 
@@ -26,9 +32,12 @@ def build(*arguments):
     return time.perf_counter() - start
 
 
-def step(artifact):
-    result = json.loads(python("scons_tinygrad.cli", "bench", artifact, "--runs", 300, "--json"))
-    return result["enqueue_ms"]["p50"], result["total_ms"]["p50"]
+def steps(*artifacts):
+    """Median enqueue and total milliseconds of each. They take turns in one process: the host's noise is then shared."""
+    options = argparse.Namespace(threads=None, allow_other_tinygrad=False)
+    opened = [Opened(artifact, options) for artifact in artifacts]
+    rounds = np.array([[each.time_calls(30) for each in opened] for _ in range(15)])
+    return 1e3 * np.median(rounds, axis=(0, 3))
 
 
 def loop(folder):
@@ -42,7 +51,11 @@ def main():
     options = parser.parse_args()
     if options.tune:
         build(f"{VISION}.parts")
-        untuned, seconds, tuned = step(VISION), build(f"{VISION}.parts", f"tune={options.tune}"), step(VISION)
+        with tempfile.TemporaryDirectory() as folder:
+            for path in VISION.parent.glob(f"{VISION.name}.*"):
+                shutil.copy(path, folder)
+            seconds = build(f"{VISION}.parts", f"tune={options.tune}")
+            untuned, tuned = steps(Path(folder, VISION.name), VISION)
         print(f"tune={options.tune} took {seconds:.0f} s. Vision, ms | enqueue | total")
         print(f"untuned | {untuned[0]:.3f} | {untuned[1]:.3f}\ntuned | {tuned[0]:.3f} | {tuned[1]:.3f}")
         print(f"tuned is {untuned[1] / tuned[1]:.2f}x faster")
@@ -54,7 +67,7 @@ def main():
             f"modeld on the cross-build: {loop(options.cross):.0f} frames a second\nArtifact | native ms | cross ms | ratio"
         )
         for manifest in sorted(options.cross.glob("*.pkl.json")):
-            native, cross = step(Path("models", manifest.name))[1], step(manifest)[1]
+            native, cross = steps(Path("models", manifest.name), manifest)[:, 1]
             print(f"{manifest.stem} | {native:.3f} | {cross:.3f} | {cross / native:.2f}", flush=True)
 
 

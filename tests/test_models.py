@@ -204,13 +204,14 @@ def test_pickles_need_only_tinygrad_and_share_no_buffer(project):
         import numpy as np
         from tinygrad import Tensor
         inputs = np.load("inputs.npz")
-        mine = [Tensor(np.full((1, 8), 5, np.float32)).realize() for _ in range(40)]
-        outputs = {}
+        outputs, mine = {}, []
         for name in "ab":
             digest, *chunks = pathlib.Path(f"{name}_tinygrad.pkl.parts").read_text().splitlines()
             data = b"".join(pathlib.Path(chunk).read_bytes() for chunk in chunks)
             assert hashlib.sha256(data).hexdigest() == digest
-            outputs[name] = pickle.loads(data)(img=Tensor(inputs["img"]), offset=Tensor(inputs["offset"], device="NPY"))
+            jit = pickle.loads(data)
+            mine += [Tensor(np.full((1, 8), 5, np.float32)).realize() for _ in range(40)]
+            outputs[name] = jit(img=Tensor(inputs["img"]), offset=Tensor(inputs["offset"], device="NPY"))
         assert all((tensor.numpy() == 5).all() for tensor in mine)
         for name, tensors in outputs.items():
             np.savez(name, **{key: tensor.numpy() for key, tensor in tensors.items()})

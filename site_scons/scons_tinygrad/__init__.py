@@ -27,11 +27,18 @@ def exists(env: Any) -> bool:
     return True
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None, allow_other_tinygrad: bool = False) -> Model:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    allow_other_tinygrad: bool = False,
+    part: str | None = None,
+) -> Model:
     """Check an artifact's format, hashes, target and tinygrad, then load it.
 
     With `allow_other_tinygrad`, the artifact's test vectors stand in for the tinygrad check.
+    `part`, "vision" or "policy", runs one half of an old thneed.
     """
     from .runtime import loader
 
-    return loader.load(path, threads=threads, allow_other_tinygrad=allow_other_tinygrad)
+    return loader.load(path, threads=threads, allow_other_tinygrad=allow_other_tinygrad, part=part)

@@ -90,6 +90,7 @@ class Project:
             command,
             cwd=self.path,
             env=variables,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -13,7 +13,7 @@ from tinygrad.codegen.opt import KernelOptError, Opt, OptOps
 from tinygrad.engine import realize
 from tinygrad.uop.ops import Ops, UOp
 
-from ..artifact import cpu
+from ..artifact import cores, cpu
 from ..artifact.kernel_cache import KernelCache
 from .launches import workgroups
 

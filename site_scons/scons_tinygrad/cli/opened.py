@@ -8,7 +8,7 @@ import numpy as np
 
 from ..artifact import manifest as manifests
 from ..artifact.manifest import Manifest
-from ..errors import Error, whole_number
+from ..errors import whole_number
 from ..runtime import loader, samples
 
 MAX_RUNS = 1_000_000
@@ -28,16 +28,10 @@ def runs_of(options: argparse.Namespace) -> int:
 class Opened:
     def __init__(self, path: Path, options: argparse.Namespace) -> None:
         self.path, start = manifests.artifact_of(path), time.perf_counter()
-        if part := getattr(options, "part", None):
-            from ..runtime import thneed_engine
-
-            if self.path.suffix != ".thneed":
-                raise Error(f"{path}: only a thneed has parts to run. Leave --part out.")
-            self.model = thneed_engine.load(self.path, part)
-        else:
-            self.model = loader.load(
-                self.path, threads=options.threads, allow_other_tinygrad=options.allow_other_tinygrad
-            )
+        part = getattr(options, "part", None)
+        self.model = loader.load(
+            self.path, threads=options.threads, allow_other_tinygrad=options.allow_other_tinygrad, part=part
+        )
         self.load_seconds = time.perf_counter() - start
         self.manifest, self.engine = manifest_of(self.path), self.model._engine
 

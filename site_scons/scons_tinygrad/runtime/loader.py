@@ -17,7 +17,13 @@ MAX_THREADS = 256
 DEFAULT_THREADS = 4  # more would take the cores of a robot's other daemons
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None, allow_other_tinygrad: bool = False) -> Model:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    allow_other_tinygrad: bool = False,
+    part: str | None = None,
+) -> Model:
     artifact = manifests.artifact_of(Path(path))
     threads = (
         min(cores.count(), DEFAULT_THREADS) if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
@@ -28,7 +34,9 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None, allow_othe
         if artifact.suffix == ".thneed":
             from . import thneed_engine
 
-            return thneed_engine.load(artifact)
+            return thneed_engine.load(artifact, part)
+        if part is not None:
+            raise Error(f"{artifact}: only a thneed can run in halves. Leave `part` out.")
         manifest = manifests.read(artifact)
         paths = parts.checked_paths(artifact, manifest)
         check_cpu(artifact, manifest)

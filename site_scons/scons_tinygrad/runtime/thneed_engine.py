@@ -10,7 +10,7 @@ import numpy as np
 from ..artifact import manifest as manifests
 from ..artifact import parts, publish, thneed
 from ..artifact.manifest import TensorSpec
-from ..errors import Error, first_line
+from ..errors import Error, choices, first_line
 from .engine import KernelTime
 from .model import Model
 
@@ -43,8 +43,7 @@ def load(path: Path, part: str | None = None) -> Model:
     except Error as error:
         raise Error(f"{path}: {error}") from None
     state, slices = (manifest.state, manifest.slices) if manifest else ({}, {})
-    model = Model(str(path), engine, list(engine.inputs.values()), list(engine.outputs.values()), state, slices)
-    return model
+    return Model(str(path), engine, list(engine.inputs.values()), list(engine.outputs.values()), state, slices)
 
 
 def spec_of(port: dict[str, Any]) -> TensorSpec:
@@ -213,6 +212,8 @@ def _select(recording: thneed.Recording, part: str | None) -> tuple[list[dict[st
     """The launches, inputs and outputs of the whole file, or of one half of an old supercombo."""
     if part is None:
         return recording.kernels, recording.inputs, recording.outputs
+    if part not in PARTS:
+        raise Error(f"unknown part {part!r}. {choices(part, PARTS)}")
     names = [kernel["name"] for kernel in recording.kernels]
     if _POLICY_MARKER not in names:
         raise Error(f"it has no {_POLICY_MARKER} launch to divide vision from policy. Run it whole.")

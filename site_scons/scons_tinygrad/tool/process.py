@@ -35,8 +35,6 @@ def environment(job: Job) -> dict[str, str]:
         folders.insert(0, str(how.tinygrad_folder.parent))
         # tinygrad's own cache is keyed on neither its sources nor the compiler.
         variables |= {"CACHELEVEL": "0", "CACHEDB": str(job.scratch / "cache.db"), "PARALLEL": "0", "TRACEMETA": "0"}
-        if how.beam:
-            del variables["PARALLEL"]
         if how.clang:
             variables["CC"] = str(toolchain.clang_script(how.clang, job.scratch))
         if llvm := toolchain.find_llvm():

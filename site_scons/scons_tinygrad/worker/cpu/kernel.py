@@ -8,9 +8,9 @@ from .views import View
 C_TYPES = {
     "float32": "float",
     "float16": "_Float16",
-    "bool": "unsigned char",
-    "uint8": "unsigned char",
-    "int8": "signed char",
+    "bool": "uint8",
+    "uint8": "uint8",
+    "int8": "int8",
     "int32": "int",
     "int64": "long",
 }

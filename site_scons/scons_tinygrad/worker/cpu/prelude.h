@@ -1,6 +1,10 @@
 // Every kernel starts with this, after a definition of LANES. `vec` holds LANES floats.
-#define VECTOR(type) type __attribute__((ext_vector_type(LANES)))
 #define INLINE static inline __attribute__((always_inline))
+#define VECTOR(type) vector_of_##type
+#define DEFINE_VECTOR(type) typedef type vector_of_##type __attribute__((ext_vector_type(LANES)));
+typedef unsigned char uint8;
+typedef signed char int8;
+DEFINE_VECTOR(float) DEFINE_VECTOR(_Float16) DEFINE_VECTOR(uint8) DEFINE_VECTOR(int8) DEFINE_VECTOR(int) DEFINE_VECTOR(long)
 typedef VECTOR(float) vec;
 typedef VECTOR(int) ivec;
 

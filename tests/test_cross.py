@@ -1,0 +1,176 @@
+"""Cross-builds, run on whatever can stand in for their targets."""
+
+import json
+import os
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import graphs, needs, random_graphs
+
+from scons_tinygrad.artifact import cpu
+
+SMALL = """
+built = env.TinygradModel('m.onnx') + env.DrivingWarp('w.pkl', camera=(32, 16), size=(8, 4), frame_skip=1)
+built += env.LumaWarp('luma.pkl', camera=(32, 16), size=(8, 4), border=16)
+"""
+ADRENO = needs.ROOT / "tests/support/adreno.py"
+not_on_arm = pytest.mark.skipif(cpu.machine() == "arm64", reason="this host is the target")
+
+
+def on_arm64(project, folder, *arguments, processor="max", status=0):
+    """An arm64 Python with numpy, an empty PATH, and the tinygrad and loader of the bundle."""
+    tools = needs.test_tool("arm64")
+    env = {
+        "PATH": "",
+        "PYTHONPATH": f"{project / folder}:{tools / 'site'}",
+        "PYTHONHOME": tools / "root/usr",
+        "TINYGRAD_LOCK_DIR": None,
+    }
+    env |= {"LD_LIBRARY_PATH": f"{tools / 'root/lib/aarch64-linux-gnu'}:{tools / 'root/usr/lib/aarch64-linux-gnu'}"}
+    command = [needs.program("qemu-aarch64"), "-cpu", processor, "-L", tools / "root", tools / "root/usr/bin/python3"]
+    return project.run(*command, *arguments, env=env, status=status).output
+
+
+@not_on_arm
+def test_an_arm64_bundle_runs_under_qemu_with_no_compiler(project):
+    body = SMALL + "built += env.TinygradModel('kernels.onnx')\nenv.TinygradBundle('robot.tar', built)"
+    project.declare(body, m=graphs.small_vision(), kernels=random_graphs.of(random_graphs.KINDS, 16, 9)).scons(
+        "-j2", "profile=cross-arm64"
+    )
+    assert "built for arm64,cortex-a75, and this machine is x86_64" in project.command(
+        "verify", "m_tinygrad.pkl", status=1
+    )
+    checked = project.manifest()["verification"]
+    assert (checked["checked_on_host"], checked["checked_on_target"]) == (True, False)
+    project.command("install", "robot.tar", "robot")
+    verify = ("robot/current", "-m", "scons_tinygrad.cli", "verify")
+    assert on_arm64(project, *verify, "robot/current/", "--record", "--threads", "3").count("ok  ") == 4
+    assert project.manifest("robot/current/m_tinygrad.pkl")["verification"]["checked_on_target"]
+    assert "lacks asimddp, asimdhp" in on_arm64(
+        project, *verify, "robot/current/w.pkl", processor="cortex-a53", status=1
+    )
+    code = """if True:
+        import numpy as np, scons_tinygrad
+        from tinygrad import Tensor
+        model = scons_tinygrad.load("robot/current/luma.pkl")
+        frame = np.arange(model.inputs["frame"].shape[0]).astype(np.uint8)
+        shared = Tensor.from_blob(frame.ctypes.data, frame.shape, dtype="uint8", device="CPU")
+        print(model(frame=shared, M=np.eye(3, dtype=np.float32))["luma"][0, 6:10].tolist())
+    """
+    assert on_arm64(project, "robot/current", "-c", code).endswith("[6, 7, 128, 129]\n")
+
+
+@not_on_arm
+@pytest.mark.skipif("TINYGRAD_SLOW" not in os.environ, reason="takes minutes under qemu; set TINYGRAD_SLOW=1")
+def test_real_models_and_warps_under_qemu(project):
+    body = "built = env.TinygradModel('a.onnx') + env.TinygradModel('b.onnx') + env.DrivingWarp('w.pkl', camera=(1928, 1208))\n"
+    body += "env.TinygradBundle('robot.tar', built + env.LumaWarp('luma.pkl', camera=(1928, 1208)))"
+    project.declare(
+        body, a=needs.shared_model("openpilot_0.8.9_dmonitoring_model"), b=needs.shared_model("yunet_n_320_320")
+    )
+    project.scons("-j2", "profile=cross-arm64")
+    project.command("install", "robot.tar", "robot")
+    assert on_arm64(project, "robot/current", "-m", "scons_tinygrad.cli", "verify", "robot/current/").count("ok  ") == 4
+
+
+def test_qcom_on_its_real_runtime(project):
+    needs.package("tinymesa")
+    project.declare(SMALL, m=graphs.small_vision()).scons("-j2", "profile=cross-qcom")
+    assert project.manifest()["stats"]["image_reads"] > 0 == project.manifest("w.pkl")["stats"]["image_reads"]
+    env = {"PATH": "", **project.hook("import sys; sys.modules['tinymesa'] = None")}
+    assert project.run(sys.executable, ADRENO, "verify", ".", env=env).output.count("ok  ") == 3
+    output = project.run(sys.executable, ADRENO, "verify", "w.pkl", env={"CHIP_ID": "06050001"}, status=1).output
+    assert "built for QCOM a630, and this GPU is a650" in output
+
+    def widths():
+        kernels = json.loads(project.run(sys.executable, ADRENO, "profile", "luma.pkl", "--runs", 1, "--json").output)[
+            "kernels"
+        ]
+        return [kernel["local_size"][0] for kernel in kernels]
+
+    assert widths() != [4]
+    project.run(sys.executable, ADRENO, "workgroups", "luma.pkl", env=env | {"TIME_ONLY": 1})
+    assert project.scons("profile=cross-qcom").compiles == ["luma.pkl [cross-qcom]: tuning changed"]
+    assert widths() == [4]
+    assert project.run(sys.executable, ADRENO, "verify", "luma.pkl").output.startswith("ok")
+
+
+def test_half_precision_models_build_with_images(project):
+    needs.package("tinymesa")
+    graph = graphs.Graph()
+    x = graph.op(
+        "Conv",
+        graph.input((1, 4, 8, 8), dtype=np.float16),
+        *(graph.weights(*shape, dtype=np.float16) for shape in ((4, 4, 3, 3), (4,))),
+        pads=[1] * 4,
+    )
+    graph.output(graph.op("Add", x, graph.op("Conv", x, graph.weights(4, 4, 1, 1, dtype=np.float16))))
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons("profile=cross-qcom")
+    assert project.run(sys.executable, ADRENO, "verify", "m_tinygrad.pkl", "--onnx", "m.onnx").output.startswith("ok")
+
+
+@pytest.mark.skipif("TINYGRAD_SLOW" not in os.environ, reason="takes minutes; set TINYGRAD_SLOW=1")
+@pytest.mark.parametrize("name", ["openpilot_0.8.9_dmonitoring_model", "yunet_n_320_320"])
+def test_real_models_build_for_qcom(project, name):
+    project.declare("env.TinygradModel('m.onnx')", m=needs.shared_model(name)).scons("profile=cross-qcom")
+    manifest = project.manifest()
+    assert manifest["stats"]["image_reads"] > 100 and manifest["verification"]["checked_on_host"]
+
+
+@pytest.mark.skipif(
+    "TINYGRAD_CHECKOUT" not in os.environ, reason="the emulator is in tinygrad's git tree; set TINYGRAD_CHECKOUT"
+)
+@pytest.mark.parametrize("generation", ["gfx1100", "gfx1201"])
+def test_amd_on_tinygrads_emulator(project, generation):
+    checkout = Path(os.environ["TINYGRAD_CHECKOUT"]).resolve()
+    project.declare(SMALL, m=graphs.small_vision()).scons(
+        "-j2", f"profile=cross-amd:{generation}", env={"TINYGRAD_ROOT": checkout}
+    )
+    from scons_tinygrad import toolchain
+
+    # The emulator compiles each instruction for the host, so it needs a compiler although the artifact does not.
+    env = {
+        "PYTHONPATH": checkout,
+        "DEV": f"MOCKKFD+AMD::{generation}",
+        "CC": toolchain.clang_script(toolchain.find_clang(None), project.path),
+    }
+    assert project.command("verify", ".", env=env).count("ok  ") == 3
+    other = "gfx1100" if generation != "gfx1100" else "gfx1201"
+    assert f"built for AMD {generation}, and this GPU is {other}" in project.command(
+        "verify", "w.pkl", env=env | {"DEV": f"MOCKKFD+AMD::{other}"}, status=1
+    )
+
+
+@pytest.mark.parametrize("profile", ["cross-arm64", "cross-cuda:sm_90", "cross-amd", "cross-qcom"])
+def test_cross_builds_are_reproducible_and_take_no_gpu_lock(project, profile):
+    needs.llvm()
+    needs.package("tinymesa")
+    body = "env.TinygradBundle('robot.tar', env.TinygradModel('m.onnx'))"
+    other = project.declare(body, m=graphs.small_vision()).sibling("other")
+    project.scons(f"profile={profile}")
+    other.scons(f"profile={profile}", env={"TINYGRAD_CACHE": other / "cold"})
+    assert "gpu_locked" not in project.event()
+    assert (project / "robot.tar").read_bytes() == (other / "robot.tar").read_bytes()
+    with tarfile.open(project / "robot.tar") as archive:
+        assert {"m_tinygrad.pkl.json", "tinygrad/device.py", "scons_tinygrad/runtime/loader.py"} <= set(
+            archive.getnames()
+        )
+
+
+def test_a_gpu_artifact_is_refused_without_its_gpu(project):
+    project.declare("env.TinygradModel('m.onnx')", m=graphs.dense()).scons("profile=cross-cuda")
+    output = project.command("verify", "m_tinygrad.pkl", env={"CUDA_VISIBLE_DEVICES": ""}, status=1)
+    assert "built for CUDA sm_87, and this machine cannot open the CUDA device" in output
+
+
+def test_null_reports_and_enforces_budgets(project):
+    project.declare("env.TinygradModel('m.onnx')", m=graphs.small_vision())
+    assert "image reads" in project.scons("profile=null").output
+    report = json.loads((project / "m_tinygrad.pkl.report.json").read_text())
+    assert report["kernels"] >= 3 and report["image_reads"] > 0 and report["memory_bytes"] > 4 * 8 * 8
+    assert list(project.artifacts()) == ["m_tinygrad.pkl.report.json"]
+    project.declare("env.TinygradModel('m.onnx', budget={'kernels': 2})")
+    assert "over its budget of 2" in project.refusal("profile=null:cross-cuda")

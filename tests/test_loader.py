@@ -1,0 +1,161 @@
+"""What `load` refuses, and what a loaded model promises."""
+
+import dataclasses
+import os
+import shutil
+
+import numpy as np
+import pytest
+from support import graphs
+from support.project import flip_byte
+
+import scons_tinygrad
+from scons_tinygrad import Error
+from scons_tinygrad.artifact import manifest as manifests
+
+pytestmark = pytest.mark.xdist_group("loader")
+LOAD = """
+    import sys, scons_tinygrad
+    sys.addaudithook(lambda event, _: event == "pickle.find_class" and not sys.argv[1:] and sys.exit("unpickled"))
+    try:
+        scons_tinygrad.load("m_tinygrad.pkl", allow_other_tinygrad=bool(sys.argv[1:]))
+        print("loaded")
+    except scons_tinygrad.Error as error:
+        print(error)
+"""
+
+
+@pytest.fixture(scope="module")
+def built(module_project):
+    module_project.declare("env.TinygradModel('m.onnx', chunk_bytes=20000)", m=graphs.small_vision()).scons()
+    return module_project
+
+
+@pytest.fixture
+def copy(built, project):
+    for name in built.artifacts():
+        shutil.copy(built / name, project.path)
+    return project
+
+
+def rewrite(project, **changes):
+    path = project / "m_tinygrad.pkl"
+    dataclasses.replace(manifests.read(path), **changes).write(path)
+
+
+def test_wrong_inputs_are_named(built):
+    model = built.load()
+    good = graphs.inputs_for(model)
+    cases = [
+        ({"img": good["img"]}, "missing input 'offset'"),
+        ({**good, "imgs": good["img"]}, "unknown input 'imgs'. Did you mean 'img'?"),
+        ({**good, "offset": np.zeros(8, np.float32)}, r"'offset' has shape \(8,\), and should have \(1, 8\)"),
+        ({**good, "img": good["img"].astype(np.float32)}, "'img' is float32, and should be uint8"),
+        ({**good, "offset": [[0.0] * 8]}, "'offset' is a list"),
+        (good["img"], "give the inputs by name: img, offset"),
+    ]
+    for inputs, message in cases:
+        with pytest.raises(Error, match=message):
+            model(inputs)
+
+
+def test_results_stay_valid_and_two_loads_are_independent(built):
+    first, second = built.load(), built.load()
+    inputs = [graphs.inputs_for(first, seed) for seed in range(3)]
+    on_device = first.tensors(inputs[0])
+    results = [second(sample) for sample in inputs[1:]]
+    for result, sample in zip([{name: tensor.numpy() for name, tensor in on_device.items()}, *results], inputs):
+        graphs.assert_close(result, graphs.reference(built / "m.onnx", sample))
+
+
+def test_tensors_and_arrays_in_any_layout(built):
+    from tinygrad import Tensor
+
+    model = built.load()
+    inputs = graphs.inputs_for(model)
+    expected, image = graphs.reference(built / "m.onnx", inputs), inputs["img"]
+    frozen = np.frombuffer(image.tobytes(), np.uint8).reshape(image.shape)
+    forms = [
+        Tensor(image, device="CPU").realize(),
+        Tensor(image, device="CPU"),
+        Tensor(image, device="NPY"),
+        np.asfortranarray(image),
+        frozen,
+    ]
+    for form in forms:
+        graphs.assert_close(model(img=form, offset=inputs["offset"].astype(">f4")), expected)
+
+
+def test_damage_is_named(copy):
+    chunk = copy / copy.manifest()["chunks"][1]["name"]
+    for path, harm, message in (
+        (chunk, flip_byte, "damaged: its SHA-256 differs"),
+        (chunk, lambda path: os.truncate(path, 5), "it has 5 bytes"),
+        (chunk, os.remove, "No such file"),
+        (
+            copy / "m_tinygrad.pkl.json",
+            lambda path: path.write_text(path.read_text().replace("uint8", "int8")),
+            "checksum differs",
+        ),
+        (copy / "m_tinygrad.pkl.json", lambda path: path.write_text('{"format": 2}'), "format 2.*reads format 1"),
+        (
+            copy / "m_tinygrad.pkl.parts",
+            lambda path: path.write_text("0" * 64 + "\n../../etc/passwd\n"),
+            "does not list the chunks",
+        ),
+    ):
+        good = path.read_bytes()
+        harm(path)
+        with pytest.raises(Error, match=f"{path.name}: .*{message}"):
+            copy.load()
+        path.write_bytes(good)
+
+
+def test_text_files_as_git_on_windows_checks_them_out(copy, built):
+    for name in ("m_tinygrad.pkl.json", "m_tinygrad.pkl.parts"):
+        (copy / name).write_bytes(b"\xef\xbb\xbf" + (copy / name).read_bytes().replace(b"\n", b"\r\n"))
+    for name in ("m_tinygrad.pkl", "m_tinygrad.pkl.parts", "m_tinygrad.pkl.json"):
+        graphs.assert_matches(scons_tinygrad.load(str(copy / name)), built / "m.onnx")
+
+
+def test_a_chunk_name_cannot_leave_the_folder(copy):
+    rewrite(copy, chunks=(manifests.Piece("../secret", 1, "0" * 64),))
+    with pytest.raises(Error, match="leaves the artifact's folder"):
+        copy.load()
+
+
+def test_another_machine_is_refused_before_unpickling(copy):
+    target = manifests.read(copy / "m_tinygrad.pkl").target
+    rewrite(copy, target=dataclasses.replace(target, cpu_features=("xop", "sve2")))
+    assert f"built for {target.arch}, and this machine" in (output := copy.python(LOAD)) and "lacks sve2, xop" in output
+    rewrite(copy, target=manifests.Target("CPU", "riscv64,generic"))
+    assert "built for riscv64,generic, and this machine is" in copy.python(LOAD)
+
+
+def test_another_tinygrad_is_refused_or_must_pass_the_vectors(copy):
+    tinygrad, env = copy.copy_tinygrad(), {"PYTHONPATH": copy / "tinygrad_repo"}
+    with (tinygrad / "device.py").open("a") as file:
+        file.write("# a later commit\n")
+    output = copy.python(LOAD, env=env)
+    assert (
+        "built with tinygrad 0.14.0 (" in output
+        and "this is tinygrad unversioned (" in output
+        and "Run scons" in output
+    )
+    assert copy.python(LOAD, "override", env=env) == "loaded\n"
+    with (tinygrad / "runtime/ops_cpu.py").open("a") as file:
+        file.write(
+            "\nCPUAllocator._alloc = lambda self, size, options, real=CPUAllocator._alloc: real(self, size, BufferSpec())\n"
+        )
+    assert "with which it fails: output 'features' differs" in copy.python(LOAD, "override", env=env)
+
+
+def test_loading_needs_no_build_tool(copy):
+    code = """
+        import sys
+        sys.modules.update(dict.fromkeys(["SCons", "onnx", "onnxruntime", "ziglang", "requests", "cryptography"]))
+        sys.addaudithook(lambda event, a: event == "subprocess.Popen" and "cc" in str(a[0]) and sys.exit("compiled"))
+        from scons_tinygrad.cli import main
+        sys.exit(main(["verify", "."]))
+    """
+    assert copy.python(code, env={"PATH": ""}).startswith("ok")

@@ -1,0 +1,210 @@
+"""Flag tables, the choice of profile and tinygrad, and sharing the machine."""
+
+import itertools
+import platform
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import graphs, needs
+from support.project import wait_until
+
+from scons_tinygrad import profiles, toolchain
+from scons_tinygrad.artifact import cores, cpu
+from scons_tinygrad.artifact.files import locked
+from scons_tinygrad.tool import machine
+
+EXCLUSIVE = "env['TINYGRAD_PROFILES'] = {'gpu': {'base': 'cpu', 'exclusive': True}}\n"
+two_cores = pytest.mark.skipif(cores.count() < 2, reason="needs two cores")
+
+
+@pytest.mark.parametrize(
+    ("name", "legacy", "expected"),
+    [
+        ("qcom", True, "DEV=QCOM FLOAT16=1 IMAGE=2 JIT_BATCH_SIZE=0 NOLOCALS=1"),
+        ("qcom", False, "DEV=QCOM FLOAT16=1 IMAGE=1 JIT_BATCH_SIZE=0 NOLOCALS=1 OPENPILOT_HACKS=1"),
+        ("cpu-llvm", True, "CPU_LLVM=1 DEV=CPU IMAGE=0 THREADS=0"),
+        ("cpu-llvm", False, "DEV=CPU:LLVM IMAGE=0 NUM_CPU_THREADS=4"),
+        ("usbgpu", True, "AMD_IFACE=USB AMD_LLVM=1 DEV=AMD IMAGE=0 NOLOCALS=0"),
+        ("usbgpu", False, "DEV=USB+AMD:LLVM FLOAT16=1 GMMU=0 IMAGE=0 JIT_BATCH_SIZE=0"),
+    ],
+)
+def test_flags_are_openpilots(name, legacy, expected):
+    profile = profiles.resolve(name, {})
+    assert (
+        " ".join(f"{key}={value}" for key, value in profiles.spell(profile, legacy=legacy, for_model=True).items())
+        == expected
+    )
+    assert profiles.spell(profile, legacy=legacy, for_model=False)["IMAGE"] == "0"
+
+
+def test_the_default_follows_the_architecture(monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "ROOT", tmp_path)
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(toolchain, "find_llvm", lambda: None)
+    name, note = machine.default_profile(machine.architecture())
+    assert name == "cpu" and "no libLLVM" in note
+    monkeypatch.setattr(toolchain, "find_llvm", lambda: tmp_path)
+    assert machine.default_profile(machine.architecture()) == ("cpu-llvm", None)
+    for marker, arch in (("TICI", "larch64"), ("AGNOS", "comma_arm64")):
+        (tmp_path / marker).touch()
+        assert (machine.architecture(), machine.default_profile(arch)) == (arch, ("qcom", None))
+
+
+def test_a_profile_that_cannot_run_never_becomes_another(project):
+    project.declare("env.TinygradModel('m.onnx')", m=graphs.dense())
+    assert "cpu-llvm needs libLLVM" in project.refusal("profile=cpu-llvm", env={"LLVM_PATH": "/absent"})
+    env = project.hook("from scons_tinygrad import toolchain; toolchain.package_version = lambda name: None")
+    assert "pip install 'scons-tinygrad[qcom]'" in project.refusal("profile=cross-qcom", env=env)
+    assert not project.artifacts()
+
+
+def test_apple_silicon_features_come_from_sysctl(monkeypatch):
+    listing = "machdep.cpu.brand_string: Apple M2\nhw.optional.arm.FEAT_DotProd: 1\nhw.optional.arm.FEAT_BF16: 0\n"
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: subprocess.CompletedProcess(command, 0, listing))
+    monkeypatch.setattr(cpu, "_facts", cpu._facts.__wrapped__)
+    assert (cpu.name(), cpu.features.__wrapped__()) == ("Apple M2", ("asimd", "asimddp"))
+
+
+def test_a_simulated_macos_host(project):
+    """Our modules see Darwin: sysctl in place of /proc, spawned phases, and the cache under Library."""
+    env = project.declare("del env['TINYGRAD_PROFILE']; env.TinygradModel('m.onnx')", m=graphs.small_vision()).hook("""
+        import os, subprocess, sys, types
+        from scons_tinygrad import toolchain
+        from scons_tinygrad.artifact import budget, cpu
+        from scons_tinygrad.tool import machine
+        from scons_tinygrad.worker import phases
+        mac = types.SimpleNamespace(platform="darwin")
+        cpu.sys = budget.sys = machine.sys = toolchain.sys = phases.sys = mac
+        mac.modules, mac.exit = sys.modules, sys.exit
+        listing = "machdep.cpu.brand_string: A Mac\\nmachdep.cpu.features: SSE3 AVX1.0\\n"
+        cpu.subprocess = types.SimpleNamespace(run=lambda command, **_: subprocess.CompletedProcess(command, 0, listing))
+        machine.ROOT = machine.ROOT / "absent"
+        vars(os).pop("sched_getaffinity", None)
+        def watch(event, arguments):
+            assert event != "os.fork", "forked"
+            assert event != "open" or str(arguments[0]) not in ("/proc/cpuinfo", "/proc/meminfo") or "onnxruntime" in sys.modules
+        sys.addaudithook(watch)
+        open("homes", "a").write(os.environ["HOME"] + "\\n")
+    """)
+    project.scons(env=env | {"HOME": project / "home", "TINYGRAD_CACHE": None, "XDG_CACHE_HOME": None})
+    assert (project.manifest()["profile"], project.manifest()["target"]["arch"].partition(",")[2]) == ("cpu", "A Mac")
+    assert set((project / "homes").read_text().splitlines()) == {str(project / "home")}
+    assert list((project / "home/Library/Caches/scons-tinygrad/kernels").iterdir())
+    graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+@pytest.mark.parametrize("version", ["0.12.0", "0.13.0"])
+def test_older_tinygrads(project, version):
+    root = needs.test_tool(f"tinygrad-{version}")
+    project.declare(
+        "env.TinygradModel('m.onnx'); env.DrivingWarp('w.pkl', camera=(64, 48), size=(16, 8))", m=graphs.small_vision()
+    )
+    env = {"TINYGRAD_ROOT": root}
+    assert project.scons("-j2", env=env).output.count("lacks the internals") == 1
+    assert project.command("verify", "m_tinygrad.pkl", "--onnx", "m.onnx", env={"PYTHONPATH": root}).startswith("ok")
+    assert "total" in project.command("profile", "w.pkl", "--runs", 1, env={"PYTHONPATH": root})
+    assert f"built with tinygrad {version}" in project.command("verify", "w.pkl", status=1)
+    assert "a cross-build needs tinygrad 0.14" in project.refusal("profile=cross-cuda", env=env)
+
+
+def test_opencl(project):
+    needs.opencl()
+    project.declare(
+        "env.TinygradModel('m.onnx'); env.LumaWarp('w.pkl', camera=(64, 48), size=(16, 8))", m=graphs.small_vision()
+    )
+    project.scons("profile=opencl")
+    assert project.command("verify", "m_tinygrad.pkl", "--onnx", "m.onnx").startswith("ok")
+    assert project.manifest()["target"]["device"] == "CL"
+
+
+def test_tuning_writes_a_record_that_later_builds_apply(project):
+    project.declare("env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)", m=graphs.dense()).scons()
+    assert len(project.scons(env={"TINYGRAD_TUNE": 1}).lines("tune")) == 1
+    assert not project.scons().compiles
+    other, record = project.sibling("other"), project / "tuning.json"
+    shutil.copy(record, other.path)
+    assert not other.scons().lines("tune") and other.artifacts() == project.artifacts()
+    import json
+
+    document = json.loads(record.read_text())
+    (kernels,) = document["artifacts"]["m_tinygrad.pkl"].values()
+    (entry,) = kernels.values()
+    entry["opts"] = [["UPCAST", 0, 2]]
+    record.write_text(json.dumps(document))
+    assert project.scons().compiles == ["m_tinygrad.pkl [cpu]: tuning changed"]
+    assert project.manifest()["kernels"][0]["name"] == "r_8_2_8"
+    graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+def usb_devices(project, vendor, product):
+    folder = project / "usb/1-1"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "idVendor").write_text(f"{vendor}\n")
+    (folder / "idProduct").write_text(f"{product}\n")
+    return f"import pathlib; from scons_tinygrad import toolchain; toolchain.USB_DEVICES = pathlib.Path({str(folder.parent)!r})\n"
+
+
+def test_the_usb_gpu_is_found_by_id_and_waited_for(project):
+    project.declare("env.TinygradModel('m.onnx', profile='usbgpu', optional=True)", m=graphs.dense())
+    assert "no USB GPU is plugged in" in project.scons(env=project.hook(usb_devices(project, "1002", "744c"))).output
+    absent_link = """
+import sys
+if "scons_tinygrad.worker" in sys.orig_argv:
+    from scons_tinygrad import Error
+    from scons_tinygrad.worker import session
+    def open_device(*_):
+        open("attempts", "a").write("x")
+        raise Error("the link is down.")
+    session.USB_LINK_SECONDS, session.devices.open_device = 1, open_device
+"""
+    needs.llvm()
+    assert "the link is down" in project.refusal(env=project.hook(usb_devices(project, "add1", "0001") + absent_link))
+    assert 2 <= len((project / "attempts").read_text()) <= 4 and not project.artifacts()
+
+
+def overlap(first, second, start="admitted", end="released"):
+    return first[start] < second[end] and second[start] < first[end]
+
+
+@two_cores
+def test_gpu_jobs_never_overlap_and_cpu_jobs_run_beside_them(project):
+    body = (
+        EXCLUSIVE
+        + "for n in 'abc': env.TinygradModel(n + '.pkl', 'm.onnx', profile='gpu')\nenv.TinygradModel('m.onnx')"
+    )
+    other = project.declare(body, m=graphs.dense()).sibling("other")
+    env = {"TINYGRAD_LOCK_DIR": project / "locks"}
+    with locked(project / "locks/scons-tinygrad-gpu.lock"):
+        builds = [checkout.start_scons("-j8", env=env) for checkout in (project, other)]
+        wait_until(lambda: all((checkout / "m_tinygrad.pkl.parts").exists() for checkout in (project, other)))
+        assert not list(project.path.glob("[abc].pkl*"))
+    assert [build.communicate() and build.returncode for build in builds] == [0, 0]
+    events = [checkout.event(f"{name}.pkl") for checkout in (project, other) for name in "abc"]
+    assert not any(overlap(*pair) for pair in itertools.combinations(events, 2))
+
+
+def test_the_gpu_lock_is_released_on_kill(project):
+    env = project.declare(EXCLUSIVE + "env.TinygradModel('m.onnx', profile='gpu')", m=graphs.dense()).hook(
+        "import sys, time; 'scons_tinygrad.worker' in sys.orig_argv and open('started', 'w')"
+    )
+    with project.start_scons(env=env) as build:
+        wait_until((project / "started").exists)
+        build.kill()
+    assert project.scons().compiles
+
+
+@two_cores
+@pytest.mark.parametrize(("memory", "most"), [(1 << 40, cores.count()), (400 << 20, 1)])
+def test_jobs_are_held_to_the_cores_and_the_memory(project, memory, most):
+    project.declare("for n in 'abcd': env.TinygradModel(n + '.pkl', 'm.onnx')", m=graphs.dense())
+    project.scons("-j8", env={"TINYGRAD_MEMORY_BYTES": memory})
+    events = [project.event(f"{name}.pkl") for name in "abcd"]
+    at_once = max(
+        sum(other["admitted"] <= event["admitted"] < other["released"] for other in events) for event in events
+    )
+    assert at_once == min(most, 4)
