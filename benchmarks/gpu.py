@@ -1,6 +1,6 @@
 """On an NVIDIA GPU: builds this checkout with `cuda`, and compares it with a cross-build and with a tuned build.
 
-Usage: python -m benchmarks.gpu [--cross FOLDER] [--tune N]
+Usage: python -m benchmarks.gpu [--cross FOLDER] [--tune N [--seconds S]]
 FOLDER holds the artifacts of `scons profile=cross-cuda:sm_NN`, made on another machine. Tuning writes tuning.json.
 """
 
@@ -32,6 +32,18 @@ def build(*arguments):
     return time.perf_counter() - start
 
 
+def search(width, limit):
+    start = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-m", "SCons", "-s", "profile=cuda", f"{VISION}.parts", f"tune={width}"]
+    ) as process:
+        try:
+            process.wait(limit)
+        except subprocess.TimeoutExpired:
+            process.terminate()
+    return time.perf_counter() - start
+
+
 def steps(*artifacts):
     """Median enqueue and total milliseconds of each. They take turns in one process: the host's noise is then shared."""
     options = argparse.Namespace(threads=None, allow_other_tinygrad=False)
@@ -48,13 +60,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cross", type=Path)
     parser.add_argument("--tune", type=int)
+    parser.add_argument("--seconds", type=int, help="interrupt the search after this long, and use what it has found")
     options = parser.parse_args()
     if options.tune:
         build(f"{VISION}.parts")
         with tempfile.TemporaryDirectory() as folder:
             for path in VISION.parent.glob(f"{VISION.name}.*"):
                 shutil.copy(path, folder)
-            seconds = build(f"{VISION}.parts", f"tune={options.tune}")
+            seconds = search(options.tune, options.seconds)
+            build(f"{VISION}.parts")
             untuned, tuned = steps(Path(folder, VISION.name), VISION)
         print(f"tune={options.tune} took {seconds:.0f} s. Vision, ms | enqueue | total")
         print(f"untuned | {untuned[0]:.3f} | {untuned[1]:.3f}\ntuned | {tuned[0]:.3f} | {tuned[1]:.3f}")

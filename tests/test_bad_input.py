@@ -7,6 +7,7 @@ import time
 
 import onnx
 import pytest
+
 from support import graphs
 from support.project import wait_until
 

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pytest
+
 from support import graphs
 from support.project import flip_byte
 

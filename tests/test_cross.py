@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import graphs, needs, random_graphs
 
 from scons_tinygrad.artifact import cpu
+from support import graphs, needs, random_graphs
 
 SMALL = """
 built = env.TinygradModel('m.onnx') + env.DrivingWarp('w.pkl', camera=(32, 16), size=(8, 4), frame_skip=1)
@@ -123,7 +123,7 @@ def test_real_models_build_for_qcom(project, name):
 @pytest.mark.skipif(
     "TINYGRAD_CHECKOUT" not in os.environ, reason="the emulator is in tinygrad's git tree; set TINYGRAD_CHECKOUT"
 )
-@pytest.mark.parametrize("generation", ["gfx1100", "gfx1201"])
+@pytest.mark.parametrize("generation", ["gfx1100", "gfx1200"])
 def test_amd_on_tinygrads_emulator(project, generation):
     checkout = Path(os.environ["TINYGRAD_CHECKOUT"]).resolve()
     project.declare(SMALL, m=graphs.small_vision()).scons(
@@ -138,7 +138,7 @@ def test_amd_on_tinygrads_emulator(project, generation):
         "CC": toolchain.clang_script(toolchain.find_clang(None), project.path),
     }
     assert project.command("verify", ".", env=env).count("ok  ") == 3
-    other = "gfx1100" if generation != "gfx1100" else "gfx1201"
+    other = "gfx1100" if generation != "gfx1100" else "gfx1200"
     assert f"built for AMD {generation}, and this GPU is {other}" in project.command(
         "verify", "w.pkl", env=env | {"DEV": f"MOCKKFD+AMD::{other}"}, status=1
     )

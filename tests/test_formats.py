@@ -9,13 +9,13 @@ import sys
 
 import numpy as np
 import pytest
-from support import graphs
-from support.keys import key_pair
 
 from scons_tinygrad import Error
 from scons_tinygrad.artifact import bundle, manifest, onnx_file, parts, tuning
 from scons_tinygrad.artifact.fingerprint import Fingerprint
 from scons_tinygrad.runtime import recorded, samples
+from support import graphs
+from support.keys import key_pair
 
 
 def described(data):

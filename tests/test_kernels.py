@@ -5,13 +5,13 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import graphs, needs, random_graphs
 
 from scons_tinygrad.artifact import cpu, warp
 from scons_tinygrad.worker.cpu import planner, simplify, stages
 from scons_tinygrad.worker.cpu import warp as cpu_warp
 from scons_tinygrad.worker.cpu.clang import Machine
 from scons_tinygrad.worker.graph import importer
+from support import graphs, needs, random_graphs
 
 
 @pytest.mark.parametrize("seed", range(2))

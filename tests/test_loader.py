@@ -6,12 +6,12 @@ import shutil
 
 import numpy as np
 import pytest
-from support import graphs
-from support.project import flip_byte
 
 import scons_tinygrad
 from scons_tinygrad import Error
 from scons_tinygrad.artifact import manifest as manifests
+from support import graphs
+from support.project import flip_byte
 
 pytestmark = pytest.mark.xdist_group("loader")
 LOAD = """

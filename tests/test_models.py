@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+
 from support import graphs, needs
 from support.graphs import Graph, assert_matches
 

@@ -1,7 +1,6 @@
 """This repository's own build files and frame loop, and the package as other projects get it."""
 
 import json
-import os
 import pickle
 import re
 import shutil
@@ -9,11 +8,10 @@ import sys
 import zipfile
 
 import numpy as np
-import pytest
-from support import graphs, needs, warps
 
 from modeld import cameras
 from modeld.history import History
+from support import graphs, needs, warps
 
 
 def test_the_whole_monorepo(project):

@@ -1,19 +1,20 @@
 """Flag tables, the choice of profile and tinygrad, and sharing the machine."""
 
 import itertools
+import json
 import platform
 import shutil
 import subprocess
 import sys
 
 import pytest
-from support import graphs, needs
-from support.project import wait_until
 
 from scons_tinygrad import profiles, toolchain
 from scons_tinygrad.artifact import cores, cpu
 from scons_tinygrad.artifact.files import locked
 from scons_tinygrad.tool import machine
+from support import graphs, needs
+from support.project import wait_until
 
 EXCLUSIVE = "env['TINYGRAD_PROFILES'] = {'gpu': {'base': 'cpu', 'exclusive': True}}\n"
 two_cores = pytest.mark.skipif(cores.count() < 2, reason="needs two cores")
@@ -129,8 +130,6 @@ def test_tuning_writes_a_record_that_later_builds_apply(project):
     other, record = project.sibling("other"), project / "tuning.json"
     shutil.copy(record, other.path)
     assert not other.scons().lines("tune") and other.artifacts() == project.artifacts()
-    import json
-
     document = json.loads(record.read_text())
     (kernels,) = document["artifacts"]["m_tinygrad.pkl"].values()
     (entry,) = kernels.values()

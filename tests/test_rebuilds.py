@@ -7,11 +7,11 @@ import shutil
 import sys
 
 import pytest
-from support import graphs
-from support.project import flip_byte
 
 from scons_tinygrad import toolchain
 from scons_tinygrad.artifact import fingerprint
+from support import graphs
+from support.project import flip_byte
 
 ALL = """
 env.OnnxMetadata('m.onnx')

@@ -7,6 +7,7 @@ import signal
 import subprocess
 
 import pytest
+
 from support import graphs, needs
 from support.keys import key_pair
 from support.nginx import Nginx

@@ -6,11 +6,11 @@ import struct
 
 import numpy as np
 import pytest
-from support import graphs, needs
 
 from scons_tinygrad import Error, load
 from scons_tinygrad.artifact import thneed
 from scons_tinygrad.runtime import thneed_engine
+from support import graphs, needs
 
 SAMPLER = "const sampler_t s = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;\n"
 DOUBLE = "__kernel void twice(__global float *o, __global float *x) { o[get_global_id(0)] = 2 * x[get_global_id(0)]; }"
@@ -109,17 +109,17 @@ def test_the_commands_take_a_thneed_with_no_tinygrad_or_manifest(project):
 
 def test_scalars_local_memory_and_named_inputs(tmp_path):
     needs.opencl()
-    source = """__kernel void mix(__global float *o, __global float *a, __global float *b, __global float *w,
+    source = """__kernel void blend(__global float *o, __global float *a, __global float *b, __global float *w,
         __local float *shared, ushort add, uint scale, __global float *null) {
         int i = get_global_id(0), j = get_local_id(0);
         shared[j] = a[i] - b[i] * w[i];
         barrier(CLK_LOCAL_MEM_FENCE);
         o[i] = shared[1 - j] * scale + add + (null != 0); }"""
     kernel = launch(
-        "mix", [4], 200, 1, 2, 3, ("local", 8), struct.pack("H", 300), struct.pack("I", 70000), 0, local=[2]
+        "blend", [4], 200, 1, 2, 3, ("local", 8), struct.pack("H", 300), struct.pack("I", 70000), 0, local=[2]
     )
     header = {
-        "programs": {"mix": source},
+        "programs": {"blend": source},
         "objects": [buffer(200, 16), buffer(1, 16), buffer(2, 16), buffer(3, 16, True)],
         "kernels": [kernel],
         **ports(a=1, b=2),

@@ -4,9 +4,9 @@ import shlex
 
 import numpy as np
 import pytest
-from support import graphs
 
 from scons_tinygrad import toolchain
+from support import graphs
 
 MODEL = "env.TinygradModel('m.onnx'{})\n"
 NO_ONNXRUNTIME = "import sys; sys.modules['onnxruntime'] = None"

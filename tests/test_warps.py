@@ -4,11 +4,11 @@ import pickle
 
 import numpy as np
 import pytest
-from support import warps
-from support.project import Project
 
 from scons_tinygrad import Error
 from scons_tinygrad.artifact.warp import frame_of
+from support import warps
+from support.project import Project
 
 INTEGER = [
     np.eye(3),

@@ -10,7 +10,8 @@ import pickle
 import sys
 from types import SimpleNamespace
 
-from tinygrad.dtype import dtypes, truncate
+import numpy as np
+from tinygrad.dtype import dtypes
 from tinygrad.helpers import is_image_shape, to_mv
 from tinygrad.runtime import ops_python, ops_qcom
 from tinygrad.runtime.autogen import kgsl, mesa
@@ -19,7 +20,7 @@ from tinygrad.uop.ops import Ops, UOp, python_alu
 
 from scons_tinygrad.cli import main
 
-PROGRAMS_BY_BINARY, KERNELS_BY_ADDRESS = {}, {}
+PROGRAMS_BY_KEY, KERNELS_BY_ADDRESS = {}, {}
 REGISTER_WRITE, DESCRIPTOR_BYTES = 4, 64
 
 
@@ -118,24 +119,27 @@ def install():
 
     def remember_program(program):
         binary = to_elf(program)
-        PROGRAMS_BY_BINARY[binary.lib] = program
+        PROGRAMS_BY_KEY[binary.profile_key] = program
         return binary
 
     def remember_kernel(kernel, device, binary):
         construct(kernel, device, binary)
-        KERNELS_BY_ADDRESS[kernel.lib_gpu.va_addr] = kernel, PROGRAMS_BY_BINARY[binary.lib]
+        KERNELS_BY_ADDRESS[kernel.lib_gpu.va_addr] = kernel, PROGRAMS_BY_KEY[binary.profile_key]
 
-    def stored_type(memory, dtype):
-        """A half image is read and written as floats."""
-        return dtypes.half if memory.format == "e" and dtype == dtypes.float else dtype
+    # Python 3.11 has no memoryview of halves, and a half image is read and written as floats.
+    def load_halves_too(memory, index, dtype):
+        if memory.format == "H" and dtypes.is_float(dtype) and index is not None:
+            return float(np.uint16(load(memory, index, dtypes.uint16)).view(np.float16))
+        return load(memory, index, dtype)
 
-    def store_converted(memory, index, value, dtype):
-        stored = stored_type(memory, dtype)
-        store(memory, index, value if stored == dtype else truncate[stored](value), stored)
+    def store_halves_too(memory, index, value, dtype):
+        if memory.format == "H" and dtypes.is_float(dtype):
+            value, dtype = int(np.float16(value).view(np.uint16)), dtypes.uint16
+        store(memory, index, value, dtype)
 
     UOp.to_elf, ops_qcom.QCOMProgram.__init__, ops_qcom.FileIOInterface = remember_program, remember_kernel, Driver
-    ops_python._load = lambda memory, index, dtype: load(memory, index, stored_type(memory, dtype))
-    ops_python._store = store_converted
+    ops_python._load, ops_python._store = load_halves_too, store_halves_too
+    ops_python.storage_fmt_for_dtype = lambda dtype: "H" if dtype == dtypes.half else dtype.fmt
     python_alu[Ops.FDIV] = lambda numerator, denominator: numerator * python_alu[Ops.RECIPROCAL](denominator)
 
 

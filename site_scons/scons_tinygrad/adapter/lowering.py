@@ -13,7 +13,7 @@ from tinygrad.codegen.opt import KernelOptError, Opt, OptOps
 from tinygrad.engine import realize
 from tinygrad.uop.ops import Ops, UOp
 
-from ..artifact import cores, cpu
+from ..artifact import cpu
 from ..artifact.kernel_cache import KernelCache
 from .launches import workgroups
 
@@ -31,14 +31,13 @@ def is_supported() -> bool:
 class Lowering:
     cache: KernelCache
     tuning: dict[str, Any]
-    beam: int
     borrow_cores: Callable[[int], contextlib.AbstractContextManager[int]]
     progress: Callable[[int, int], None]
     stands_in: bool  # the device is absent, so nothing can be timed on it
     twins: dict[bytes, Any] | None  # filled with a host build of each kernel
     scope: str  # the real GPU or CPU, which a renderer's target need not name
     ids: dict[tuple[UOp, ...], str] = dataclasses.field(default_factory=dict)
-    found_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    originals: dict[str, tuple[UOp, Any]] = dataclasses.field(default_factory=dict)
 
     def install(self) -> None:
         original = realize.lower_and_compile
@@ -57,6 +56,8 @@ class Lowering:
         found = (realize._get_call_to_compile(call) for call in linear.toposort() if call.op is Ops.CALL)
         wanted = {codegen.to_program_key(*pair): pair for pair in found if pair}
         wanted = {key: pair for key, pair in wanted.items() if key not in codegen.to_program_cache}
+        if not wanted:
+            return
         context = {variable.key: variable.value for variable in codegen.to_program_context}
         names = [ast.key.hex()[:16] for ast, _ in wanted.values()]
         tasks = [(self._tuned(ast, name), renderer, context) for name, (ast, renderer) in zip(names, wanted.values())]
@@ -65,18 +66,13 @@ class Lowering:
         programs = self._lower_all(tasks)
         for index, (key, name) in enumerate(zip(wanted, names)):
             program = codegen.to_program_cache[key] = self._with_workgroup(programs[index], name)
-            self.ids[program.src] = name
+            self.ids[program.src], self.originals[name] = name, wanted[key]
             if self.twins is not None:
                 twin = programs[len(wanted) + index]
-                self.twins[program.to_elf().lib] = program.arg.globals, twin.arg.globals, twin
-            if tasks[index][0].arg.beam:
-                options = [[option.op.name, option.axis, option.arg] for option in program.src[0].arg.applied_opts]
-                self.found_options[name] = {"beam": self.beam, "opts": options}
+                self.twins[program.key] = program.arg.globals, twin.arg.globals, twin
 
     def _tuned(self, ast: UOp, name: str) -> UOp:
         entry = self.tuning.get(name, {})
-        if self.beam > entry.get("beam", 0):
-            return ast.replace(arg=dataclasses.replace(ast.arg, beam=self.beam))
         if "opts" not in entry or not all(op in OptOps.__members__ for op, _, _ in entry["opts"]):
             return ast
         options = tuple(
@@ -101,19 +97,20 @@ class Lowering:
             repr((self.scope, ast.key, type(renderer).__name__, renderer.target, context))
             for ast, renderer, context in tasks
         ]
-        stored = [None if task[0].arg.beam else self.cache.get(key) for key, task in zip(keys, tasks)]
+        stored = [self.cache.get(key) for key in keys]
         missing = [index for index, data in enumerate(stored) if data is None]
         with (
             self.borrow_cores(len(missing) // _KERNELS_PER_HELPER) as spare,
             Context(PARALLEL=spare + 1 if spare else 0),
         ):
-            pool = None if self.beam else realize.get_worker_pool()
+            pool = realize.get_worker_pool() if spare else None
             results = (pool.imap if pool else map)(_lower, [tasks[index] for index in missing])
             for done, (index, data) in enumerate(zip(missing, results)):
                 stored[index] = data
                 self.cache.put(keys[index], data)
                 self.progress(done + 1, len(missing))
-            realize.terminate_worker_pool()
+            if pool:
+                realize.terminate_worker_pool()
         return [pickle.loads(data or b"") for data in stored]
 
 
@@ -133,6 +130,10 @@ def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
             print(f"A tuning record does not suit {type(renderer).__name__}; one kernel is left untuned.")
             program = codegen.do_to_program(ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=None)), renderer)
     sink, linear, *code = program.src
+    if renderer.target.renderer == "IR3":
+        from .adreno import without_host_pointers
+
+        code[-1] = code[-1].replace(arg=without_host_pointers(code[-1].arg))
     parameters = tuple(uop for uop in linear.src if uop.op is Ops.PARAM)
     # A launch needs only the parameters. Image kernels keep their instructions, to be counted and interpreted.
     instructions = linear if context["IMAGE"] or renderer.target.device == "QCOM" else linear.replace(src=parameters)

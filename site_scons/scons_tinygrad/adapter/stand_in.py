@@ -70,13 +70,13 @@ _TARGETS = {
 
 
 def install(name: str, twins: Mapping[bytes, Any] | None, *, portable: bool = False) -> None:
-    """`twins` maps a target binary to its parameter slots, its twin's, and its twin. Without it, kernels do nothing."""
+    """`twins` maps a program's key, or the binary of one of ours, to its parameter slots, its twin's, and its twin. Without it, kernels do nothing."""
     renderers, graph = ([PortableOpenCLRenderer], None) if portable else _TARGETS[name]
 
     class Twin:
         def __init__(self, device: Any, binary: Any) -> None:
             if twins is not None:
-                self.slots, self.host_slots, host = twins[binary.lib]
+                self.slots, self.host_slots, host = twins.get(binary.profile_key) or twins[binary.lib]
                 self.program = CPUProgram(SimpleNamespace(), host.to_elf())
 
         def __call__(self, *memory: _Memory, **launch: Any) -> float:

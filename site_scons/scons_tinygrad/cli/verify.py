@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _artifacts(options: argparse.Namespace) -> list[Path]:
-    """In a folder, a pickle or an index with no manifest is a foreign artifact, and fails."""
+    """In a folder, a pickle or an index with no manifest is a foreign artifact, and fails. A build's own folders are left out."""
     folder = options.artifact
     if not folder.is_dir():
         return [manifests.artifact_of(folder)]
@@ -40,7 +40,9 @@ def _artifacts(options: argparse.Namespace) -> list[Path]:
     paths = (
         path for path in folder.rglob("*") if not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )
-    artifacts = {manifests.artifact_of(path) for path in paths if path.is_file()}
+    artifacts = {
+        manifests.artifact_of(path) for path in paths if path.is_file() and not path.with_name("compile.json").exists()
+    }
     found = sorted(
         path for path in artifacts if path.suffix in (".pkl", ".thneed") and not path.name.endswith("_metadata.pkl")
     )

@@ -4,6 +4,7 @@ Inputs: one array per input name; an extra leading axis holds several samples.
 Known-good: `format`, then `N/input/NAME` and `N/output/NAME` for each sample N.
 """
 
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -30,7 +31,17 @@ def _arrays(path: Path, remedy: str) -> Arrays:
                 raise ValueError(f"it holds over {MAX_BYTES >> 30} GiB")
         with np.load(path, allow_pickle=False) as stored:
             return {name: np.asarray(array) for name, array in stored.items()}
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        MemoryError,
+        RuntimeError,
+        SyntaxError,
+        tokenize.TokenError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         raise Error(f"{path}: cannot read it as .npz ({first_line(error)}). {remedy}") from None
 
 

@@ -43,7 +43,11 @@ def _execute(target: list[Any], source: list[Any], env: Any) -> Any:
         return 0
     except Error as error:
         message = str(error).replace(f"{step.project.top}/", "")
-        if step.sources and str(step.sources[0].name).partition(".")[0] not in message.partition(":")[0]:
+        if (
+            step.sources
+            and step.verb in ("compile", "describe")
+            and step.sources[0].name not in message.partition(": ")[0]
+        ):
             message = f"{step.sources[0]}: {message}"
     except OSError as error:
         remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"

@@ -5,12 +5,13 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..artifact import cores
 from ..artifact.files import open_lock
 from . import machine
+from .action import check_interrupt
 
 _BASE_BYTES = 300 << 20
 _BYTES_PER_MODEL_BYTE = 6  # the file, its parsed form, the arrays, their packed form, and the pickle's copy
@@ -47,7 +48,7 @@ memory = _Memory()
 
 
 @contextlib.contextmanager
-def gpu(lock_folder: Path, check_interrupt: Callable[[], None]) -> Iterator[int]:
+def gpu(lock_folder: Path) -> Iterator[int]:
     """One lock for the whole machine. The kernel releases it when its holders die."""
     descriptor = open_lock(lock_folder / "scons-tinygrad-gpu.lock")
     try:
@@ -64,7 +65,7 @@ def gpu(lock_folder: Path, check_interrupt: Callable[[], None]) -> Iterator[int]
 
 
 @contextlib.contextmanager
-def core(lock_folder: Path, check_interrupt: Callable[[], None]) -> Iterator[None]:
+def core(lock_folder: Path) -> Iterator[None]:
     while True:
         check_interrupt()
         with cores.borrow(lock_folder, 1) as held:

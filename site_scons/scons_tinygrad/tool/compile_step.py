@@ -16,7 +16,6 @@ from ..errors import Error
 from ..job import Job, Request
 from ..profiles import Profile
 from . import admission, local_cache, process, recipe
-from .action import check_interrupt
 from .project import Project
 from .recipe import Recipe
 from .settings import Settings
@@ -158,8 +157,7 @@ class CompileStep(Step):
             raise Error(
                 f"tuning times kernels on the real device, and {self.profile.name} has none. Tune there, and commit the record."
             )
-        found = self._work(output, "tune", reason, self.settings.tune)["tuning"]
-        tuning.merge(self.settings.tuning, self.request.name, found["target"], found["kernels"])
+        self._work(output, "tune", reason, self.settings.tune)
         self._recipe, self._wants_tuning = None, False
 
     def _work(self, output: Path, verb: str, reason: str, beam: int = 0) -> dict[str, Any]:
@@ -180,17 +178,23 @@ class CompileStep(Step):
             held = []
             # The GPU comes first, so that a job that waits for it keeps no core from the CPU jobs.
             if self.uses_gpu:
-                held.append(stack.enter_context(admission.gpu(settings.lock_folder, check_interrupt)))
+                held.append(stack.enter_context(admission.gpu(settings.lock_folder)))
                 self.event["gpu_locked"] = time.time()
                 stack.callback(lambda: self.event.update(gpu_unlocked=time.time()))
             stack.enter_context(
                 admission.memory.reserved(admission.memory_needed(self.recipe.source_bytes), settings.memory_bytes)
             )
-            stack.enter_context(admission.core(settings.lock_folder, check_interrupt))
+            stack.enter_context(admission.core(settings.lock_folder))
             self.event["admitted"] = time.time()
             stack.callback(lambda: self.event.update(released=time.time()))
             self.announce(verb, reason)
-            return process.run(self.project, job, self.folder / "log.txt", held, check_interrupt)
+            return process.run(self.project, job, self.folder / "log.txt", held, self._on_event)
+
+    def _on_event(self, event: dict[str, Any]) -> None:
+        if "note" in event:
+            self.project.say_once(event["note"])
+        if found := event.get("tuning"):
+            tuning.merge(self.settings.tuning, self.request.name, found["target"], found["kernels"])
 
     def _publish(self, output: Path) -> list[Path]:
         self.artifact.parent.mkdir(parents=True, exist_ok=True)

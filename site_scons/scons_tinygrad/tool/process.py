@@ -17,6 +17,7 @@ from typing import Any
 from .. import toolchain
 from ..errors import Error
 from ..job import EVENT_PREFIX, Job
+from .action import check_interrupt
 from .project import PACKAGE, Project
 
 PROGRESS_SECONDS = 10
@@ -35,6 +36,9 @@ def environment(job: Job) -> dict[str, str]:
         folders.insert(0, str(how.tinygrad_folder.parent))
         # tinygrad's own cache is keyed on neither its sources nor the compiler.
         variables |= {"CACHELEVEL": "0", "CACHEDB": str(job.scratch / "cache.db"), "PARALLEL": "0", "TRACEMETA": "0"}
+        if how.beam:
+            # Stop at gains below the timer's noise, and keep helpers, which are slow to start.
+            variables |= {"BEAM_MIN_PROGRESS": "0.5", "BEAM_MAX_TASKS_PER_CHILD": "256", "BEAM_UOPS_MAX": "1500"}
         if how.clang:
             variables["CC"] = str(toolchain.clang_script(how.clang, job.scratch))
         if llvm := toolchain.find_llvm():
@@ -44,7 +48,7 @@ def environment(job: Job) -> dict[str, str]:
 
 
 def run(
-    project: Project, job: Job, log: Path, held: Sequence[int], check_interrupt: Callable[[], None]
+    project: Project, job: Job, log: Path, held: Sequence[int], on_event: Callable[[dict[str, Any]], None]
 ) -> dict[str, Any]:
     """Returns the worker's events, merged. It shares the locks in `held`, so that none is free while it lives."""
     description = job.scratch / "job"
@@ -60,7 +64,7 @@ def run(
     )
     with worker:
         try:
-            events = _follow(project, job, worker, log, check_interrupt)
+            events = _follow(project, job, worker, log, on_event)
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(worker.pid, signal.SIGKILL)
@@ -75,7 +79,7 @@ def run(
 
 
 def _follow(
-    project: Project, job: Job, worker: subprocess.Popen[bytes], log: Path, check_interrupt: Callable[[], None]
+    project: Project, job: Job, worker: subprocess.Popen[bytes], log: Path, on_event: Callable[[dict[str, Any]], None]
 ) -> dict[str, Any]:
     lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
@@ -112,8 +116,7 @@ def _follow(
             if text.startswith(EVENT_PREFIX):
                 event = json.loads(text.removeprefix(EVENT_PREFIX))
                 events |= event | ({"progress": event["phase"]} if "phase" in event else {})
-                if "note" in event:
-                    project.say_once(event["note"])
+                on_event(event)
                 text = f"{time.monotonic() - started:6.2f} s  {text.removeprefix(EVENT_PREFIX)[:400]}"
             if text:
                 print(text, file=file, flush=True)

@@ -5,7 +5,6 @@ never seen the trace, a crash in either is reported by name, and a GPU that admi
 """
 
 import contextlib
-import importlib
 import importlib.util
 import multiprocessing
 import os
@@ -28,8 +27,7 @@ def main() -> int:
         # An import that fails here fails again in the first phase, which reports it.
         with contextlib.suppress(Exception):
             phases.preload(job)
-    # Apple's frameworks do not survive a fork.
-    processes = multiprocessing.get_context("spawn" if sys.platform == "darwin" else "fork")
+    processes = multiprocessing.get_context(phases.start_method())
     for phase in phases.of(job):
         events.send(phase=phase)
         process = processes.Process(target=phases.run, args=(phase, job))  # type: ignore[attr-defined]
@@ -57,9 +55,8 @@ def _drop_stale_bytecode(job: Job) -> None:
         cached = Path(importlib.util.cache_from_source(str(folder / name)))
         with contextlib.suppress(OSError):
             if (
-                0 <= (folder / name).stat().st_ctime_ns - cached.stat().st_mtime_ns
-                and folder.parent.name != "site-packages"
-            ):
+                folder / name
+            ).stat().st_ctime_ns - cached.stat().st_mtime_ns >= 0 and folder.parent.name != "site-packages":
                 cached.unlink()
 
 

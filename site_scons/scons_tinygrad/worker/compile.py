@@ -6,6 +6,7 @@ import pickle
 from typing import Any
 
 from ..adapter import devices, launches, machine_code, pickling
+from ..artifact import cores
 from ..artifact.files import sha256_file
 from ..artifact.manifest import Manifest, Piece
 from ..errors import Error
@@ -31,8 +32,7 @@ def run(job: Job) -> None:
     kernels, stats = _describe(calls, traced, session)
     events.send(kernel_hits=session.cache.hits, kernel_misses=session.cache.misses, stats=stats)
     if how.beam:
-        found = {name: session.lowering.found_options.get(name, {}) for name in session.lowering.ids.values()}
-        events.send(tuning={"target": session.tuning_target, "kernels": found})
+        _tune(job, session, calls)
         return
     for name, limit in request.budget.items():
         if stats[name] > limit:
@@ -76,6 +76,18 @@ def _trace(job: Job, session: Session) -> Traced:
     from . import model
 
     return model.trace(job.request, session)
+
+
+def _tune(job: Job, session: Session, calls: list[launches.Launch]) -> None:
+    """Each kernel's result is sent as it is found, so that an interrupted search can go on later."""
+    from ..adapter import search
+
+    kernels: dict[str, Any] = {name: {} for name in session.lowering.originals}
+    with cores.borrow(job.lock_folder, cores.count()) as spare:
+        for done, (name, entry) in enumerate(search.best_options(session.lowering, calls, job.how.beam, spare + 1)):
+            kernels[name] = entry
+            events.progress(done + 1, len(kernels))
+            events.send(tuning={"target": session.tuning_target, "kernels": kernels})
 
 
 def _write(job: Job, session: Session, traced: Traced, calls: list[launches.Launch]) -> None:

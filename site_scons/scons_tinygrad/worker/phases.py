@@ -20,6 +20,11 @@ def of(job: Job) -> list[str]:
     return ["compile"] if job.how.profile.compile_only or job.how.beam else ["compile", "verify"]
 
 
+def start_method() -> str:
+    """Apple's frameworks do not survive a fork."""
+    return "spawn" if sys.platform == "darwin" else "fork"
+
+
 def preload(job: Job) -> None:
     """What both phases need is imported once, before they fork."""
     gc.disable()

@@ -45,7 +45,6 @@ class Session:
         self.lowering = lowering.Lowering(
             self.cache,
             how.tuning.get(self.tuning_target, {}),
-            how.beam,
             borrow,
             events.progress,
             stands_in=self.profile.cross,

@@ -15,10 +15,10 @@ from ..job import Job
 from ..runtime import compare, loader, recorded, samples, thneed_engine, vectors
 from ..runtime.jit_engine import JitEngine
 from ..runtime.model import Model
+from ..runtime.onnx_reference import OnnxReference, Unavailable
 from ..runtime.recorded import Arrays
 from . import events, warp_reference
 from .compile import TWINS_FILE
-from ..runtime.onnx_reference import OnnxReference, Unavailable
 from .session import Session
 
 SEEDS = (1, 2)
