@@ -220,3 +220,20 @@ def test_pickles_need_only_tinygrad_and_share_no_buffer(project):
     project.run(sys.executable, "-c", code, env={"PATH": "", "DEV": "CPU"})
     for name in "ab":
         graphs.assert_close(dict(np.load(project / f"{name}.npz")), graphs.reference(project / f"{name}.onnx", inputs))
+
+
+def test_operators_that_tinygrad_lacks_or_gets_wrong(project):
+    graph = Graph(opset=23)
+    query, key, value = (graph.input((1, heads, 3, 4)) for heads in (4, 2, 2))
+    graph.output(graph.op("Attention", query, key, value, is_causal=1), "grouped heads")
+    graph.output(graph.op("LogSoftmax", graph.op("Mul", query, graph.constant(9, np.float32))), "logs")
+    graph.output(graph.op("LpNormalization", graph.op("Relu", graph.input((16, 2)))), "zero rows")
+    for result in graph.op("DynamicQuantizeLinear", graph.op("Abs", graph.input((6,))), results=3):
+        graph.output(result)
+    graph.output(graph.op("Mul", query, graph.op("CastLike", graph.constant(2), query)), "cast like")
+    filters, points = graph.constant(np.arange(8).reshape(2, 1, 2, 2), np.uint8), graph.constant(3, np.uint8)
+    graph.output(
+        graph.op("ConvInteger", graph.input((1, 1, 3, 3), dtype=np.uint8), filters, points, points), "integers"
+    )
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
+    assert_matches(project.load(), project / "m.onnx")

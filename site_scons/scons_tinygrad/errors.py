@@ -26,4 +26,4 @@ def whole_number(what: str, value: object, lowest: int, highest: int) -> int:
 
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__

@@ -9,6 +9,8 @@ from tinygrad.nn import onnx
 def find(op: str, domain: str, version: int) -> Any:
     found = onnx.onnx_ops.get(op)
     domain = domain or "ai.onnx"
+    if "training" in domain:
+        return None  # they write to their inputs
     if not isinstance(found, dict):
         return found if domain in [known.value for known in onnx.Domain] else None
     eligible = {
@@ -30,5 +32,7 @@ def gathers_by_list() -> bool:
 
 
 def apply(op: str, domain: str, version: int, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Any, ...]:
-    results = find(op, domain, version)(*inputs, **attributes)
+    if (function := find(op, domain, version)) is None:
+        raise NotImplementedError("it lacks this operator")
+    results = function(*inputs, **attributes)
     return tuple(results) if isinstance(results, tuple | list) else (results,)

@@ -80,8 +80,8 @@ class CpuEngine(JitEngine):
                     rows.append([function, first, len(addresses) + 1, *addresses, last])
             if function and not ours:
                 self._needs_alignment |= {name for _, name, _ in inputs}
-        width = max(map(len, rows))
-        self._table = np.array([row + [0] * (width - len(row)) for row in rows], np.uint64)
+        width = max(map(len, rows), default=0)
+        self._table = np.array([row + [0] * (width - len(row)) for row in rows], np.uint64).reshape(len(rows), width)
         self._cells = {name: np.array(uses, np.int64).reshape(-1, 3).T for name, uses in self._uses.items()}
 
     def _arguments_for(self, table: np.ndarray) -> tuple[Any, ...]:

@@ -85,7 +85,12 @@ def trace(request: Request, session: Session) -> Traced:
                     tensors.Tensor.empty(graph.shape(name), dtype=runner.dtype_of(name), device="CPU")
                     for name in stage.outputs
                 ]
-                values |= zip(stage.outputs, linked[index].call(empty, [values[name] for name in stage.inputs]))
+                # tinygrad may have folded one of its results into a constant, which has no buffer to pass.
+                given = [
+                    values[name] if name in fresh or name in inputs else tensors.own_copy(values[name], "CPU")
+                    for name in stage.inputs
+                ]
+                values |= zip(stage.outputs, linked[index].call(empty, given))
                 fresh.update(stage.outputs)
             else:
                 runner.run(stage.nodes, values)

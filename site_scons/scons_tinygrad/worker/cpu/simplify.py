@@ -67,8 +67,10 @@ def _conv(rewriter: _Rewriter, node: Node) -> str | None:
     return rewriter.emit("Add", product, rewriter.per_channel(node.inputs[2], len(shape)))
 
 
-def _gemm(rewriter: _Rewriter, node: Node) -> str:
+def _gemm(rewriter: _Rewriter, node: Node) -> str | None:
     settings = node.attributes
+    if len(rewriter.graph.shape(node.output)) != 2:
+        return None
     left, right = (
         rewriter.transposed(name) if settings.get(flag) else name
         for name, flag in zip(node.inputs, ("transA", "transB"))

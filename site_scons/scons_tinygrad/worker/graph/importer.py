@@ -8,12 +8,14 @@ import numpy as np
 import onnx
 
 from ...errors import Error, first_line
-from . import rewrites, source
+from . import functions, rewrites, source
 from .ir import LATEST, Graph, Node, Type
 
 _SHAPE_DATA_ELEMENTS = 1024
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 _NUMPY = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Equal": np.equal, "Where": np.where}
+# tinygrad has these, but gets grouped heads, caps and masked rows wrong, and rounds small losses to zero.
+_BY_DEFINITION = ("Attention", "SoftmaxCrossEntropyLoss")
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 
@@ -23,10 +25,7 @@ def load(model: onnx.ModelProto, path: Path, shapes: Mapping[str, tuple[int, ...
 
         model = onnx.inliner.inline_local_functions(model)
     importer = Importer(
-        {
-            entry.domain.removeprefix("ai.onnx") if entry.domain == "ai.onnx" else entry.domain: entry.version
-            for entry in model.opset_import
-        },
+        {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import},
         path,
     )
     graph = importer.graph
@@ -50,11 +49,12 @@ def unsupported_operators(model: onnx.ModelProto) -> list[str]:
     for graph in (*source.subgraphs(model.graph), *model.functions):
         constant |= {tensor.name for tensor in getattr(graph, "initializer", ())}
         for node in graph.node:
+            identity = node.op_type, node.domain, versions.get(node.domain, LATEST)
             foldable = onnx.defs.has(node.op_type, node.domain) and node.op_type not in {*_RANDOM, "Loop", "Scan", "If"}
             if foldable and (node.op_type in ("Shape", "Size") or constant.issuperset(node.input)):
                 constant.update(node.output)
             elif node.op_type in _RANDOM or not (
-                node.op_type in ours or operators.find(node.op_type, node.domain, versions.get(node.domain, LATEST))
+                node.op_type in ours or operators.find(*identity) or functions.is_defined(*identity)
             ):
                 missing.add(f"{node.domain}.{node.op_type}".lstrip("."))
     return sorted(missing)
@@ -68,7 +68,11 @@ class Importer:
     def add_graph(self, proto: onnx.GraphProto) -> list[str]:
         for tensor in proto.initializer:
             self.graph.constant(source.array_of(tensor, self.path), tensor.name)
-        for item in proto.node:
+        self._add_nodes(proto.node)
+        return [self._resolve(value.name) for value in proto.output]
+
+    def _add_nodes(self, items: Sequence[onnx.NodeProto]) -> None:
+        for item in items:
             domain = "" if item.domain == "ai.onnx" else item.domain
             attributes = {attribute.name: self._value_of(attribute) for attribute in item.attribute}
             inputs = [self._resolve(name) for name in item.input]
@@ -82,7 +86,6 @@ class Importer:
                 raise Error(
                     f"{node} fails on inputs {shapes}: {first_line(error)}. Check `shapes`, or export the model again."
                 ) from error
-        return [self._resolve(value.name) for value in proto.output]
 
     def emit(self, op: str, *inputs: str, **attributes: Any) -> str:
         node = Node(op, list(inputs), [self.graph.fresh_name()], attributes)
@@ -138,22 +141,32 @@ class Importer:
             )
         elif not node.domain and node.op in rewrites.REWRITES:
             results = rewrites.REWRITES[node.op](self, node)
+        elif self._goes_by_definition(node):
+            types = [self._type_proto(name) if name else onnx.TypeProto() for name in node.inputs]
+            self._add_nodes(functions.expand(proto, node.version, types, f"{self.graph.fresh_name()}{node.op}/"))
+            return
         if results is None:
             self.keep(node, proto)
         else:
             self.aliases |= {name: result for name, result in zip(node.outputs, results) if name}
+
+    def _goes_by_definition(self, node: Node) -> bool:
+        if not functions.is_defined(node.op, node.domain, node.version):
+            return False
+        from ...adapter import operators
+
+        return node.op in _BY_DEFINITION or not operators.find(node.op, node.domain, node.version)
+
+    def _type_proto(self, name: str) -> onnx.TypeProto:
+        found = self.graph.types[name]
+        return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(found.dtype), found.shape)
 
     def _infer(self, node: Node, proto: onnx.NodeProto) -> dict[str, Type]:
         """The types that onnx can work out in full."""
         if not onnx.defs.has(node.op, node.domain):
             return {}
         graph, names = self.graph, [name for name in node.inputs if name]
-        types = {
-            name: onnx.helper.make_tensor_type_proto(
-                onnx.helper.np_dtype_to_tensor_dtype(graph.types[name].dtype), graph.shape(name)
-            )
-            for name in names
-        }
+        types = {name: self._type_proto(name) for name in names}
         small = [name for name in names if name in graph.constants and graph.types[name].size <= _SHAPE_DATA_ELEMENTS]
         data = {name: onnx.numpy_helper.from_array(graph.constants[name]) for name in small}
         schema = onnx.defs.get_schema(node.op, node.version, node.domain)

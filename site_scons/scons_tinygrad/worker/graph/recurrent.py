@@ -95,15 +95,22 @@ class _Direction:
             new_state = cell(self._at(projected, step), recurrence, recurrent_bias, *state)
             output = new_state[0]
             if self.inputs[4]:
-                lengths = self.importer.reshape(self.inputs[4], self.batch, 1)
-                running = emit("Greater", lengths, self.graph.constant(np.int32(step)))
+                running = self._is_running(step)
                 new_state = [emit("Where", running, new, old) for new, old in zip(new_state, state)]
                 output = emit("Where", running, output, self._number(0))
             state, sequence[step] = new_state, self.importer.reshape(output, 1, 1, self.batch, self.hidden)
+        if self.inputs[4]:
+            # As in onnxruntime, an empty sequence ends in zeros.
+            state = [emit("Where", self._is_running(0), final, self._number(0)) for final in state]
         return [
             emit("Concat", *sequence, axis=0),
             *(self.importer.reshape(final, 1, self.batch, self.hidden) for final in state),
         ]
+
+    def _is_running(self, step: int) -> str:
+        return self.emit(
+            "Greater", self.importer.reshape(self.inputs[4], self.batch, 1), self.graph.constant(np.int32(step))
+        )
 
     def _rnn(self, projected: str, recurrence: str, bias: str, hidden: str) -> list[str]:
         return [self._activate(0, self.emit("Add", self._affine(hidden, recurrence, bias), projected))]
