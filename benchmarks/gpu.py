@@ -45,7 +45,7 @@ def search(width, limit):
 
 
 def steps(*artifacts):
-    """Median enqueue and total milliseconds of each. They take turns in one process: the host's noise is then shared."""
+    """Median enqueue and total milliseconds of each. They take turns, to share the host's noise."""
     options = argparse.Namespace(threads=None, allow_other_tinygrad=False)
     opened = [Opened(artifact, options) for artifact in artifacts]
     rounds = np.array([[each.time_calls(30) for each in opened] for _ in range(15)])
@@ -78,7 +78,8 @@ def main():
     if options.cross:
         print(python("scons_tinygrad.cli", "verify", options.cross), end="")
         print(
-            f"modeld on the cross-build: {loop(options.cross):.0f} frames a second\nArtifact | native ms | cross ms | ratio"
+            f"modeld on the cross-build: {loop(options.cross):.0f} frames a second\nArtifact "
+            "| native ms | cross ms | ratio"
         )
         for manifest in sorted(options.cross.glob("*.pkl.json")):
             native, cross = steps(Path("models", manifest.name), manifest)[:, 1]

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from scons_tinygrad import Error
+from scons_tinygrad import Error, toolchain
 from scons_tinygrad.artifact import manifest, warp
 from scons_tinygrad.errors import whole_number
 
 from . import cameras, constants, frames
 from .loop import MODELS, Loop
 
+_ROOT = Path(__file__).parent.parent
 _CAMERAS = {f"{width}x{height}": (width, height) for width, height in cameras.CAMERAS}
 
 
@@ -46,14 +47,13 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m modeld", description=__doc__)
     parser.add_argument("clip", nargs="?", type=Path, help="raw NV12 frames, fed to every camera (default: synthetic)")
-    parser.add_argument(
-        "--models", type=Path, default=Path(__file__).parent.parent / "models", help="the artifacts' folder"
-    )
+    parser.add_argument("--models", type=Path, default=_ROOT / "models", help="the artifacts' folder")
     parser.add_argument("--camera", choices=_CAMERAS, default=next(iter(_CAMERAS)))
     parser.add_argument("--frames", help="how many to run (default: the whole clip, or 40 synthetic ones)")
     parser.add_argument("--threads", help="for the CPU")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
+    toolchain.import_from_checkout(_ROOT)
     try:
         report = run(options)
     except Error as error:

@@ -23,7 +23,8 @@ def from_file(path: Path, layout: Frame) -> Iterator[np.ndarray]:
     if is_padded == is_packed or not path.is_file():
         raise Error(
             f"{path}: its {size} bytes are not a whole number of exactly one kind of {layout.width}x{layout.height} "
-            f"frame: padded ({layout.size} bytes) or packed ({packed_size}). Check --camera, and that the file is whole."
+            f"frame: padded ({layout.size} bytes) or packed ({packed_size}). Check --camera, "
+            "and that the file is whole."
         )
     rows = np.memmap(path, np.uint8, "r").reshape(-1, layout.size if is_padded else packed_size)
     return (np.array(row) if is_padded else _padded(row.reshape(-1, layout.width), layout) for row in rows)

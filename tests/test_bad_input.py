@@ -111,7 +111,10 @@ def test_a_crash_is_reported_by_its_signal(project, phase):
     project.save("m", graphs.dense(1))
     env = project.hook(f"""
         import ctypes, sys
-        sys.addaudithook(lambda event, a: event == "exec" and getattr(a[0], "co_filename", "").endswith("worker/{phase}.py") and ctypes.string_at(0))
+        def crash(event, arguments):
+            if event == "exec" and getattr(arguments[0], "co_filename", "").endswith("worker/{phase}.py"):
+                ctypes.string_at(0)
+        sys.addaudithook(crash)
     """)
     assert f"the {phase} process was killed by SIGSEGV" in project.refusal(env=env)
     graphs.assert_matches(project.load(), project / "good.onnx")
@@ -162,7 +165,8 @@ def test_kill_at_each_rename_of_a_split_leaves_one_whole_artifact(project):
             import os, sys
             left = [{count}]
             def die(event, arguments):
-                if event == "os.rename" and "/.m_tinygrad.pkl." in str(arguments[0]) and "build/" not in str(arguments[0]):
+                path = str(arguments[0]) if event == "os.rename" else ""
+                if "/.m_tinygrad.pkl." in path and "build/" not in path:
                     left[0] -= 1
                     left[0] or os.kill(os.getpid(), 9)
             sys.addaudithook(die)

@@ -66,7 +66,10 @@ def test_an_arm64_bundle_runs_under_qemu_with_no_compiler(project):
 @not_on_arm
 @pytest.mark.skipif("TINYGRAD_SLOW" not in os.environ, reason="takes minutes under qemu; set TINYGRAD_SLOW=1")
 def test_real_models_and_warps_under_qemu(project):
-    body = "built = env.TinygradModel('a.onnx') + env.TinygradModel('b.onnx') + env.DrivingWarp('w.pkl', camera=(1928, 1208))\n"
+    body = (
+        "built = env.TinygradModel('a.onnx') + env.TinygradModel('b.onnx') + env.DrivingWarp('w.pkl', camera=(1928, "
+        "1208))\n"
+    )
     body += "env.TinygradBundle('robot.tar', built + env.LumaWarp('luma.pkl', camera=(1928, 1208)))"
     project.declare(
         body, a=needs.shared_model("openpilot_0.8.9_dmonitoring_model"), b=needs.shared_model("yunet_n_320_320")

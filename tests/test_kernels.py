@@ -86,7 +86,8 @@ def test_no_kernel_touches_memory_outside_its_tensors(tmp_path, features):
             for view in step.operands
         )
         calls.append(
-            f"{{ void kernel{number}(char **, long); char *p[] = {{{operands}}}; for (long t = 0; t < {step.tasks}; t++) kernel{number}(p, t); }}"
+            f"{{ void kernel{number}(char **, long); char *p[] = {{{operands}}};"
+            f" for (long t = 0; t < {step.tasks}; t++) kernel{number}(p, t); }}"
         )
     (tmp_path / "main.c").write_text(
         "#include <stdio.h>\n#include <stdlib.h>\n"

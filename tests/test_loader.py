@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import scons_tinygrad
 from scons_tinygrad import Error
 from scons_tinygrad.artifact import manifest as manifests
+from scons_tinygrad.artifact import parts
 from support import graphs
 from support.project import flip_byte
 
@@ -145,7 +147,8 @@ def test_another_tinygrad_is_refused_or_must_pass_the_vectors(copy):
     assert copy.python(LOAD, "override", env=env) == "loaded\n"
     with (tinygrad / "runtime/ops_cpu.py").open("a") as file:
         file.write(
-            "\nCPUAllocator._alloc = lambda self, size, options, real=CPUAllocator._alloc: real(self, size, BufferSpec())\n"
+            "\nCPUAllocator._alloc = lambda self, size, options, real=CPUAllocator._alloc: real(self, size, "
+            "BufferSpec())\n"
         )
     assert "with which it fails: output 'features' differs" in copy.python(LOAD, "override", env=env)
 
@@ -159,3 +162,20 @@ def test_loading_needs_no_build_tool(copy):
         sys.exit(main(["verify", "."]))
     """
     assert copy.python(code, env={"PATH": ""}).startswith("ok")
+
+
+def test_splitting_and_loading_never_hold_a_second_copy(project):
+    """Counts Python's allocations, which do not vary as a process's size does."""
+    project.declare("env.TinygradModel('m.onnx')", m=graphs.dense(width=1_000_000)).scons()
+    artifact, whole = project / "m_tinygrad.pkl", project / "build/tinygrad/m_tinygrad.pkl/m_tinygrad.pkl"
+    size = whole.stat().st_size
+    project.load()
+    for action, limit in (
+        (lambda: parts.split(whole, manifests.read(whole), artifact, size // 2, "parts"), 0.1),
+        (project.load, 1.2),
+    ):
+        tracemalloc.start()
+        action()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < limit * size

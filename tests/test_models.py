@@ -237,3 +237,13 @@ def test_operators_that_tinygrad_lacks_or_gets_wrong(project):
     )
     project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
     assert_matches(project.load(), project / "m.onnx")
+
+
+@pytest.mark.parametrize("optimize", [0, 1])
+def test_weights_stored_as_halves_stay_halves(project, optimize):
+    graph = Graph()
+    weights = graph.op("Cast", graph.weights(1024, 1024, dtype=np.float16), to=onnx.TensorProto.FLOAT)
+    graph.output(graph.op("MatMul", graph.input((1, 1024)), weights))
+    project.declare(f"env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE={optimize})", m=graph.model()).scons()
+    assert_matches(project.load(), project / "m.onnx")
+    assert project.manifest()["file"]["size"] < 1.1 * (project / "m.onnx").stat().st_size

@@ -74,7 +74,7 @@ def test_apple_silicon_features_come_from_sysctl(monkeypatch):
 def test_a_simulated_macos_host(project):
     """Our modules see Darwin: sysctl in place of /proc, spawned phases, and the cache under Library."""
     env = project.declare("del env['TINYGRAD_PROFILE']; env.TinygradModel('m.onnx')", m=graphs.small_vision()).hook("""
-        import os, subprocess, sys, types
+        import os, sys, types
         from scons_tinygrad import toolchain
         from scons_tinygrad.artifact import budget, cpu
         from scons_tinygrad.tool import machine
@@ -83,12 +83,12 @@ def test_a_simulated_macos_host(project):
         cpu.sys = budget.sys = machine.sys = toolchain.sys = phases.sys = mac
         mac.modules, mac.exit = sys.modules, sys.exit
         listing = "machdep.cpu.brand_string: A Mac\\nmachdep.cpu.features: SSE3 AVX1.0\\n"
-        cpu.subprocess = types.SimpleNamespace(run=lambda command, **_: subprocess.CompletedProcess(command, 0, listing))
+        cpu.subprocess = types.SimpleNamespace(run=lambda *_, **__: types.SimpleNamespace(stdout=listing))
         machine.ROOT = machine.ROOT / "absent"
         vars(os).pop("sched_getaffinity", None)
         def watch(event, arguments):
             assert event != "os.fork", "forked"
-            assert event != "open" or str(arguments[0]) not in ("/proc/cpuinfo", "/proc/meminfo") or "onnxruntime" in sys.modules
+            assert event != "open" or str(arguments[0]) not in ("/proc/cpuinfo", "/proc/meminfo")
         sys.addaudithook(watch)
         open("homes", "a").write(os.environ["HOME"] + "\\n")
     """)
@@ -145,7 +145,10 @@ def usb_devices(project, vendor, product):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "idVendor").write_text(f"{vendor}\n")
     (folder / "idProduct").write_text(f"{product}\n")
-    return f"import pathlib; from scons_tinygrad import toolchain; toolchain.USB_DEVICES = pathlib.Path({str(folder.parent)!r})\n"
+    return (
+        "import pathlib; from scons_tinygrad import toolchain; "
+        f"toolchain.USB_DEVICES = pathlib.Path({str(folder.parent)!r})\n"
+    )
 
 
 def test_the_usb_gpu_is_found_by_id_and_waited_for(project):

@@ -34,7 +34,10 @@ def test_a_second_build_and_the_dry_modes_start_no_process(project):
     tree = project.scons("--tree=all", "m_tinygrad.pkl.parts", env=env).output
     assert "+-tinygrad\n" in tree and ".py" not in tree
     assert (project / "workers").read_text() == "xxx"
-    code = "import atexit, sys; atexit.register(lambda: print(sorted({'tinygrad', 'numpy', 'onnx', 'requests'} & set(sys.modules))))"
+    code = (
+        "import atexit, sys; atexit.register(lambda: print(sorted({'tinygrad', 'numpy', 'onnx', "
+        "'requests'} & set(sys.modules))))"
+    )
     assert project.scons(env=project.hook(code)).output.endswith("[]\n")
 
 
@@ -92,6 +95,7 @@ def test_edits_of_tinygrad(project):
             f"{target} [cpu]: tinygrad: {name}" for target in ("m_tinygrad.pkl", "w.pkl")
         ]
         assert not result.lines("describe")
+    assert project.command("verify", ".").count("ok  ") == 2
 
 
 @pytest.mark.parametrize("profile", ["cpu", "cross-cuda"])
@@ -277,3 +281,12 @@ def test_any_sequence_of_edits_ends_like_a_clean_build(project, seed):
     clean = declare(project.sibling("clean"), "")
     clean.run(sys.executable, "-m", "SCons", "-j2")
     assert project.artifacts() == clean.artifacts()
+
+
+def test_the_tinygrad_digest_ignores_directory_order(monkeypatch):
+    package, walk = toolchain.package_folder("tinygrad"), os.walk
+    expected = fingerprint.of(package, "CPU")
+    monkeypatch.setattr(
+        os, "walk", lambda *a, **k: ((top, folders, names[::-1]) for top, folders, names in walk(*a, **k))
+    )
+    assert fingerprint.of(package, "CPU") == expected

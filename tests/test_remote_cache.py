@@ -159,7 +159,10 @@ def test_credentials_work_and_are_never_shown(project, server):
 
 
 def test_tls_is_verified(project, server):
-    request = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=cache -addext subjectAltName=IP:127.0.0.1"
+    request = (
+        "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj "
+        "/CN=cache -addext subjectAltName=IP:127.0.0.1"
+    )
     subprocess.run([needs.program("openssl"), *request.split()], cwd=server.folder, check=True, capture_output=True)
     server.start("ssl_certificate cert.pem; ssl_certificate_key key.pem;", listen="ssl")
     env = server.write | {"TINYGRAD_REMOTE_CACHE": server.url.replace("http", "https")}

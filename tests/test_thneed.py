@@ -141,10 +141,12 @@ def test_images(tmp_path, monkeypatch, precision):
     )
     pitch, pixel = 256, 4 * dtype.itemsize
     programs = {
-        "combine": SAMPLER + """__kernel void combine(write_only image2d_t o, read_only image2d_t w, read_only image1d_t bias, __global float4 *x) {
+        "combine": SAMPLER + """__kernel void combine(write_only image2d_t o, read_only image2d_t w,
+            read_only image1d_t bias, __global float4 *x) {
             int2 at = (int2)(get_global_id(0), get_global_id(1));
             write_imagef(o, at, x[at.y * 3 + at.x] * read_imagef(w, s, at) + read_imagef(bias, s, at.x)); }""",
-        "unpack": f"""__kernel void unpack(__global float *o, __global {"half" if precision == "half" else "float"} *rows) {{
+        "unpack": f"""__kernel void unpack(__global float *o,
+            __global {"half" if precision == "half" else "float"} *rows) {{
             int i = get_global_id(0), at = i / 12 * {pitch // dtype.itemsize} + i % 12;
             o[i] = {"vload_half(at, rows)" if precision == "half" else "rows[at]"}; }}""",
     }  # fmt: skip

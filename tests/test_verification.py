@@ -88,3 +88,14 @@ def test_a_model_that_seeded_inputs_cannot_check_asks_for_real_ones(project):
     np.savez(project / "real.npz", x=[101, 104, 109, 116])
     project.declare(MODEL.format(", inputs='real.npz'")).scons()
     assert project.load()(x=np.array([101, 104, 109, 116], np.float32))["y0"].tolist() == [1, 2, 3, 4]
+
+
+def test_a_pickle_that_ignores_its_inputs_fails(project):
+    """In the process that traced it, a JIT can answer from that process's buffers."""
+    tinygrad = project.declare(MODEL.format(""), m=graphs.dense()).copy_tinygrad()
+    with (tinygrad / "engine/jit.py").open("a") as file:
+        file.write(
+            "\nCapturedJit.__reduce__ = lambda j: (CapturedJit, (j.ret, "
+            "j._linear.replace(src=j._linear.src[1:]), j.expected_names, j.expected_input_info))\n"
+        )
+    assert "verification against onnxruntime failed" in project.refusal()

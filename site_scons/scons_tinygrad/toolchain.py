@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import site
 import subprocess
 import sys
 import sysconfig
@@ -37,6 +38,10 @@ def package_version(name: str) -> str | None:
 def installed_version(package: Path) -> str | None:
     records = sorted(package.parent.glob(f"{package.name}-*.dist-info"))
     return records[-1].stem.partition("-")[2] if records else None
+
+
+def is_installed(package: Path) -> bool:
+    return str(package.parent) in (*site.getsitepackages(), site.getusersitepackages())
 
 
 def find_tinygrad(explicit: Path | None, project: Path) -> Path:
@@ -128,3 +133,10 @@ def require(profile: Profile, named_clang: str | None) -> None:
         raise Error(
             f"profile {profile.name} needs a USB GPU ({' or '.join(USB_GPU_IDS)}). Plug it in, or use cross-amd."
         )
+
+
+def import_from_checkout(project: Path) -> None:
+    """Makes a command import the tinygrad that a build in `project` would use."""
+    root = Path(project, os.environ.get("TINYGRAD_ROOT", "").removeprefix("#") or "tinygrad_repo").absolute()
+    if (root / "tinygrad" / "__init__.py").is_file():
+        sys.path.insert(0, str(root))

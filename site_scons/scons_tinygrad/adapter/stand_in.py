@@ -70,7 +70,10 @@ _TARGETS = {
 
 
 def install(name: str, twins: Mapping[bytes, Any] | None, *, portable: bool = False) -> None:
-    """`twins` maps a program's key, or the binary of one of ours, to its parameter slots, its twin's, and its twin. Without it, kernels do nothing."""
+    """`twins` maps a program's key, or a stage's binary, to its slots, its twin's slots, and its twin.
+
+    Without it, kernels do nothing.
+    """
     renderers, graph = ([PortableOpenCLRenderer], None) if portable else _TARGETS[name]
 
     class Twin:

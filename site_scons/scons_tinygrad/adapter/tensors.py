@@ -21,7 +21,7 @@ def dtype_name(tensor: Tensor) -> str:
 
 def from_numpy(array: np.ndarray, device: str) -> Tensor:
     """A tensor with a buffer, even for a scalar, which tinygrad would turn into a constant."""
-    flat = np.require(array, requirements="CW").reshape(-1)
+    flat = np.require(array, requirements=["C", "W"]).reshape(-1)
     if device == "NPY":
         return Tensor(flat, device="NPY").reshape(array.shape)
     tensor = empty(array.shape, array.dtype, device)
@@ -65,7 +65,7 @@ def host_bytes(buffer: Any) -> np.ndarray:
 
 
 def write(buffer: Any, array: np.ndarray) -> None:
-    data = np.require(array, requirements="CW").reshape(-1).view(np.uint8)
+    data = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
     if buffer.device == "NPY":
         host_bytes(buffer)[:] = data
     else:

@@ -11,7 +11,10 @@ from .files import sha256_file, sha256_json
 EVERYTHING = "ALL"
 
 # Files are left out by name, so that anything new in tinygrad counts until someone decides otherwise.
-_NEVER_USED = r"viz/ llm/ apps/ runtime/ops_(dsp|webgpu|tinyfs)\. runtime/autogen/(qcom_dsp|webgpu|avcodec|libclang|ggml_common)\."
+_NEVER_USED = (
+    r"viz/ llm/ apps/ runtime/ops_(dsp|webgpu|tinyfs)\. "
+    r"runtime/autogen/(qcom_dsp|webgpu|avcodec|libclang|ggml_common)\."
+)
 _USED_ONLY_BY = {
     "AMD": r"runtime/ops_(amd|hip)\. renderer/amd/ runtime/support/(am/|amd\.|compiler_amd\.) "
     r"runtime/autogen/(am/|amd|comgr|hip\.|hsa\.|kfd\.|rocprof\.|sqtt\.)",

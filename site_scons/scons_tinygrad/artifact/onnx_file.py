@@ -74,7 +74,7 @@ def scan(path: Path) -> dict[str, Any]:
     if size > MAX_BYTES:
         raise Error(f"{path}: an ONNX file holds at most 2 GiB. Export the model with external data.")
     with parts.joined(files) as stream:
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()
     with files[0].open("rb") as first:
         data = mmap.mmap(first.fileno(), 0, access=mmap.ACCESS_READ) if len(files) == 1 else read(path)
     graph, locations = hashlib.sha256(), set[str]()

@@ -8,7 +8,7 @@ import io
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from ..errors import Error
 from . import publish
@@ -98,5 +98,5 @@ class _Concatenation(io.RawIOBase):
         super().close()
 
 
-def joined(paths: Sequence[Path]) -> BinaryIO:
+def joined(paths: Sequence[Path]) -> io.BufferedReader:
     return io.BufferedReader(_Concatenation(paths))

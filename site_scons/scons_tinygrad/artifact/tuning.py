@@ -20,11 +20,10 @@ def target_key(device: str, arch: str) -> str:
 def read(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
-    artifacts = read_versioned(path, "tuning record", FORMAT, _REMEDY).get("artifacts")
+    artifacts: Any = read_versioned(path, "tuning record", FORMAT, _REMEDY).get("artifacts")
     try:
-        for entry in (
-            entry for targets in artifacts.values() for kernels in targets.values() for entry in kernels.values()
-        ):  # type: ignore[union-attr]
+        records = (kernels for targets in artifacts.values() for kernels in targets.values())
+        for entry in (entry for kernels in records for entry in kernels.values()):
             workgroup = entry.get("workgroup", [1, 1, 1])
             if len(workgroup) != 3 or not all(isinstance(size, int) and size > 0 for size in workgroup):
                 raise ValueError(f"workgroup {workgroup}")

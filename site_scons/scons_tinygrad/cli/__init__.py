@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from .. import toolchain
 from ..errors import Error
 
 
@@ -70,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Each command is a module with `run`, which returns data, and `show`, which prints it for people."""
     options = _parser().parse_args(arguments)
+    toolchain.import_from_checkout(Path.cwd())
     module = importlib.import_module(f".{options.command.replace('-', '_')}", __name__)
     try:
         result = module.run(options)

@@ -28,7 +28,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     result["unjitted_ms"] = _spread([_one_by_one(opened) for _ in range(min(runs, 5))])
     if options.max_ms is not None and result["total_ms"]["p50"] > options.max_ms:
         result["failures"] = [
-            f"{opened.path}: the median call takes {result['total_ms']['p50']:.3f} ms, over the ceiling of {options.max_ms:g}."
+            f"{opened.path}: the median call takes {result['total_ms']['p50']:.3f} ms, "
+            f"over the ceiling of {options.max_ms:g}."
         ]
     return result
 

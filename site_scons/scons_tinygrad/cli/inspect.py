@@ -45,7 +45,8 @@ def show(found: dict[str, Any]) -> None:
             ("compiler", found["compiler"]),
             (
                 "verified",
-                f"against {checked['reference']}, on the {' and the '.join(places)}; worst error {max(checked['errors'].values()):g}, limit {checked['tolerance']:g}",
+                f"against {checked['reference']}, on the {' and the '.join(places)}; "
+                f"worst error {max(checked['errors'].values()):g}, limit {checked['tolerance']:g}",
             ),
         ]
     for side in ("input", "output"):

@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _artifacts(options: argparse.Namespace) -> list[Path]:
-    """In a folder, a pickle or an index with no manifest is a foreign artifact, and fails. A build's own folders are left out."""
+    """In a folder, a pickle with no manifest is foreign, and fails. A build's own folders are left out."""
     folder = options.artifact
     if not folder.is_dir():
         return [manifests.artifact_of(folder)]
@@ -67,7 +67,8 @@ def _verify(artifact: Path, options: argparse.Namespace) -> dict[str, Any]:
                 checks.append("source")
     if manifest and manifest.chunks and artifact.exists() and sha256_file(artifact) != manifest.file.sha256:
         raise Error(
-            f"{artifact}: this whole pickle is not the one in the parts beside it, and openpilot would prefer it. Delete it."
+            f"{artifact}: this whole pickle is not the one in the parts beside it, and openpilot would prefer it. "
+            "Delete it."
         )
     if manifest and manifest.vectors:
         try:

@@ -36,7 +36,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     tuning.merge(
         options.record, manifest.name, tuning.target_key(manifest.target.device, manifest.target.arch), entries
     )
-    before, after = (1e3 * sum(best[kernel["id"]][index] for kernel in manifest.kernels) for index in (0, 1))
+    results = [best[kernel["id"]] for kernel in manifest.kernels]
+    before, after = 1e3 * sum(result[0] for result in results), 1e3 * sum(result[1] for result in results)
     return {"record": str(options.record), "kernels": len(best), "before_ms": before, "after_ms": after}
 
 
@@ -58,5 +59,6 @@ def _search(launch: Launch) -> tuple[float, float, tuple[int, ...] | None]:
 
 def show(result: dict[str, Any]) -> None:
     print(
-        f"{result['kernels']} kernels: {result['before_ms']:.2f} ms -> {result['after_ms']:.2f} ms. Commit {result['record']}, and build again."
+        f"{result['kernels']} kernels: {result['before_ms']:.2f} ms -> {result['after_ms']:.2f} ms. "
+        f"Commit {result['record']}, and build again."
     )

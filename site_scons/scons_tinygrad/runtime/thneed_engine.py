@@ -153,7 +153,7 @@ class ThneedEngine:
         return kernel, tuple(item["global_work_size"][:dimensions]), local_size, item["args"]
 
     def _share(self, arguments: list[str], *, to_image: bool) -> None:
-        """Where a driver cannot lay an image over a buffer, the two are copied around each launch that uses the image."""
+        """Where a driver cannot lay an image over a buffer, the two are copied around each launch."""
         for link, image in self.copies:
             if link["id"] in arguments:
                 buffer, (width, height) = self.memory[link["backing"]], link["shape"]

@@ -51,7 +51,10 @@ def _execute(target: list[Any], source: list[Any], env: Any) -> Any:
             message = f"{step.sources[0]}: {message}"
     except OSError as error:
         remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
-        message = f"{step.project.relative(error.filename or step.artifact)}: {error.strerror}. {remedy}, and run scons again."
+        message = (
+            f"{step.project.relative(error.filename or step.artifact)}: {error.strerror}. {remedy}, "
+            "and run scons again."
+        )
     return SCons.Errors.BuildError(node=target[0], errstr=message, status=2)
 
 
@@ -63,7 +66,7 @@ def _dry_run_line(target: list[Any], source: list[Any], env: Any) -> str | None:
     try:
         reason = step.reason()
     except (Error, OSError) as error:
-        reason = str(error)
+        reason = "its source is not built yet" if any(node.has_builder() for node in source) else str(error)
     return reason and step.line(step.verb, reason)
 
 

@@ -148,14 +148,16 @@ class CompileStep(Step):
         if self.profile and self.profile.compile_only:
             stats = events["stats"]
             self.project.say(
-                f"  {self.label}: {stats['kernels']} kernels, {stats['image_reads']} image reads, {stats['memory_bytes']} bytes of memory"
+                f"  {self.label}: {stats['kernels']} kernels, {stats['image_reads']} image reads, "
+                f"{stats['memory_bytes']} bytes of memory"
             )
         return "compiled"
 
     def _tune(self, output: Path, reason: str) -> None:
         if self.profile and self.profile.cross:
             raise Error(
-                f"tuning times kernels on the real device, and {self.profile.name} has none. Tune there, and commit the record."
+                f"tuning times kernels on the real device, and {self.profile.name} has none. Tune there, "
+                "and commit the record."
             )
         self._work(output, "tune", reason, self.settings.tune)
         self._recipe, self._wants_tuning = None, False

@@ -31,9 +31,9 @@ _PASSED_ON = (
 def environment(job: Job) -> dict[str, str]:
     variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     variables |= {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"}
-    folders = [str(PACKAGE.parent), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    packages = [PACKAGE]
     if how := job.compilation:
-        folders.insert(0, str(how.tinygrad_folder.parent))
+        packages.insert(0, how.tinygrad_folder)
         # tinygrad's own cache is keyed on neither its sources nor the compiler.
         variables |= {"CACHELEVEL": "0", "CACHEDB": str(job.scratch / "cache.db"), "PARALLEL": "0", "TRACEMETA": "0"}
         if how.beam:
@@ -44,7 +44,9 @@ def environment(job: Job) -> dict[str, str]:
         if llvm := toolchain.find_llvm():
             variables["LLVM_PATH"] = str(llvm)
         variables |= how.flags
-    return variables | {"PYTHONPATH": os.pathsep.join(folders)}
+    # Python finds an installed package itself. Putting its folder first would hide a checkout of the other.
+    folders = [str(package.parent) for package in packages if not toolchain.is_installed(package)]
+    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))}
 
 
 def run(

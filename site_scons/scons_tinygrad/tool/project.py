@@ -51,7 +51,7 @@ class Project:
 
     @functools.cached_property
     def own_code(self) -> str:
-        hashes = {}
+        hashes: dict[str, str] = {}
         for folder, subfolders, names in os.walk(PACKAGE):
             subfolders[:] = [name for name in subfolders if name not in _SHAPES_NO_ARTIFACT]
             files = (Path(folder, name) for name in names if name.endswith((".py", ".c", ".h")) and name[0] != ".")
@@ -64,7 +64,7 @@ class Project:
             budget.prune(folder, size)
 
     def _remove_empty_folders(self) -> None:
-        for folder in (*(folder for folder, _, _ in os.walk(self.folder, topdown=False)), self.folder.parent):
+        for folder in (*(folder for folder, _, _ in os.walk(self.folder, topdown=False)), str(self.folder.parent)):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
 

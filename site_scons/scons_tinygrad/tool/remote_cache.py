@@ -117,7 +117,7 @@ class RemoteCache:
     def _guarded(
         self, call: Callable[[requests.Session, _Transfer], Result], label: str, *, writing: bool
     ) -> Result | None:
-        """The call runs on a thread of its own, because a socket's timeout bounds neither a name look-up nor a trickle."""
+        """The call gets a thread, because a socket's timeout bounds neither a name look-up nor a trickle."""
         transfer, outcome = _Transfer(), Future[Result]()
 
         def work() -> None:
@@ -148,7 +148,8 @@ class RemoteCache:
             status = error.response.status_code
             hint = "; check the credentials" if status in (401, 403) else ""
             self._warn(
-                f"answered {status} to {'an upload' if writing else 'a download'}{hint}. Going on without {'uploads' if writing else 'it'}"
+                f"answered {status} to {'an upload' if writing else 'a download'}{hint}. "
+                f"Going on without {'uploads' if writing else 'it'}"
             )
             self.reads, self.writes = self.reads and writing, False
         except (requests.RequestException, TimeoutError, ValueError) as error:
@@ -158,9 +159,8 @@ class RemoteCache:
                 requests.Timeout: "is too slow",
                 TimeoutError: "is too slow",
             }
-            self._warn(
-                f"{next((text for kind, text in causes.items() if isinstance(error, kind)), 'is down, or broke off')}. Going on without it"
-            )
+            cause = next((text for kind, text in causes.items() if isinstance(error, kind)), "is down, or broke off")
+            self._warn(f"{cause}. Going on without it")
             self.reads = False
         finally:
             transfer.abandoned = True
@@ -240,7 +240,7 @@ class RemoteCache:
     ) -> bool:
         if not replace and self._request(session, "HEAD", f"ac/{key}", headers={"Accept": _JSON}) is not None:
             return False
-        contents: dict[str, Callable[[], IO[bytes]]] = {
+        contents: dict[str, Callable[[], Any]] = {
             role: functools.partial(path.open, "rb") for role, path in files.items()
         }
         if signature:

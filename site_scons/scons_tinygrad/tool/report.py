@@ -68,7 +68,10 @@ def _timeline(events: Sequence[tuple[Step, dict[str, Any]]]) -> str:
     length = max((event["end"] - run for _, event in latest), default=1)
 
     def bar(kind: str, start: float, end: float) -> str:
-        return f'<span class="{kind}" title="{_KEY[kind]}" style="left:{(start - run) / length:.2%};width:{(end - start) / length:.2%}"></span>'
+        return (
+            f'<span class="{kind}" title="{_KEY[kind]}" '
+            f'style="left:{(start - run) / length:.2%};width:{(end - start) / length:.2%}"></span>'
+        )
 
     rows = []
     for step, event in latest:

@@ -14,6 +14,7 @@ import sys
 import threading
 from pathlib import Path
 
+from .. import toolchain
 from ..artifact import fingerprint
 from ..job import Job
 from . import events, phases
@@ -51,12 +52,12 @@ def _die_with_scons() -> None:
 def _drop_stale_bytecode(job: Job) -> None:
     """Python takes an edit within one second that keeps a file's size for no edit."""
     folder = job.how.tinygrad_folder
+    if toolchain.is_installed(folder):
+        return
     for name in fingerprint.source_files(folder, job.how.tinygrad.scope):
         cached = Path(importlib.util.cache_from_source(str(folder / name)))
         with contextlib.suppress(OSError):
-            if (
-                folder / name
-            ).stat().st_ctime_ns - cached.stat().st_mtime_ns >= 0 and folder.parent.name != "site-packages":
+            if (folder / name).stat().st_ctime_ns >= cached.stat().st_mtime_ns:
                 cached.unlink()
 
 

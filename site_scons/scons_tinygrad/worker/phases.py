@@ -76,5 +76,6 @@ def _check_imports(job: Job) -> None:
                 raise Error(f"Python imports tinygrad from {package}, not from {folder}. Uninstall that one.")
             if (relative := str(Path(file).relative_to(package))) not in hashed:
                 raise Error(
-                    f"this tinygrad imports {relative}, which the digest leaves out. Derive a profile with hash_all_of_tinygrad=True."
+                    f"this tinygrad imports {relative}, which the digest leaves out. "
+                    "Derive a profile with hash_all_of_tinygrad=True."
                 )

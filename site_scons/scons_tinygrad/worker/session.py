@@ -37,7 +37,8 @@ class Session:
         if not lowering.is_supported():
             if self.profile.cross or how.beam:
                 raise Error(
-                    f"{'a cross-build' if self.profile.cross else 'tuning'} needs tinygrad 0.14, and this is {how.tinygrad}. Install tinygrad==0.14.0."
+                    f"{'a cross-build' if self.profile.cross else 'tuning'} needs tinygrad 0.14, "
+                    f"and this is {how.tinygrad}. Install tinygrad==0.14.0."
                 )
             self.missing.append("the kernel cache and tuning")
         self.arch = self._stand_in(job) if self.profile.cross else self._open(how.flags)

@@ -63,7 +63,8 @@ class TensorGraph:
                 inputs.append(self.graph.constants[name].tolist())
             else:
                 raise Error(
-                    f"{node} takes its setting {name!r} from the model's inputs, and a JIT would freeze it. Export it as a constant."
+                    f"{node} takes its setting {name!r} from the model's inputs, and a JIT would freeze it. "
+                    "Export it as a constant."
                 )
         attributes = {
             key: self._tensor_of(value) if isinstance(value, np.ndarray) else value
@@ -88,7 +89,8 @@ class TensorGraph:
             for name, result in self.results(node, values).items():
                 if tuple(result.shape) != self.graph.shape(name):
                     raise Error(
-                        f"tinygrad gives {node} the shape {result.shape}, and ONNX {self.graph.shape(name)}. Export the model with other operators there."
+                        f"tinygrad gives {node} the shape {result.shape}, and ONNX {self.graph.shape(name)}. "
+                        "Export the model with other operators there."
                     )
                 values[name] = result
 

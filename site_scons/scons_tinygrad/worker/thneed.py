@@ -13,7 +13,10 @@ from ..artifact.manifest import TensorSpec
 from ..errors import Error
 from .traced import Traced
 
-_COPY = "__kernel void copy(__global uchar *to, __global const uchar *from) { to[get_global_id(0)] = from[get_global_id(0)]; }"
+_COPY = (
+    "__kernel void copy(__global uchar *to, "
+    "__global const uchar *from) { to[get_global_id(0)] = from[get_global_id(0)]; }"
+)
 
 
 def write(path: Path, traced: Traced, calls: list[Launch]) -> None:

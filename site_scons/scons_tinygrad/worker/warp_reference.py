@@ -20,7 +20,7 @@ def run(warp: Warp, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
                 1, -1
             )
         }
-    outputs = {}
+    outputs: dict[str, np.ndarray] = {}
     for prefix in ("", "big_"):
         frame, matrix = inputs[f"{prefix}frame"], inputs[f"{prefix}M"]
         luma = _sample(plane(frame, 0, 1), matrix, warp.width, warp.height, warp.border)

@@ -95,6 +95,7 @@ class Clang:
             print(messages, source, sep="\n")
             cause = next((line for line in messages.splitlines() if "error" in line), f"status {result.returncode}")
             raise Error(
-                f"{self.command[0]} fails for {self.arch}: {cause}. Check the profile's arch, and that TINYGRAD_CC is clang 15 or later."
+                f"{self.command[0]} fails for {self.arch}: {cause}. Check the profile's arch, "
+                "and that TINYGRAD_CC is clang 15 or later."
             )
         return result.stdout

@@ -40,7 +40,8 @@ def map_elements(output: View, formula: Formula, machine: Machine) -> Step:
     )
     kernel.add(
         "#pragma unroll 1",
-        f"for (long vector = item % {runs} * {vectors} / {runs}; vector < (item % {runs} + 1) * {vectors} / {runs}; vector++) {{",
+        f"for (long vector = item % {runs} * {vectors} / {runs}; "
+        f"vector < (item % {runs} + 1) * {vectors} / {runs}; vector++) {{",
         epilogue.code("0", f"item / {runs}", f"MIN(vector * {kernel.lanes}, {columns - kernel.lanes})"),
     )
     return kernel.finish(
@@ -74,8 +75,10 @@ def reduce(kind: str, output: View, source: View, axes: Sequence[int], formula: 
     vectors = ceiling(shape[-1], kernel.lanes) if across else 1
     tasks = kernel.loop_over_tasks("item", math.prod(shape[:-1]) * vectors, source.size * _WORK_PER_ELEMENT)
     kernel.add(
-        f"long row = item / {vectors}, column = MIN(item % {vectors} * {kernel.lanes}, {max(shape[-1] - kernel.lanes, 0)});",
-        f"__auto_type from = {pointer} + {offset_of('row', shape[:-1], [source.strides[axis] for axis in outer])} + column * {stride};",
+        f"long row = item / {vectors}, column = MIN(item % {vectors} * {kernel.lanes}, "
+        f"{max(shape[-1] - kernel.lanes, 0)});",
+        f"__auto_type from = {pointer} + {offset_of('row', shape[:-1], [source.strides[axis] for axis in outer])} "
+        f"+ column * {stride};",
         f"vec total = {start};",
         f"for (long outer = 0; outer < {math.prod(sizes)}; outer++) {{",
         f"__auto_type line = from + {offset_of('outer', sizes, strides[: len(sizes)])};",
@@ -88,7 +91,10 @@ def reduce(kind: str, output: View, source: View, axes: Sequence[int], formula: 
         kernel.add("#pragma unroll 4", f"for (long i = 0; i < {whole}; i++) total = {combine.format('total', each)};")
         if rest:
             fresh = ", ".join("-1" if lane >= kernel.lanes - rest else "0" for lane in range(kernel.lanes))
-            tail = f"choose((ivec){{{fresh}}}, {kernel.load(source, f'line + {(run - kernel.lanes) * stride}', stride)}, {start})"
+            tail = (
+                f"choose((ivec){{{fresh}}}, {kernel.load(source, f'line + {(run - kernel.lanes) * stride}', stride)}, "
+                f"{start})"
+            )
             kernel.add(f"total = {combine.format('total', tail)};")
         kernel.add("}")
         for bit in range(kernel.lanes.bit_length() - 1):

@@ -98,7 +98,8 @@ def gemm(
     )
     for row in range(tile.rows):
         kernel.add(
-            f"const float *a{row} = {left_pointer} + {offset_of(f'row + {row}', left.shape[:outer_axes], left.strides[:outer_axes])};"
+            f"const float *a{row} = {left_pointer} + "
+            f"{offset_of(f'row + {row}', left.shape[:outer_axes], left.strides[:outer_axes])};"
         )
         kernel.add(*(f"vec sum{row}_{vector} = 0;" for vector in range(tile.vectors)))
     # The strips of a block share the fetching of the next panel, so that memory and arithmetic overlap.
@@ -138,7 +139,7 @@ def _distinct(view: View) -> int:
 
 
 def _finish_tile(kernel: Kernel, epilogue: Epilogue, tile: Tile, formula: Formula) -> None:
-    """A loop over the rows keeps the code, and so the compile, short. Its stores and loads hit the first-level cache."""
+    """A long formula loops over the rows, which keeps the code, and so the compile, short."""
     sums = ", ".join(f"sum{row}_{vector}" for row in range(tile.rows) for vector in range(tile.vectors))
     kernel.add(
         f"vec sums[] = {{{sums}}};",

@@ -84,6 +84,7 @@ def resize_tables(graph: Graph, node: Node) -> dict[int, np.ndarray] | None:
     given: Sequence[float] = graph.argument(node, 2, "scales") or ()
     scales = {axis % len(source): scale for axis, scale in zip(settings.get("axes", range(len(source))), given)}
     tables = {}
+    place: np.ndarray
     for axis, (old, new) in enumerate(zip(source, result)):
         scale, index = np.float32(scales.get(axis, np.float32(new) / np.float32(old))), np.arange(new, dtype=np.float32)
         if scale == 1:

@@ -67,7 +67,8 @@ class Kernel:
         tasks = max(1, min(count, _MAX_TASKS, work // _WORK_PER_TASK))
         tasks -= tasks % 2 if tasks > 1 else 0
         self.add(
-            f"for (long {index} = task * {count} / {tasks}, end = (task + 1) * {count} / {tasks}; {index} < end; {index}++) {{"
+            f"for (long {index} = task * {count} / {tasks}, end = (task + 1) * {count} / {tasks}; {index} < end; "
+            f"{index}++) {{"
         )
         return tasks
 

@@ -1,4 +1,4 @@
-"""Restates operators in the few that have kernels, and folds scales such as batch norms into the weights before them."""
+"""Restates operators in the few that have kernels, and folds scales such as batch norms into weights."""
 
 import math
 from collections.abc import Callable, Sequence

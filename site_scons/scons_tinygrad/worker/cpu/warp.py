@@ -57,7 +57,8 @@ def _sample(warp: Warp, output: View, frame: View, matrix: View, kind: str, mach
         f"int places[{width}];",
         f"for (int vector = 0; vector < {ceiling(width, kernel.lanes)}; vector++) {{",
         f"int column = MIN(vector * {kernel.lanes}, {width - kernel.lanes});",
-        f"vec x = WIDEN((ivec){{{', '.join(str(lane * pitch) for lane in range(kernel.lanes))}}} + (int)(column * {pitch} + plane / 2));",
+        f"vec x = WIDEN((ivec){{{', '.join(str(lane * pitch) for lane in range(kernel.lanes))}}} "
+        f"+ (int)(column * {pitch} + plane / 2));",
         "vec depth = m6 * x + m7 * y + m8;",
         # Adding and subtracting 1.5 * 2^23 rounds half to even. Larger values stay far outside the frame.
         "vec across = (m0 * x + m1 * y + m2) / depth + 12582912.0f - 12582912.0f;",
@@ -76,6 +77,7 @@ def _sample(warp: Warp, output: View, frame: View, matrix: View, kind: str, mach
         fetch = f"{pixels}[places[column] + {index}]"
         outside = NEUTRAL_CHROMA if chroma else warp.border
         kernel.add(
-            f"to[column + {index * output.strides[0]}] = {fetch if warp.border is None else f'places[column] < 0 ? {outside} : {fetch}'};"
+            f"to[column + {index * output.strides[0]}] = "
+            f"{fetch if warp.border is None else f'places[column] < 0 ? {outside} : {fetch}'};"
         )
     return kernel.finish(label(f"warp_{kind}", height, width), tasks, output.size * 14)

@@ -37,7 +37,8 @@ def slide(
     kernel.add(
         f"long top = row % {height} * {window.strides[0]} - {window.before[0]};",
         f"long first = top < 0 ? ({window.dilations[0] - 1} - top) / {window.dilations[0]} : 0;",
-        f"long last = MIN({window.size[0]}, ({image.shape[1] + window.dilations[0] - 1} - top) / {window.dilations[0]});",
+        f"long last = MIN({window.size[0]}, "
+        f"({image.shape[1] + window.dilations[0] - 1} - top) / {window.dilations[0]});",
         f"for (long strip = 0; strip < {ceiling(width, span)}; strip++) {{",
         f"long x = MIN(strip * {span}, {width - span});",
         "#pragma unroll 1",
@@ -63,13 +64,15 @@ def slide(
             f"if ({test}) {{",
             "#pragma unroll 1",
             "for (long y = first; y < last; y++) {",
-            f"__auto_type line = {pixels} + row / {height} * {image.strides[0]} + (top + y * {window.dilations[0]}) * {image.strides[1]}"
+            f"__auto_type line = {pixels} + row / {height} * {image.strides[0]} + (top + y * "
+            f"{window.dilations[0]}) * {image.strides[1]}"
             f" + (x * {window.strides[1]} - {window.before[1]}) * {image.strides[2]} + channel;",
         )
         if packed:
             for tap in sorted({tap for tap, _, _ in inside}):
                 kernel.add(
-                    f"vec w{tap} = {kernel.load(packed, f'{taps} + (y * {window.size[1]} + {tap}) * {channels} + channel', 1)};"
+                    f"vec w{tap} = "
+                    f"{kernel.load(packed, f'{taps} + (y * {window.size[1]} + {tap}) * {channels} + channel', 1)};"
                 )
         for column in sorted({column for _, _, column in inside}):
             kernel.add(f"vec v{column} = {kernel.load(image, f'line + {column * image.strides[2]}', 1)};")

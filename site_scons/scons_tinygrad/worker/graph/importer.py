@@ -105,6 +105,12 @@ class Importer:
         proto.input[:] = node.inputs
         types = self._infer(node, proto)
         if all(name in graph.constants for name in node.inputs if name):
+            if self._only_widens(node, types):
+                graph.constants[node.output], graph.types[node.output] = (
+                    graph.constants[node.inputs[0]],
+                    types[node.output],
+                )
+                return
             for name, value in zip(filter(None, node.outputs), self._fold(node, proto, types)):
                 graph.constant(np.asarray(value, types[name].dtype if name in types else None), name)
             return
@@ -114,6 +120,13 @@ class Importer:
             types = tensor_graph.output_types(graph, node)
         graph.types |= types
         graph.nodes.append(node)
+
+    def _only_widens(self, node: Node, types: dict[str, Type]) -> bool:
+        """Large half-precision weights that are cast to float32 stay halves, which whoever reads them converts."""
+        if node.op != "Cast" or types[node.output].dtype != np.float32:
+            return False
+        weights = self.graph.constants[node.inputs[0]]
+        return weights.dtype == np.float16 and weights.size > _SHAPE_DATA_ELEMENTS
 
     def _resolve(self, name: str) -> str:
         name = self.aliases.get(name, name)
@@ -188,7 +201,9 @@ class Importer:
 
     def _fold(self, node: Node, proto: onnx.NodeProto, types: dict[str, Type]) -> Sequence[Any]:
         """The usual shape arithmetic is done here, because onnx's evaluator takes half a second to import."""
-        values = [self.graph.constants[name] for name in node.inputs if name]
+        values = [
+            self.graph.constants[name].astype(self.graph.types[name].dtype, copy=False) for name in node.inputs if name
+        ]
         if node.op in _RESHAPES and node.output in types:
             return [values[0].reshape(types[node.output].shape)]
         if node.op in _NUMPY and node.version >= 7:

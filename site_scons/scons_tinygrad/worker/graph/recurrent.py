@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -89,10 +90,10 @@ class _Direction:
         projected = emit("Add", projected, self._gates(bias, 0, gates))
         recurrence, recurrent_bias = emit("Transpose", self._own(2)), self._gates(bias, gates, 2 * gates)
         state = [self._own(index, self.batch, self.hidden) for index in ((5, 6) if node.op == "LSTM" else (5,))]
-        cell = {"LSTM": self._lstm, "GRU": self._gru, "RNN": self._rnn}[node.op]
+        cells: dict[str, Callable[..., list[str]]] = {"LSTM": self._lstm, "GRU": self._gru, "RNN": self._rnn}
         sequence = [""] * self.steps
         for step in reversed(range(self.steps)) if reverse else range(self.steps):
-            new_state = cell(self._at(projected, step), recurrence, recurrent_bias, *state)
+            new_state = cells[node.op](self._at(projected, step), recurrence, recurrent_bias, *state)
             output = new_state[0]
             if self.inputs[4]:
                 running = self._is_running(step)

@@ -39,7 +39,7 @@ def _size(importer: Importer, node: Node) -> list[str]:
 
 def _dropout(importer: Importer, node: Node) -> list[str]:
     graph = importer.graph
-    if node.input(2) and graph.constants.get(node.inputs[2], True):
+    if node.input(2) and (node.inputs[2] not in graph.constants or graph.constants[node.inputs[2]]):
         raise Error(f"{node} is in training mode, which is random. Export the model for inference.")
     return [node.inputs[0], graph.constant(np.broadcast_to(True, graph.shape(node.inputs[0])))]
 
@@ -151,7 +151,8 @@ def _checked(importer: Importer, node: Node) -> None:
         raise Error(f"{node} has the unsupported reduction {settings['reduction']!r}. Export it with another.")
     if settings.get("ceil_mode") and settings.get("count_include_pad") and max(settings.get("dilations", (1,))) > 1:
         raise Error(
-            f"{node} combines dilations, ceil_mode and count_include_pad, on which runtimes differ. Export it without one."
+            f"{node} combines dilations, ceil_mode and count_include_pad, on which runtimes differ. "
+            "Export it without one."
         )
 
 

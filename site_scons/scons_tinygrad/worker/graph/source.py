@@ -106,7 +106,8 @@ def _bound_shape(name: str, declaration: Any, bound: dict[str, int]) -> tuple[in
     ]
     if unbound := [repr(size) for size in sizes if isinstance(size, str)]:
         raise Error(
-            f"input {name!r} has the symbolic dimension {' and '.join(unbound)}. Bind it with shapes={{{name!r}: {tuple(sizes)}}}."
+            f"input {name!r} has the symbolic dimension {' and '.join(unbound)}. "
+            f"Bind it with shapes={{{name!r}: {tuple(sizes)}}}."
         )
     return tuple(int(size) for size in sizes)
 

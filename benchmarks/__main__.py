@@ -1,0 +1,23 @@
+"""Runs us beside the baselines, and prints the tables of docs/benchmarks.md.
+
+Usage: python -m benchmarks [cpu] [scale] [opencl]
+It needs ../shared/models, libLLVM, nginx and an OpenCL driver.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from scons_tinygrad.artifact import cores, cpu
+
+from . import cpu as cpu_suite
+from . import opencl, scale
+
+SUITES = {"cpu": cpu_suite, "scale": scale, "opencl": opencl}
+
+if not set(sys.argv[1:]) <= SUITES.keys():
+    sys.exit(__doc__)
+print(f"{cores.count()} cores of {cpu.name()}, Python {sys.version.split()[0]}")
+for name in sys.argv[1:] or SUITES:
+    with tempfile.TemporaryDirectory() as work:
+        SUITES[name].run(Path(work))
