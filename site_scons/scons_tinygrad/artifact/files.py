@@ -77,6 +77,8 @@ def read_versioned(path: Path, what: str, version: int, remedy: str) -> dict[str
             raise ValueError(f"it is over {MAX_JSON_BYTES >> 20} MiB")
         document = json.loads(path.read_bytes())
         found = document["format"]
+        if type(found) is not int:
+            raise ValueError(f"its format is {found!r}, not a whole number")
     except OSError as error:
         raise Error(f"{path}: cannot read the {what} ({error.strerror}). {remedy}") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:

@@ -1,5 +1,6 @@
 """onnxruntime, as the reference for a model. It is imported only here, and `load` never needs it."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,6 +20,7 @@ class Unavailable(Error):
 class OnnxReference:
     def __init__(self, path: Path) -> None:
         locations = onnx_file.scan(path)["external_data"]
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a build should call nobody
         try:
             import onnxruntime
         except ImportError:

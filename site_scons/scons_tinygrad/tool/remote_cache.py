@@ -159,8 +159,8 @@ class RemoteCache:
                 requests.Timeout: "is too slow",
                 TimeoutError: "is too slow",
             }
-            cause = next((text for kind, text in causes.items() if isinstance(error, kind)), "is down, or broke off")
-            self._warn(f"{cause}. Going on without it")
+            trouble = next((text for kind, text in causes.items() if isinstance(error, kind)), "is down, or broke off")
+            self._warn(f"{trouble}. Going on without it")
             self.reads = False
         finally:
             transfer.abandoned = True

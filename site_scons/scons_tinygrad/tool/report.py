@@ -122,7 +122,7 @@ def _slowest(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:
                 [escape(name), f"{seconds * 1e3:.3f}", f"{seconds / total:.0%}"] for name, seconds in event["slowest"]
             ]
             cards.append((step.label, _table(["Kernel", "ms", "Share"], rows, [1, 2])))
-    return _cards("Slowest kernels, timed once during the build", cards)
+    return _cards("Slowest kernels, timed during the build", cards)
 
 
 def _warps(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:

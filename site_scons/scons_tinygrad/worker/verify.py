@@ -153,7 +153,9 @@ def _called_directly(jit: Any, manifest: Manifest, inputs: Arrays) -> Arrays:
 def _report(job: Job, model: Model, *, timed: bool) -> None:
     """For `scons report`. Times vary, so they stay out of the manifest."""
     if timed:
-        times = sorted(model._engine.kernel_times(), key=lambda kernel: -kernel.seconds)
+        # Other jobs run beside this one, so the faster of two runs counts.
+        runs = zip(model._engine.kernel_times(), model._engine.kernel_times())
+        times = sorted((min(pair, key=lambda kernel: kernel.seconds) for pair in runs), key=lambda kernel: -kernel.seconds)
         events.send(
             step_seconds=sum(kernel.seconds for kernel in times),
             slowest=[[kernel.name, kernel.seconds] for kernel in times[:SLOWEST_KERNELS]],
