@@ -13,6 +13,8 @@ from tinygrad.engine.jit import GraphRunner, MultiGraphRunner
 from tinygrad.renderer import cstyle, llvmir, nir, ptx
 from tinygrad.runtime.ops_cpu import CPUProgram
 
+from .portable import PortableOpenCLRenderer
+
 
 class _Memory:
     def __init__(self, view: memoryview) -> None:
@@ -50,13 +52,6 @@ class _Graph(_OneByOne, GraphRunner):
 
 class _MultiGraph(_OneByOne, MultiGraphRunner):
     pass
-
-
-class PortableOpenCLRenderer(cstyle.OpenCLRenderer):
-    """Kernels that are right for any workgroup size."""
-
-    has_shared = False
-    shared_max = 0
 
 
 # How each real device batches launches decides the shape of the pickle.

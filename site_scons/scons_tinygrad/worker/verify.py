@@ -155,7 +155,9 @@ def _report(job: Job, model: Model, *, timed: bool) -> None:
     if timed:
         # Other jobs run beside this one, so the faster of two runs counts.
         runs = zip(model._engine.kernel_times(), model._engine.kernel_times())
-        times = sorted((min(pair, key=lambda kernel: kernel.seconds) for pair in runs), key=lambda kernel: -kernel.seconds)
+        times = sorted(
+            (min(pair, key=lambda kernel: kernel.seconds) for pair in runs), key=lambda kernel: -kernel.seconds
+        )
         events.send(
             step_seconds=sum(kernel.seconds for kernel in times),
             slowest=[[kernel.name, kernel.seconds] for kernel in times[:SLOWEST_KERNELS]],
