@@ -101,6 +101,26 @@ def test_qcom_on_its_real_runtime(project):
     assert project.run(sys.executable, ADRENO, "verify", "luma.pkl").output.startswith("ok")
 
 
+@not_on_arm
+def test_zero_copy_frames_on_qcom_need_no_compiler(project):
+    """Mapping a frame runs a helper on the arm64 CPU, which tinygrad would compile there."""
+    needs.package("tinymesa")
+    project.declare("env.TinygradBundle('robot.tar', env.LumaWarp('luma.pkl', camera=(32, 16), size=(8, 4)))").scons(
+        "profile=cross-qcom"
+    )
+    project.command("install", "robot.tar", "robot")
+    code = f"""if True:
+        import runpy, numpy as np, scons_tinygrad
+        from tinygrad import Tensor
+        runpy.run_path({str(ADRENO)!r})["install"]()
+        model = scons_tinygrad.load("robot/current/luma.pkl")
+        frame = np.arange(model.inputs["frame"].shape[0]).astype(np.uint8)
+        shared = Tensor.from_blob(frame.ctypes.data, frame.shape, dtype="uint8", device="QCOM")
+        print(model(frame=shared, M=np.eye(3, dtype=np.float32))["luma"][0, 6:10].tolist())
+    """
+    assert on_arm64(project, "robot/current", "-c", code).endswith("[6, 7, 128, 129]\n")
+
+
 def test_half_precision_models_build_with_images(project):
     needs.package("tinymesa")
     graph = graphs.Graph()

@@ -99,3 +99,13 @@ def test_a_pickle_that_ignores_its_inputs_fails(project):
             "j._linear.replace(src=j._linear.src[1:]), j.expected_names, j.expected_input_info))\n"
         )
     assert "verification against onnxruntime failed" in project.refusal()
+
+
+def test_integer_outputs_are_exact_unless_a_tolerance_is_given(project):
+    graph = graphs.Graph()
+    scaled = graph.op("MatMul", graph.input((1, 8)), graph.constant(graph.random.normal(0, 10, (8, 512)), np.float32))
+    graph.output(graph.op("Cast", scaled, to=6))
+    env = faulty_compiler(project, "s/vec value = sums/vec value = 1.002f * sums/")
+    assert "output 'y0' differs in" in project.declare(MODEL.format(""), m=graph.model()).refusal(env=env)
+    project.declare(MODEL.format(", tolerance=0.2")).scons(env=env)
+    assert 0 < project.manifest()["verification"]["errors"]["y0"] < 0.2

@@ -47,6 +47,8 @@ class Driver(FileIOInterface):
             kgsl.struct_kgsl_devinfo.from_address(argument.value).chip_id = int(
                 os.environ.get("CHIP_ID", "06030001"), 16
             )
+        elif isinstance(argument, kgsl.struct_kgsl_map_user_mem):
+            argument.gpuaddr = argument.hostptr
         elif isinstance(argument, kgsl.struct_kgsl_gpu_command):
             commands = kgsl.struct_kgsl_command_object.from_address(argument.cmdlist)
             self.play(iter(to_mv(commands.gpuaddr, commands.size).cast("I")))

@@ -109,7 +109,8 @@ def _against_onnx(opened: Opened, path: Path) -> dict[str, float]:
     names = list(reference.inputs) if model.inputs.keys() != reference.inputs.keys() else list(model.inputs)
     if len(names) != len(model.inputs) or len(model.outputs) > len(reference.outputs):
         raise Error(f"it has other inputs or outputs than {path}. Name the model that it was built from.")
-    rule = compare.Rule("scale", opened.manifest.verification["tolerance"]) if opened.manifest else _THNEED_RULE
+    checked = opened.manifest.verification if opened.manifest else None
+    rule = compare.Rule(checked["rule"], checked["tolerance"]) if checked else _THNEED_RULE
     for seed in _SEEDS:
         inputs = opened.sample(seed)
         expected = reference(dict(zip(names, inputs.values())))

@@ -16,6 +16,7 @@ WARP_TOLERANCE = 1e-3  # the share of pixels that may land on the other side of 
 class Rule:
     """`scale`: a share of the output's largest value. `element`: absolute and relative. `pixels`: a share of them.
 
+    `given` is `scale` with a user's own tolerance, which then also lets that share of an integer output differ.
     `thneed` is the reference runner's, whose absolute limit is ten times its relative one.
     """
 
@@ -50,7 +51,7 @@ def check_output(
     magnitude = np.nan_to_num(np.abs(wanted.astype(np.float64)), posinf=0)
     if rule.kind == "pixels" or actual.dtype.kind != "f":
         wrong, error = ~same, float(np.mean(~same))
-        if rule.kind == "pixels" and error <= rule.tolerance:
+        if rule.kind in ("pixels", "given") and error <= rule.tolerance:
             return error
     else:
         limits = {"element": 1 + magnitude, "thneed": np.maximum(magnitude, 10)}

@@ -30,7 +30,10 @@ _WAYS_OUT = (
 
 def run(job: Job) -> None:
     request, manifest = job.request, manifests.read(job.output)
-    rule = compare.Rule("pixels" if request.warp else "scale", manifest.verification["tolerance"])
+    rule = compare.Rule(
+        "pixels" if request.warp else "scale" if request.tolerance is None else "given",
+        manifest.verification["tolerance"],
+    )
     twins = job.scratch / TWINS_FILE
     session = Session(job, pickle.loads(twins.read_bytes()) if twins.exists() else None)
     known_good = (
@@ -79,6 +82,7 @@ def run(job: Job) -> None:
     ]
     verification = {
         "reference": name,
+        "rule": rule.kind,
         "tolerance": rule.tolerance,
         "errors": errors,
         "samples": len(cases),
