@@ -68,7 +68,10 @@ def test_a_models_properties_execute_nothing(project):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("env.TinygradModel('m.onnx', profile='qcon')", "unknown profile 'qcon'. Did you mean 'qcom'?"),
+        (
+            "env.TinygradModel('m.onnx', profile='qcon')",
+            "SConstruct:5: TinygradModel(m.onnx): unknown profile 'qcon'. Did you mean 'qcom'?",
+        ),
         ("env.TinygradModel('m.onnx', profile='cross-cuda:90')", "Write it like sm_87"),
         ("env.TinygradModel('m.onnx', chunk_bytes=0)", "chunk_bytes is 0. Give a whole number"),
         ("env.TinygradModel('m.onnx', TG_CHUNK_BYTES='45MB')", "TG_CHUNK_BYTES is '45MB'"),

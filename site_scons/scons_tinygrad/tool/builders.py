@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +30,7 @@ def add_to(env: Any) -> None:
 
 
 def _reporting(name: str, builder: Callable[..., Any]) -> Callable[..., Any]:
-    """SCons prints a UserError with the build file's line, and no traceback."""
+    """SCons prints a UserError with no traceback, but would give our line for it, not the build file's."""
 
     @functools.wraps(builder)
     def method(env: Any, *positional: Any, **keywords: Any) -> Any:
@@ -50,7 +51,9 @@ def _reporting(name: str, builder: Callable[..., Any]) -> Callable[..., Any]:
             return builder(env.Override(variables), *positional, **keywords)
         except Error as error:
             subject = env.Flatten([positional[-1:], keywords.get("source", []), keywords.get("target", [])])[:1]
-            raise SCons.Errors.UserError(f"{name}({', '.join(map(str, subject))}): {error}") from None
+            caller = traceback.extract_stack(limit=3)[0]  # past SCons's method wrapper
+            place = f"{projects.of(env).relative(caller.filename)}:{caller.lineno}"
+            raise SCons.Errors.UserError(f"{place}: {name}({', '.join(map(str, subject))}): {error}") from None
 
     return method
 
