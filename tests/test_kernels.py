@@ -32,6 +32,18 @@ def test_other_vector_widths(project, arch):
         graphs.assert_matches(project.load(), project / "m.onnx")
 
 
+@pytest.mark.parametrize("optimize", [0, 1])
+def test_ceil_mode_drops_a_window_that_starts_in_the_padding(project, optimize):
+    graph = graphs.Graph(opset=13)
+    for kind in ("MaxPool", "AveragePool"):
+        graph.output(
+            graph.op(kind, graph.input((1, 3, 5, 6)), kernel_shape=[2, 2], strides=[2, 2], pads=[1] * 4, ceil_mode=1)
+        )
+    project.declare(f"env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE={optimize})", m=graph.model()).scons()
+    assert project.load().outputs["y0"].shape == (1, 3, 3, 4)
+    graphs.assert_matches(project.load(), project / "m.onnx")
+
+
 def test_functions_hold_at_their_extremes(project):
     graph = graphs.Graph(opset=20)
     x = graph.input((1024,))

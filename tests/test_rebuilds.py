@@ -10,7 +10,7 @@ import pytest
 
 from scons_tinygrad import toolchain
 from scons_tinygrad.artifact import fingerprint
-from support import graphs
+from support import graphs, needs
 from support.project import flip_byte
 
 ALL = """
@@ -118,6 +118,20 @@ def test_every_imported_tinygrad_module_is_in_the_digest(project, profile):
     files = {os.path.relpath(file, package) for _, file in ran}
     assert len(files) > 40 and len({process for process, _ in ran}) >= 2
     assert files <= set(fingerprint.source_files(package, project.manifest()["tinygrad"]["scope"]))
+
+
+@pytest.mark.parametrize("device", ["QCOM", "AMD", "CUDA", "CL"])
+@pytest.mark.parametrize("version", ["0.12.0", "0.13.0", None])
+def test_the_runtimes_of_absent_devices_import_only_hashed_files(project, device, version):
+    package = needs.test_tool(f"tinygrad-{version}") / "tinygrad" if version else toolchain.package_folder("tinygrad")
+    code = f"""
+        import sys, tinygrad.nn.onnx, tinygrad.runtime.graph.hcq, tinygrad.runtime.ops_{device.lower()}
+        print(*(module.__file__ for name, module in sys.modules.items() if name.startswith("tinygrad")), sep="\\n")
+    """
+    files = {
+        os.path.relpath(file, package) for file in project.python(code, env={"PYTHONPATH": package.parent}).splitlines()
+    }
+    assert len(files) > 40 and files <= set(fingerprint.source_files(package, device))
 
 
 def test_an_import_outside_the_digest_stops_the_build(project):

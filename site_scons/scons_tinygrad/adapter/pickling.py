@@ -95,7 +95,7 @@ def _buffer(*fields: Any) -> Buffer:
         aligned = -(-start // ALIGNMENT) * ALIGNMENT
         ctypes.memmove(aligned, start, buffer.nbytes)
         buffer.allocate(external_ptr=aligned)
-        buffer.adopted = data
+        buffer.adopted = data  # keeps the memory alive
     elif data is not None:
         tensors.write(buffer.allocate(), np.frombuffer(data, np.uint8))
     return buffer

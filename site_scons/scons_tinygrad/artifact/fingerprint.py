@@ -22,7 +22,7 @@ _USED_ONLY_BY = {
     "CUDA": r"runtime/(ops_|graph/|autogen/|support/compiler_)cuda\. runtime/autogen/(nvrtc|nvjitlink)\.",
     "QCOM": r"runtime/(ops_|support/compiler_|autogen/llvm_)qcom\. runtime/autogen/kgsl\.",
     "METAL": r"runtime/(ops_|graph/|autogen/)metal\.",
-    "CL": r"runtime/ops_cl\. runtime/autogen/opencl\.",
+    "CL QCOM": r"runtime/ops_cl\. runtime/autogen/opencl\.",  # tinygrad 0.12 compiles for QCOM through OpenCL
 }
 
 
@@ -37,7 +37,7 @@ class Fingerprint:
 
 
 def source_files(package: Path, scope: str) -> list[str]:
-    unused = [_NEVER_USED, *(names for device, names in _USED_ONLY_BY.items() if device != scope)]
+    unused = [_NEVER_USED, *(names for devices, names in _USED_ONLY_BY.items() if scope not in devices.split())]
     left_out = re.compile("(?!)" if scope == EVERYTHING else "|".join(" ".join(unused).split()))
     found = []
     for folder, subfolders, names in os.walk(package, followlinks=True):

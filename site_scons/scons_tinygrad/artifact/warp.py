@@ -54,10 +54,6 @@ class Warp:
         return tuple(inputs), tuple(outputs), {"queue": "new_queue", "big_queue": "new_big_queue"}
 
 
-def from_document(document: Mapping[str, Any]) -> Warp:
-    return Warp(**{**document, "frame": Frame(**document["frame"])})
-
-
 def sides(what: str, value: Any, *, even: bool) -> tuple[int, int]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise Error(f"{what} is {value!r}. Give (width, height).")

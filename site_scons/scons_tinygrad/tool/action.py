@@ -9,7 +9,6 @@ from typing import Any
 
 import SCons.Action
 import SCons.Errors
-import SCons.Node
 import SCons.Script
 
 from ..artifact import publish

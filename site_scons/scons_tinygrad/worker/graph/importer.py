@@ -12,6 +12,8 @@ from . import functions, rewrites, source
 from .ir import LATEST, Graph, Node, Type
 
 _SHAPE_DATA_ELEMENTS = 1024
+# Runtimes drop a last window that starts in the padding, and so does shape inference from this opset on.
+_POOLING_MENDED = 22
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 _NUMPY = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Equal": np.equal, "Where": np.where}
 # tinygrad has these, but gets grouped heads, caps and masked rows wrong, and rounds small losses to zero.
@@ -182,8 +184,9 @@ class Importer:
         types = {name: self._type_proto(name) for name in names}
         small = [name for name in names if name in graph.constants and graph.types[name].size <= _SHAPE_DATA_ELEMENTS]
         data = {name: onnx.numpy_helper.from_array(graph.constants[name]) for name in small}
-        schema = onnx.defs.get_schema(node.op, node.version, node.domain)
-        opsets = [onnx.helper.make_opsetid(node.domain, node.version)]
+        version = max(node.version, _POOLING_MENDED) if node.attributes.get("ceil_mode") else node.version
+        schema = onnx.defs.get_schema(node.op, version, node.domain)
+        opsets = [onnx.helper.make_opsetid(node.domain, version)]
         found = {}
         for name, result in onnx.shape_inference.infer_node_outputs(schema, proto, types, data, None, opsets).items():
             tensor = result.tensor_type
