@@ -145,11 +145,9 @@ def test_another_tinygrad_is_refused_or_must_pass_the_vectors(copy):
         and "Run scons" in output
     )
     assert copy.python(LOAD, "override", env=env) == "loaded\n"
-    with (tinygrad / "runtime/ops_cpu.py").open("a") as file:
-        file.write(
-            "\nCPUAllocator._alloc = lambda self, size, options, real=CPUAllocator._alloc: real(self, size, "
-            "BufferSpec())\n"
-        )
+    # A tinygrad that accepts the pickle, runs none of it, and so gives zeros.
+    with (tinygrad / "engine/jit.py").open("a") as file:
+        file.write("\nCapturedJit.linear = property(lambda self: self._linear.replace(src=()))\n")
     assert "with which it fails: output 'features' differs" in copy.python(LOAD, "override", env=env)
 
 

@@ -126,7 +126,8 @@ def test_the_runtimes_of_absent_devices_import_only_hashed_files(project, device
     package = needs.test_tool(f"tinygrad-{version}") / "tinygrad" if version else toolchain.package_folder("tinygrad")
     code = f"""
         import sys, tinygrad.nn.onnx, tinygrad.runtime.graph.hcq, tinygrad.runtime.ops_{device.lower()}
-        print(*(module.__file__ for name, module in sys.modules.items() if name.startswith("tinygrad")), sep="\\n")
+        files = (module.__file__ for name, module in sys.modules.items() if name.startswith("tinygrad"))
+        print(*filter(None, files), sep="\\n")
     """
     files = {
         os.path.relpath(file, package) for file in project.python(code, env={"PYTHONPATH": package.parent}).splitlines()
