@@ -130,7 +130,8 @@ def test_the_runtimes_of_absent_devices_import_only_hashed_files(project, device
         print(*filter(None, files), sep="\\n")
     """
     files = {
-        os.path.relpath(file, package) for file in project.python(code, env={"PYTHONPATH": package.parent}).splitlines()
+        os.path.relpath(file, package)
+        for file in project.python(code, env={"PYTHONPATH": package.parent, "DEV": device}).splitlines()
     }
     assert len(files) > 40 and files <= set(fingerprint.source_files(package, device))
 

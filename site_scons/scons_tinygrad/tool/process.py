@@ -31,6 +31,7 @@ _PASSED_ON = (
 def environment(job: Job) -> dict[str, str]:
     variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     variables |= {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"}
+    variables["DEV"] = "CPU"  # until a profile says otherwise: with none, importing tinygrad probes every GPU
     packages = [PACKAGE]
     if how := job.compilation:
         packages.insert(0, how.tinygrad_folder)
