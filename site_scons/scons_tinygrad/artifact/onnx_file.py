@@ -58,7 +58,7 @@ def external_path(path: Path, location: str) -> Path:
         raise Error(f"{path}: its external data {location!r} is outside its folder. Export the model again.")
     for folder in (path.resolve().parent, path.parent):
         if (folder / location).is_file():
-            _refuse_pointer(folder / location)
+            parts.refuse_lfs_pointer(folder / location)
             return folder / location
     raise Error(f"{path}: its external data file {location!r} is missing. Put it beside the model.")
 
@@ -67,7 +67,7 @@ def scan(path: Path) -> dict[str, Any]:
     """The model's hash, the hash of its graph without the weights, and the names of its external data."""
     files = pieces(path)
     for file in files:
-        _refuse_pointer(file)
+        parts.refuse_lfs_pointer(file)
     size = sum(file.stat().st_size for file in files)
     if size == 0:
         raise Error(f"{path}: the file is empty. Export or download the model again.")
@@ -85,11 +85,6 @@ def scan(path: Path) -> dict[str, Any]:
     except (ValueError, IndexError, RecursionError):
         raise Error(f"{path}: truncated, or not an ONNX model. Export or download the model again.") from None
     return {"sha256": digest, "graph": graph.hexdigest(), "external_data": sorted(locations)}
-
-
-def _refuse_pointer(path: Path) -> None:
-    if parts.is_lfs_pointer(path):
-        raise Error(f"{path}: this is a Git LFS pointer, not the data. Run `git lfs pull`.")
 
 
 def _walk(message: memoryview, kind: str, graph: Any, locations: set[str]) -> None:

@@ -70,13 +70,18 @@ def checked_paths(artifact: Path, manifest: Manifest) -> list[Path]:
     return paths
 
 
-def is_lfs_pointer(path: Path) -> bool:
+def _is_lfs_pointer(path: Path) -> bool:
     with path.open("rb") as file:
         return b"version https://git-lfs" in file.read(32)
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    if _is_lfs_pointer(path):
+        raise Error(f"{path}: this is a Git LFS pointer, not the data. Run `git lfs pull`.")
+
+
 def _lfs_hint(path: Path) -> str:
-    return "a Git LFS pointer (run `git lfs pull`), so " if is_lfs_pointer(path) else ""
+    return "a Git LFS pointer (run `git lfs pull`), so " if _is_lfs_pointer(path) else ""
 
 
 class _Concatenation(io.RawIOBase):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import Error
 from .files import MAX_JSON_BYTES
-from .parts import is_lfs_pointer
+from .parts import refuse_lfs_pointer
 
 NULL = "\0" * 8
 IMAGE_TYPES = ("image2d_t", "image1d_t")
@@ -55,8 +55,7 @@ def write(path: Path, recording: Recording) -> None:
 
 def read(path: Path) -> Recording:
     try:
-        if is_lfs_pointer(path):
-            raise Error(f"{path}: this is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        refuse_lfs_pointer(path)
         size = path.stat().st_size
         with path.open("rb") as file:
             _require(size >= _LENGTH.size, "it is truncated")

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..artifact.files import replacing
 from ..artifact.manifest import TensorSpec
-from ..artifact.parts import is_lfs_pointer
+from ..artifact.parts import refuse_lfs_pointer
 from ..errors import Error, choices, first_line
 
 FORMAT = 1
@@ -24,8 +24,7 @@ Arrays = dict[str, np.ndarray]
 
 def _arrays(path: Path, remedy: str) -> Arrays:
     try:
-        if is_lfs_pointer(path):
-            raise Error(f"{path}: this is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        refuse_lfs_pointer(path)
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise ValueError(f"it holds over {MAX_BYTES >> 30} GiB")
