@@ -2,7 +2,13 @@ import os
 
 import pytest
 
+from support import needs
 from support.project import Project
+
+
+def pytest_terminal_summary(terminalreporter):
+    if skipped := terminalreporter.stats.get("skipped"):
+        terminalreporter.write_line(needs.summary([report.longrepr[2] for report in skipped]), yellow=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,17 +10,39 @@ import pytest
 from scons_tinygrad import toolchain
 
 ROOT = Path(__file__).parents[2]
+INSTALLABLE = " (.ci/install)"
+slow = pytest.mark.skipif("TINYGRAD_SLOW" not in os.environ, reason="needs TINYGRAD_SLOW=1")
+# AMD's emulator is in tinygrad's git tree only.
+tinygrad_checkout = pytest.mark.skipif("TINYGRAD_CHECKOUT" not in os.environ, reason="needs TINYGRAD_CHECKOUT")
 
 
-def present(found, what):
+def provided(found, what):
+    """For what no command of ours can install."""
     if not found:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
     return found
 
 
+def present(found, what):
+    return provided(found, what + INSTALLABLE)
+
+
+def summary(reasons):
+    """One line for all the skipped tests."""
+    lacking = sorted({reason.removeprefix("Skipped: ").removeprefix("needs ") for reason in reasons})
+    installable = [what.removesuffix(INSTALLABLE) for what in lacking if what.endswith(INSTALLABLE)]
+    others = [what for what in lacking if not what.endswith(INSTALLABLE)]
+    sentences = [f"Skipped {len(reasons)} test{'s' * (len(reasons) > 1)}."]
+    if installable:
+        sentences.append(f"Run `.ci/install` to get {', '.join(installable)}.")
+    if others:
+        sentences.append(f"{'The rest need' if installable else 'Needed:'} {', '.join(others)}.")
+    return " ".join(sentences)
+
+
 def shared_model(name):
     path = ROOT.parent / "shared" / "models" / f"{name}.onnx"
-    return present(path.exists() and path, f"../shared/models/{name}.onnx")
+    return provided(path.exists() and path, "../shared/models")
 
 
 def minilm():
@@ -28,8 +50,8 @@ def minilm():
 
     try:
         return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    except Exception as error:
-        present(None, f"MiniLM from Hugging Face ({type(error).__name__})")
+    except Exception:
+        provided(None, "access to Hugging Face")
 
 
 def program(name):
@@ -37,11 +59,15 @@ def program(name):
 
 
 def package(name):
-    return present(importlib.util.find_spec(name), f"the package {name}")
+    return present(importlib.util.find_spec(name), name)
 
 
 def llvm():
-    return present(toolchain.find_llvm(), "libLLVM 18 or later")
+    return present(toolchain.find_llvm(), "libLLVM")
+
+
+def llvm_for_amd():
+    return present(toolchain.llvm_version(llvm()) <= toolchain.NEWEST_LLVM_FOR_AMD, "libLLVM")
 
 
 def opencl():
@@ -57,4 +83,5 @@ def opencl():
 
 def test_tool(name):
     path = ROOT / "build" / "test-tools" / name
-    return present(path.exists() and path, f"{name}, from .ci/test-tools")
+    is_whole = (path / ("ready" if name == "arm64" else "tinygrad")).exists()
+    return present(is_whole and path, "an arm64 Python" if name == "arm64" else "older tinygrads")
