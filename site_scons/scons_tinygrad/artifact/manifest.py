@@ -1,6 +1,6 @@
 """`X.pkl.json`: everything known about an artifact, readable without running anything."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from .fingerprint import Fingerprint
 
 FORMAT = 1
 REBUILD = "Run scons, or copy the artifact again."
+# The first release refuses keys that it does not know, so these are written only where they say something.
+_LATER_KEYS = ("declared_dtype",)
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class TensorSpec:
     dtype: str
     device: str = ""
     index_limit: int | None = None  # the model uses the values to index a table with this many rows
+    declared_dtype: str | None = None  # the model's own type, where that is wider than `dtype`
 
 
 @dataclass(frozen=True)
@@ -67,17 +70,35 @@ class Manifest:
     verification: dict[str, Any] = field(default_factory=dict)
     kernels: tuple[dict[str, Any], ...] = ()
     vectors: tuple[dict[str, Any], ...] = ()
+    stored: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as read, unknown keys and all
 
     @property
     def pieces(self) -> tuple[Piece, ...]:
         return self.chunks or (self.file,)
 
     def document(self) -> dict[str, Any]:
-        body = {"format": FORMAT, **asdict(self)}
-        return {**body, "checksum": sha256_json(body)}
+        """The keys that this release knows."""
+        return {"format": FORMAT, **_encoded(self, None)}
 
     def write(self, artifact: Path) -> None:
-        write_json(path_of(artifact), self.document())
+        body = {"format": FORMAT, **_encoded(self, self.stored)}
+        write_json(path_of(artifact), {**body, "checksum": sha256_json(body)})
+
+
+def _keys_of(record: Any) -> list[str]:
+    return [item.name for item in fields(record) if item.compare]
+
+
+def _encoded(value: Any, stored: Any) -> Any:
+    """`value` as JSON, with the keys that a later release put into `stored`, its earlier form."""
+    if is_dataclass(value):
+        stored = stored or {}
+        known = {key: _encoded(getattr(value, key), stored.get(key)) for key in _keys_of(value)}
+        return {key: item for key, item in (stored | known).items() if item is not None or key not in _LATER_KEYS}
+    if isinstance(value, tuple) and value and is_dataclass(value[0]):
+        by_name = {item["name"]: item for item in stored or ()}
+        return tuple(_encoded(item, by_name.get(item.name)) for item in value)
+    return value
 
 
 def path_of(artifact: Path) -> Path:
@@ -97,7 +118,7 @@ def read(artifact: Path) -> Manifest:
     del body["format"]
     try:
         manifest = _from_body(body)
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, AttributeError) as error:
         raise Error(f"{path}: this is not a valid manifest ({error}). {REBUILD}") from None
     for name in (*(piece.name for piece in manifest.pieces), manifest.index or "no index"):
         if not plain_name(name):
@@ -105,19 +126,26 @@ def read(artifact: Path) -> Manifest:
     return manifest
 
 
+def _decoded(kind: Any, stored: dict[str, Any], /, **converted: Any) -> Any:
+    known = _keys_of(kind)
+    return kind(**{key: value for key, value in stored.items() if key in known} | converted)
+
+
 def _from_body(body: dict[str, Any]) -> Manifest:
     def tensors(key: str) -> tuple[TensorSpec, ...]:
-        return tuple(TensorSpec(**{**item, "shape": tuple(item["shape"])}) for item in body[key])
+        return tuple(_decoded(TensorSpec, item, shape=tuple(item["shape"])) for item in body[key])
 
-    nested: dict[str, Any] = {
-        "target": Target(**{**body["target"], "cpu_features": tuple(body["target"]["cpu_features"])}),
-        "tinygrad": Fingerprint(**body["tinygrad"]),
-        "inputs": tensors("inputs"),
-        "outputs": tensors("outputs"),
-        "file": Piece(**body["file"]),
-        "chunks": tuple(Piece(**item) for item in body["chunks"]),
-        "source": body["source"] and Source(**body["source"]),
-        "kernels": tuple(body["kernels"]),
-        "vectors": tuple(body["vectors"]),
-    }
-    return Manifest(**{**body, **nested})
+    return _decoded(
+        Manifest,
+        body,
+        target=_decoded(Target, body["target"], cpu_features=tuple(body["target"]["cpu_features"])),
+        tinygrad=_decoded(Fingerprint, body["tinygrad"]),
+        inputs=tensors("inputs"),
+        outputs=tensors("outputs"),
+        file=_decoded(Piece, body["file"]),
+        chunks=tuple(_decoded(Piece, item) for item in body["chunks"]),
+        source=body["source"] and _decoded(Source, body["source"]),
+        kernels=tuple(body["kernels"]),
+        vectors=tuple(body["vectors"]),
+        stored=body,
+    )

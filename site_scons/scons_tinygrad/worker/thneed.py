@@ -58,8 +58,10 @@ def write(path: Path, traced: Traced, calls: list[Launch]) -> None:
         )
 
     def port(spec: TensorSpec, buffer: Any) -> dict[str, Any]:
-        """Readers that know only the format ignore the last three keys."""
+        """Readers that know only the format ignore the keys of ours."""
         ours = {"shape": spec.shape, "dtype": spec.dtype, "index_limit": spec.index_limit}
+        if spec.declared_dtype:
+            ours["declared_dtype"] = spec.declared_dtype
         return {"name": spec.name, "buffer_id": object_of(buffer), "size": buffer.nbytes, **ours}
 
     input_ports = [port(spec, inputs[spec.name]) for spec in traced.inputs]

@@ -51,7 +51,7 @@ def _spec(graph: Graph, name: str, tensor: str, device: str, index_limit: int | 
         )
     if not found.size:
         raise Error(f"{name!r} is empty, with shape {found.shape}. Export the model without it.")
-    return TensorSpec(name, found.shape, dtype, device, index_limit)
+    return TensorSpec(name, found.shape, dtype, device, index_limit, "float64" if found.dtype == np.float64 else None)
 
 
 def _index_limits(graph: Graph) -> dict[str, int]:
