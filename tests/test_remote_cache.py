@@ -117,6 +117,30 @@ def test_a_read_only_full_or_broken_server(project, server, configuration, warni
     assert_survives(project.declare(ALL, m=graphs.dense()), server.write, warning)
 
 
+@pytest.mark.parametrize("status", [403, 204])
+def test_other_answers_for_a_missing_key_are_misses(project, server, status):
+    server.start(
+        "set $case $request_method; if (!-e $request_filename) { set $case missing-$request_method; }"
+        f"if ($case ~ missing-(GET|HEAD)) {{ return {status}; }}"
+    )
+    login = {"TINYGRAD_REMOTE_CACHE_TOKEN": "right"}
+    project.declare(MODEL, m=graphs.dense())
+    assert "warning" not in project.sibling("early").scons(env=server.read).output
+    assert "warning" not in project.scons(env=server.write | login).output and blob_of(project, server).exists()
+    reader = project.sibling("reader").declare("env.TinygradModel('a.onnx')\n" + MODEL, a=graphs.dense(1))
+    result = reader.scons(env=server.read | login)
+    assert result.compiles == ["a_tinygrad.pkl [cpu]: first build"] and "warning" not in result.output
+    assert "from the remote cache" in result.output
+    graphs.assert_matches(reader.load(), reader / "m.onnx")
+
+
+@pytest.mark.parametrize(("role", "warning"), [("read", "403 to every request"), ("write", "403 to an upload")])
+def test_credentials_that_are_refused_with_403_get_one_warning(project, server, role, warning):
+    server.start('if ($http_authorization != "Bearer right") { return 403; }')
+    env = getattr(server, role) | {"TINYGRAD_REMOTE_CACHE_TOKEN": "wrong"}
+    assert "check the credentials" in assert_survives(project.declare(ALL, m=graphs.dense()), env, warning).output
+
+
 def test_a_server_that_is_down_or_hangs(project, server):
     server.process.send_signal(signal.SIGSTOP)
     assert_survives(

@@ -1,5 +1,6 @@
 """A client for Bazel's HTTP cache protocol. Any trouble costs one warning and a bounded delay, never the build."""
 
+import atexit
 import functools
 import hashlib
 import io
@@ -28,6 +29,7 @@ SLOWEST_BYTES_PER_SECOND = 100_000
 _BLOCK_BYTES = 1 << 16
 _SIGNATURE, _SIGNATURE_BYTES = "signature", 64
 _JSON = "application/json"
+_MISSES = (204, 403, 404)  # S3 answers 403 to a reader who may not list the bucket
 Result = TypeVar("Result")
 Listing = dict[str, tuple[int, str]]
 
@@ -90,6 +92,8 @@ class RemoteCache:
         self.reads, self.writes = True, settings.remote_write
         self._lost_seconds = 0.0
         self._damaged: set[str] = set()
+        self._answers_to_credentials: set[int] = set()
+        atexit.register(self._doubt_credentials)
 
     def fetch(self, key: str, files: Mapping[str, Path], label: str) -> bool:
         return self.reads and bool(
@@ -170,6 +174,11 @@ class RemoteCache:
     def _warn(self, text: str) -> None:
         self.project.say_once(f"warning: the remote cache {self.url} {text}.", topic="remote cache")
 
+    def _doubt_credentials(self) -> None:
+        """One 403 can be a miss or a refusal. Only the whole build's answers hint at which."""
+        if self._answers_to_credentials == {403}:
+            self._warn("answered 403 to every request. Unless that is its answer to a miss, check the credentials")
+
     def _bearer(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers["Authorization"] = f"Bearer {self._token}"
         return request
@@ -184,7 +193,9 @@ class RemoteCache:
             allow_redirects=method != "PUT",
             **options,
         )
-        if response.status_code == 404 and method != "PUT":
+        if "Authorization" in response.request.headers:
+            self._answers_to_credentials.add(response.status_code)
+        if response.status_code in _MISSES and method != "PUT":
             return None
         if response.status_code >= 300:
             raise requests.HTTPError(response=response)
