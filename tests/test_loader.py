@@ -12,7 +12,7 @@ import scons_tinygrad
 from scons_tinygrad import Error
 from scons_tinygrad.artifact import manifest as manifests
 from scons_tinygrad.artifact import parts
-from support import graphs
+from support import graphs, needs
 from support.project import flip_byte
 
 pytestmark = pytest.mark.xdist_group("loader")
@@ -53,12 +53,50 @@ def test_wrong_inputs_are_named(built):
         ({**good, "imgs": good["img"]}, "unknown input 'imgs'. Did you mean 'img'?"),
         ({**good, "offset": np.zeros(8, np.float32)}, r"'offset' has shape \(8,\), and should have \(1, 8\)"),
         ({**good, "img": good["img"].astype(np.float32)}, "'img' is float32, and should be uint8"),
-        ({**good, "offset": [[0.0] * 8]}, "'offset' is a list"),
+        ({**good, "offset": "0"}, "'offset' is a str"),
+        ({**good, "offset": np.zeros((1, 8))}, "'offset' is float64, and should be float32"),
         (good["img"], "give the inputs by name: img, offset"),
     ]
     for inputs, message in cases:
         with pytest.raises(Error, match=message):
             model(inputs)
+
+
+@pytest.mark.parametrize("artifact", ["m_tinygrad.pkl", "m.thneed"])
+def test_python_numbers_lists_and_declared_doubles(project, artifact):
+    graph = graphs.Graph()
+    kinds = {"byte": ((2, 2), np.uint8), "big": ((2,), np.int64), "flag": ((), bool), "real": ((), np.float32)}
+    for name, (shape, dtype) in kinds.items():
+        graph.output(graph.input(shape, name, dtype), f"same_{name}")
+    graph.output(graph.op("Neg", graph.input((2,), "double", np.float64)), "negated")
+    if artifact == "m.thneed":
+        needs.opencl()
+    project.declare(f"env.{'Thneed' if artifact == 'm.thneed' else 'TinygradModel'}('m.onnx')", m=graph.model()).scons()
+    model = project.load(artifact)
+    good = {"byte": [[0, 255], (7.0, True)], "big": [2**53 + 1, -1.0], "flag": True, "real": 3}
+    for double in (np.array([0.5, -np.inf]), np.array([0.5, -np.inf], np.float32), [np.float64(0.5), -np.inf]):
+        results = [array.tolist() for array in model(good, double=double).values()]
+        assert results == [[[0, 255], [7, 1]], [2**53 + 1, -1], True, 3.0, [-0.5, np.inf]]
+    for name, value, message in (
+        ("byte", [[0, 300], [0, 0]], "holds 300, which uint8 cannot hold"),
+        ("byte", [[0, -1], [0, 0]], "holds -1, which uint8"),
+        ("byte", [[0, 1.5], [0, 0]], "holds 1.5, which uint8"),
+        ("byte", [np.zeros(2), np.array([0, np.nan])], "holds nan, which uint8"),
+        ("byte", [[0, 1], [0]], "has rows of different lengths"),
+        ("byte", [0, 1, 2, 3], r"has shape \(4,\)"),
+        ("byte", 0, r"has shape \(\)"),
+        ("big", [2**63, 0], "holds 9223372036854775808, which int64"),
+        ("big", [10**5000, 0], "holds a huge integer"),
+        ("big", [None, 0], "holds a NoneType"),
+        ("big", ["1", 0], "holds a str"),
+        ("flag", 2, "holds 2, which bool"),
+        ("real", 1e39, "holds 1e.39, which float32"),
+        ("real", 1j, "is a complex"),
+        ("double", np.array([np.inf, 1e39]), "holds 1e.39, which float32"),
+        ("double", np.array([1, 2]), "is int64"),
+    ):
+        with pytest.raises(Error, match=f"{artifact}: input '{name}' {message}"):
+            model({**good, "double": [0, 0], name: value})
 
 
 def test_results_stay_valid_and_two_loads_are_independent(built):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .errors import Error
+from .runtime import turns
 
 if TYPE_CHECKING:
     import os
@@ -39,6 +40,7 @@ def load(
     With `allow_other_tinygrad`, the artifact's test vectors stand in for the tinygrad check.
     `part`, "vision" or "policy", runs one half of an old thneed.
     """
-    from .runtime import loader
+    with turns.LOADING:  # a fork in the middle of an import would leave the child waiting for it
+        from .runtime import loader
 
     return loader.load(path, threads=threads, allow_other_tinygrad=allow_other_tinygrad, part=part)

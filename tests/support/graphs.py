@@ -73,6 +73,17 @@ def small_vision(seed=0):
     return graph.model()
 
 
+def with_state(side=4):
+    """Two states that feed each other, so that one which is stale or overwritten in place shows."""
+    graph = Graph()
+    x, a, b = (graph.input((1, 4, side, side), name) for name in ("x_img", "a", "b"))
+    mixed = graph.op("Conv", graph.op("Add", x, b), graph.weights(4, 4, 3, 3), pads=[1] * 4)
+    graph.output(graph.op("Tanh", graph.op("Mul", mixed, graph.constant(0.4, np.float32))), "next_a")
+    graph.output(graph.op("Transpose", a, perm=[0, 1, 3, 2]), "next_b")
+    graph.output(graph.op("Conv", graph.op("Sub", a, b), graph.weights(4 * side, 4, 1, 1)), "y")
+    return graph.model()
+
+
 def inputs_for(model, seed=7):
     random = np.random.default_rng(seed)
 
@@ -108,3 +119,19 @@ def assert_close(actual, expected, tolerance=1e-4):
 def assert_matches(model, path, tolerance=1e-4, seed=7):
     inputs = inputs_for(model, seed)
     assert_close(model(inputs), reference(path, inputs), tolerance)
+
+
+def steps_with_state(path, frames):
+    """What onnxruntime gives for each call of a `with_state` model."""
+    steps, state = [], dict.fromkeys("ab", np.zeros_like(frames[0]))
+    for frame in frames:
+        steps.append(reference(path, {"x_img": frame, **state}))
+        state = {name: steps[-1][f"next_{name}"] for name in state}
+    return steps
+
+
+def assert_follows_state(model, path, tolerance=1e-4):
+    frames = [inputs_for(model, seed)["x_img"] for seed in range(5)]
+    model.reset()
+    for frame, expected in zip(frames, steps_with_state(path, frames)):
+        assert_close(model(x_img=frame), expected, tolerance)

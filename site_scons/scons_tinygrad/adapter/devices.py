@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,40 @@ def open_device(name: str, flags: Mapping[str, str]) -> Any:
     except Exception as error:
         cause = first_line(error.exceptions[0] if isinstance(error, ExceptionGroup) else error)
         raise Error(f"cannot open the {name} device ({cause}). Run `scons-tinygrad doctor`.") from error
+
+
+def survives_fork(name: str) -> bool:
+    """Up to 0.13, and with HCQ2, even the CPU runs its kernels on a thread of its own."""
+    return name == "CPU" and not hasattr(Device[name], "tasks") and os.environ.get("HCQ2", "0") == "0"
+
+
+def _forget_spare_buffers() -> None:
+    """tinygrad keeps freed CPU buffers for reuse, and the parent's next Tensor would get the same memory."""
+    if "CPU" in Device._opened_devices:
+        with helpers.Context(ALLOW_DEVICE_USAGE=1):
+            getattr(Device["CPU"].allocator, "cache", {}).clear()
+
+
+os.register_at_fork(after_in_child=_forget_spare_buffers)
+
+
+class _Allowed:
+    def __init__(self, is_our_turn: Callable[[], bool]) -> None:
+        self.is_our_turn = is_our_turn
+
+    def __bool__(self) -> bool:
+        return self.is_our_turn() or bool(helpers.ALLOW_DEVICE_USAGE)
+
+
+def allow_use_when(is_our_turn: Callable[[], bool]) -> None:
+    """While any thread lowers a kernel, tinygrad forbids devices to all of them. This exempts ours."""
+    tinygrad.device.ALLOW_DEVICE_USAGE = _Allowed(is_our_turn)
+
+
+def from_any_thread() -> contextlib.AbstractContextManager[Any]:
+    """OpenCL compiles at load, through a cache whose SQLite connection works only in the thread that made it."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return contextlib.nullcontext() if is_main else helpers.Context(CACHELEVEL=0)
 
 
 def close_all() -> None:

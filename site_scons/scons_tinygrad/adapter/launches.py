@@ -89,9 +89,13 @@ def of(jit: Any, inputs: Sequence[Tensor]) -> list[Launch]:
     return launches
 
 
+def is_graph(call: Any) -> bool:
+    return call.src[0].op is Ops.CUSTOM_FUNCTION and call.src[0].arg == "graph"
+
+
 def _calls(linear: Any) -> Iterator[Any]:
     for call in linear.src:
-        if call.src[0].op is Ops.CUSTOM_FUNCTION and call.src[0].arg == "graph":
+        if is_graph(call):
             yield from _calls(call.src[0].src[0])
         else:
             yield call

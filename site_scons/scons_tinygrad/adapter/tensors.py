@@ -1,6 +1,7 @@
 """Tensors and their memory. Nothing here needs a compiler."""
 
 import ctypes
+import mmap
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,22 @@ def from_numpy(array: np.ndarray, device: str) -> Tensor:
 
 def empty(shape: tuple[int, ...], dtype: Any, device: str) -> Tensor:
     return Tensor.empty(shape, dtype=dtype_for(dtype), device=device)
+
+
+def private_zeros(shape: tuple[int, ...], dtype: Any, device: str) -> Tensor:
+    if device != "CPU":
+        return from_numpy(np.zeros(shape, dtype), device)
+    tensor = empty(shape, dtype, device)
+    allocate_privately(tensor.uop.base.buffer)
+    return tensor
+
+
+def allocate_privately(buffer: Any) -> None:
+    """tinygrad maps CPU buffers as shared, so after a fork both processes would write the same memory."""
+    base = buffer.base
+    if base.device == "CPU" and not base.is_allocated():
+        base.adopted = mmap.mmap(-1, base.nbytes, mmap.MAP_PRIVATE)  # the attribute keeps the memory alive
+        base.allocate(external_ptr=ctypes.addressof(ctypes.c_char.from_buffer(base.adopted)))
 
 
 def own_copy(tensor: Tensor, device: str) -> Tensor:
@@ -81,10 +98,24 @@ def read(buffer: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 def copy(destination: Any, source: Any) -> None:
     """Between two buffers of one device."""
     allocator = destination.allocator
-    if hasattr(allocator, "_transfer") and getattr(allocator, "supports_transfer", True):
+    # Over USB tinygrad turns transfers off, as two GPUs cannot reach each other. Each still has its copy queue.
+    has_queue = getattr(getattr(allocator, "dev", None), "hw_copy_queue_t", None) is not None
+    if destination.device == "CL":
+        _copy_opencl(destination, source)
+    elif hasattr(allocator, "_transfer") and (has_queue or getattr(allocator, "supports_transfer", True)):
         allocator._transfer(destination._buf, source._buf, source.nbytes, src_dev=allocator.dev, dest_dev=allocator.dev)
     else:
         write(destination, read(source, (source.nbytes,), np.uint8))
+
+
+def _copy_opencl(destination: Any, source: Any) -> None:
+    from tinygrad.runtime import ops_cl
+
+    # Older tinygrads keep a buffer's options beside its handle.
+    handles = (buffer._buf[0] if isinstance(buffer._buf, tuple) else buffer._buf for buffer in (source, destination))
+    ops_cl.check(
+        ops_cl.cl.clEnqueueCopyBuffer(source.allocator.dev.queue, *handles, 0, 0, source.nbytes, 0, None, None)
+    )
 
 
 def synchronize(device: str) -> None:

@@ -16,6 +16,7 @@ MAX_OBJECT_BYTES = 4 << 30
 MAX_TOTAL_BYTES = 16 << 30
 MAX_IMAGE_SIDE = 1 << 27
 MAX_WORK_ITEMS = 1 << 32
+MAX_WORKGROUP_SIDE = 1 << 16
 MAX_LOCAL_BYTES = 1 << 20
 _LENGTH = struct.Struct("=I")
 
@@ -35,6 +36,13 @@ class Recording:
 
 def object_id(number: int) -> str:
     return struct.pack("<Q", number).decode("latin-1")
+
+
+def local_size(kernel: dict[str, Any]) -> tuple[int, ...] | None:
+    """None leaves it to the driver, which writers record as all ones or all zeros. Local memory fixes it."""
+    sizes = tuple((kernel.get("local_work_size") or ())[: kernel["work_dim"]])
+    is_free = all(size == 1 for size in sizes) or all(size == 0 for size in sizes)
+    return None if is_free and "" not in kernel["args"] else sizes
 
 
 def write(path: Path, recording: Recording) -> None:
@@ -131,11 +139,12 @@ def _check_kernel(kernel: dict[str, Any], programs: set[str], objects: dict[str,
     name = kernel["name"]
     _require(name in programs, f"kernel {name!r} has no source or binary")
     dimensions = _number(kernel["work_dim"], f"{name}'s work_dim", 1, 3)
-    work = 1
+    work, sizes = 1, local_size(kernel)
+    _require(sizes is None or len(sizes) == dimensions, f"{name}'s local size lacks a dimension")
     for axis in range(dimensions):
         work *= _number(kernel["global_work_size"][axis], f"{name}'s global size", 1, MAX_WORK_ITEMS)
-        if "" in kernel["args"]:
-            _number(kernel["local_work_size"][axis], f"{name}'s local size", 1, 1 << 16)
+        if sizes is not None:
+            _number(sizes[axis], f"{name}'s local size", 1, MAX_WORKGROUP_SIDE)
     _number(work, f"{name}'s work", 1, MAX_WORK_ITEMS)
     _require(kernel["num_args"] == len(kernel["args"]) == len(kernel["args_size"]), f"{name}'s argument counts differ")
     for argument, size in zip(kernel["args"], kernel["args_size"]):

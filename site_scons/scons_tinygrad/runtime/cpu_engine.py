@@ -15,6 +15,7 @@ import numpy as np
 from ..adapter import launches, tensors
 from ..adapter.pickling import ALIGNMENT
 from ..artifact.manifest import Manifest
+from . import turns
 from .engine import KernelTime
 from .jit_engine import JitEngine
 
@@ -28,6 +29,7 @@ _DISPATCH = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * 6)
 class CpuEngine(JitEngine):
     def __init__(self, jit: Any, manifest: Manifest, threads: int) -> None:
         super().__init__(jit, manifest)
+        self.turn, self.driver = turns.own_lock(), None
         self.input_views = {spec.name: _view(self.own_buffers[spec.name], spec) for spec in manifest.inputs}
         self.output_views = {name: _view(self.result_buffers[name], spec) for name, spec in self.specs.items()}
         self._lent: dict[str, Any] = {}
@@ -38,7 +40,10 @@ class CpuEngine(JitEngine):
         self._arguments = self._arguments_for(self._table)
         tasks = [step.global_size[0] for step, _ in self._steps]
         widest = max(tasks) if sum(tasks) - len(tasks) >= _WORTH_WAKING_A_THREAD else 1
-        self._helpers: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(min(threads, widest) - 1)]
+        self._start_helpers(min(threads, widest) - 1)
+
+    def _start_helpers(self, count: int) -> None:
+        self._helpers: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(count)]
         for inbox in self._helpers:
             threading.Thread(target=_help, args=(inbox, self._entry), name="scons-tinygrad", daemon=True).start()
             weakref.finalize(self, inbox.put, None)
@@ -111,9 +116,10 @@ class CpuEngine(JitEngine):
         self.put(name, tensors.host_bytes(tensors.buffer_of(tensor)).view(view.dtype).reshape(view.shape))
 
     def enqueue(self) -> None:
-        if self._helpers and os.getpid() == self._process:
-            for inbox in self._helpers:
-                inbox.put(self)
+        if self._helpers and os.getpid() != self._process:
+            self._start_helpers(len(self._helpers))  # a fork copies no threads
+        for inbox in self._helpers:
+            inbox.put(self)
         try:
             self._entry(*self._arguments, 1)
         finally:

@@ -1,5 +1,6 @@
 """What a Model needs from whatever runs it."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +17,9 @@ class KernelTime:
 
 
 class Engine(Protocol):
+    turn: AbstractContextManager[Any]  # held for each call
+    driver: str | None  # the device that it needs, if that does not survive a fork
+
     def put(self, name: str, array: np.ndarray, *, keep: bool = False) -> None:
         """Set an input. Unless `keep` is set, the array may be read in place until the next run ends."""
 
@@ -32,7 +36,7 @@ class Engine(Protocol):
     def tensor(self, name: str) -> Any: ...
 
     def feed(self, input_name: str, output_name: str) -> None:
-        """Copy an output to an input, on the device."""
+        """Make an output the next run's input, on the device."""
 
     def kernel_times(self) -> list[KernelTime]:
         """Run once, timing each kernel."""

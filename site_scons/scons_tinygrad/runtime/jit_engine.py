@@ -4,45 +4,69 @@ from typing import Any
 
 import numpy as np
 
-from ..adapter import capture, launches, tensors
+from ..adapter import alternate, capture, devices, launches, tensors
 from ..artifact.manifest import Manifest
+from . import turns
 from .engine import KernelTime
 
 
 class JitEngine:
     def __init__(self, jit: Any, manifest: Manifest) -> None:
         self.jit, self.device = jit, manifest.target.device
+        self.turn = turns.TINYGRAD
+        self.driver = None if devices.survives_fork(self.device) else self.device
         specs = {spec.name: spec for spec in manifest.inputs}
         self.own = {
-            name: tensors.from_numpy(np.zeros(specs[name].shape, specs[name].dtype), specs[name].device)
+            name: tensors.private_zeros(specs[name].shape, specs[name].dtype, specs[name].device)
             for name in capture.input_order(jit, list(specs))
         }
         self.current = dict(self.own)
         self.specs = {spec.name: spec for spec in manifest.outputs}
         self.results = dict(zip(self.specs, capture.results(jit)))
         self.own_buffers = {name: tensors.buffer_of(tensor) for name, tensor in self.own.items()}
-        self.result_buffers = {name: tensors.buffer_of(tensor) for name, tensor in self.results.items()}
         self.launches = launches.of(jit, list(self.own.values()))
         for launch in self.launches:
             launch.runtime()
+            for buffer in launch.buffers:
+                tensors.allocate_privately(buffer)
+        self.result_buffers = {name: tensors.buffer_of(tensor) for name, tensor in self.results.items()}
+        # QCOM copies only with the CPU. So two JITs take turns, each reading the state that the other wrote.
+        self._alternating: list[tuple[Any, dict[str, Any]]] = []
+        if manifest.state and self.device == "QCOM" and not capture.is_legacy(jit):
+            first = {name: self.results[name] for name in manifest.state.values()}
+            other, second = alternate.writing_elsewhere(jit, list(first.values()))
+            self._alternating = [(other, dict(zip(first, second))), (jit, first)]
+            self.results |= {name: tensors.Tensor(tensor.uop) for name, tensor in first.items()}
 
     def put(self, name: str, array: np.ndarray, *, keep: bool = False) -> None:
         if self.own_buffers[name].device == "NPY":
             self.wait()  # the last run may still be copying from it
+        elif self.device == "CL":
+            array = array.copy()  # the driver reads it later, when the caller may have changed it
         tensors.write(self.own_buffers[name], array)
         self.current[name] = self.own[name]
 
     def bind(self, name: str, tensor: Any) -> None:
         buffer = tensors.buffer_of(tensor)
         others = (tensors.buffer_of(value) for other, value in self.current.items() if other != name)
-        if any(buffer is used for used in (*self.result_buffers.values(), *others)):
+        written = self.result_buffers | self._next_state_buffers()
+        if any(buffer is used for used in (*written.values(), *others)):
             tensors.copy(self.own_buffers[name], buffer)
             tensor = self.own[name]
         self.current[name] = tensor
 
+    def _next_state_buffers(self) -> dict[str, Any]:
+        state = self._alternating[-1][1] if self._alternating else {}
+        return {name: tensors.buffer_of(tensor) for name, tensor in state.items()}
+
     def enqueue(self) -> None:
-        capture.enqueue(self.jit, list(self.current.values()))
+        jit, state = self._alternating[-1] if self._alternating else (self.jit, {})
+        capture.enqueue(jit, list(self.current.values()))
         self.current = dict(self.own)
+        self.result_buffers |= self._next_state_buffers()
+        for name, tensor in state.items():
+            self.results[name].uop = tensor.uop  # a Tensor that the caller kept shows the newest run, as elsewhere
+        self._alternating.reverse()
 
     def wait(self) -> None:
         tensors.synchronize(self.device)
@@ -54,7 +78,10 @@ class JitEngine:
         return self.results[name]
 
     def feed(self, input_name: str, output_name: str) -> None:
-        tensors.copy(self.own_buffers[input_name], self.result_buffers[output_name])
+        if self._alternating:
+            self.current[input_name] = self.results[output_name]
+        else:
+            tensors.copy(self.own_buffers[input_name], self.result_buffers[output_name])
 
     def kernel_times(self) -> list[KernelTime]:
         return [

@@ -9,7 +9,7 @@ from ..artifact import cores, cpu, fingerprint, parts, publish
 from ..artifact import manifest as manifests
 from ..artifact.manifest import Manifest
 from ..errors import Error, first_line, whole_number
-from . import vectors
+from . import turns, vectors
 from .engine import Engine
 from .model import Model
 
@@ -30,7 +30,7 @@ def load(
     )
     if not artifact.parent.is_dir():
         raise Error(f"{artifact}: no such folder. Check the path.")
-    with publish.reading(artifact):
+    with turns.LOADING, publish.reading(artifact):
         if artifact.suffix == ".thneed":
             from . import thneed_engine
 
@@ -43,14 +43,16 @@ def load(
         ours = installed_tinygrad(manifest.tinygrad.scope)
         sides = f"built with {manifest.tinygrad}, and this is {ours}"
         if ours.digest == manifest.tinygrad.digest:
-            return _open(artifact, manifest, paths, threads)
+            with turns.TINYGRAD:
+                return _open(artifact, manifest, paths, threads)
         if not allow_other_tinygrad:
             raise Error(
                 f"{artifact}: {sides}. Run scons with this tinygrad, or install the one that built it. "
                 "allow_other_tinygrad=True tries the artifact's test vectors instead."
             )
         try:
-            model = _open(artifact, manifest, paths, threads)
+            with turns.TINYGRAD:
+                model = _open(artifact, manifest, paths, threads)
             vectors.check(model, manifest)
         except Exception as error:
             raise Error(
@@ -88,13 +90,17 @@ def _open(artifact: Path, manifest: Manifest, paths: list[Path], threads: int) -
 
     target = manifest.target
     wanted = target.arch.partition(",")[0]
+    if target.device != "CPU":
+        turns.refuse_inherited(target.device, artifact)
+    devices.allow_use_when(turns.holds_tinygrad)
     try:
         device = devices.open_device(target.device, manifest.flags)
     except Error as error:
         raise Error(f"{artifact}: built for {target.device} {wanted}, and this machine {error}") from None
+    turns.note_open(target.device)
     if target.device != "CPU" and (found := devices.generation(device)) != wanted:
         raise Error(f"{artifact}: built for {target.device} {wanted}, and this GPU is {found}. Build it for {found}.")
-    with parts.joined(paths) as stream, devices.reading_binaries_of(device, manifest.flags):
+    with parts.joined(paths) as stream, devices.reading_binaries_of(device, manifest.flags), devices.from_any_thread():
         jit = pickling.load(stream)
         if "cache_flush" in getattr(jit, "extras", ()) and cpu.machine() == "arm64":
             devices.use_cache_flush(jit.extras["cache_flush"])

@@ -11,6 +11,7 @@ from ..artifact import manifest as manifests
 from ..artifact import parts, publish, thneed
 from ..artifact.manifest import TensorSpec
 from ..errors import Error, choices, first_line
+from . import turns
 from .engine import KernelTime
 from .model import Model
 
@@ -38,6 +39,7 @@ def load(path: Path, part: str | None = None) -> Model:
     """A file of ours has a manifest beside it, which is checked. Any other stands alone."""
     manifest = manifests.read(path) if publish.locate(path, manifests.path_of(path).name).exists() else None
     recording = thneed.read(parts.checked_paths(path, manifest)[0] if manifest else path)
+    turns.refuse_inherited("CL", path)
     try:
         engine = ThneedEngine(recording, part)
     except Error as error:
@@ -55,12 +57,16 @@ def spec_of(port: dict[str, Any]) -> TensorSpec:
         dtype,
         "CL",
         port.get("index_limit"),
+        port.get("declared_dtype"),
     )
 
 
 class ThneedEngine:
     def __init__(self, recording: thneed.Recording, part: str | None) -> None:
         self.cl, self.device = open_device()
+        self.turn = turns.own_lock()
+        self.driver: str | None = "CL"
+        turns.note_open("CL")
         self.context = self.cl.Context([self.device])
         self.queue = self.cl.CommandQueue(self.context, properties=self.cl.command_queue_properties.PROFILING_ENABLE)
         kernels, inputs, outputs = _select(recording, part)
@@ -148,9 +154,7 @@ class ThneedEngine:
                 kernel.set_arg(index, self.memory[argument])
             else:
                 kernel.set_arg(index, argument.encode("latin-1") if argument else self.cl.LocalMemory(size))
-        dimensions = item["work_dim"]
-        local_size = tuple(item["local_work_size"][:dimensions]) if "" in item["args"] else None
-        return kernel, tuple(item["global_work_size"][:dimensions]), local_size, item["args"]
+        return kernel, tuple(item["global_work_size"][: item["work_dim"]]), thneed.local_size(item), item["args"]
 
     def _share(self, arguments: list[str], *, to_image: bool) -> None:
         """Where a driver cannot lay an image over a buffer, the two are copied around each launch."""

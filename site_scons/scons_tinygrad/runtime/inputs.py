@@ -1,0 +1,107 @@
+"""Checks what a caller gives for one input, and converts it only where no value is wrapped or cut."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..artifact.manifest import TensorSpec
+from ..errors import Error
+from . import turns
+
+
+def checked_input(spec: TensorSpec, value: Any) -> Any:
+    """An array of the input's shape and type, or a Tensor that can be used where it is."""
+    if hasattr(value, "uop"):
+        value = _from_tensor(spec, value)
+        if not isinstance(value, np.ndarray):
+            return value
+    elif not isinstance(value, np.ndarray | np.generic):
+        value = _from_python(spec, value)
+    if value.shape != spec.shape or value.dtype != spec.dtype:
+        _check_form(spec, value.shape, value.dtype.name)
+        if value.dtype.name == spec.declared_dtype:
+            largest = np.abs(value).max(initial=0, where=np.isfinite(value))
+            if largest > _range_of(np.dtype(spec.dtype))[1]:
+                raise _does_not_fit(spec, largest)
+    array = np.asarray(value, spec.dtype)
+    if (
+        spec.index_limit is not None
+        and not -spec.index_limit <= int(array.min()) <= int(array.max()) < spec.index_limit
+    ):
+        raise Error(
+            f"input {spec.name!r} holds {array.min()} to {array.max()}, and indexes a table of "
+            f"{spec.index_limit} rows. Check what produces it."
+        )
+    return array
+
+
+def _from_tensor(spec: TensorSpec, tensor: Any) -> Any:
+    with turns.TINYGRAD:
+        from ..adapter import tensors
+
+        dtype = tensors.dtype_name(tensor)
+        _check_form(spec, tuple(tensor.shape), dtype)
+        if tensor.device != "CPU":
+            turns.refuse_inherited(tensor.device, f"input {spec.name!r}")
+        tensor = tensors.whole(tensor)
+        buffer = tensors.buffer_of(tensor)
+        if tensor.device != spec.device or spec.device == "NPY" or spec.index_limit is not None or dtype != spec.dtype:
+            return tensors.read(buffer, spec.shape, dtype)
+        if tensor.device == "CPU":
+            tensors.synchronize("CPU")  # up to 0.13, a thread of tinygrad's may still be computing it
+        return tensor
+
+
+def _from_python(spec: TensorSpec, value: Any) -> np.ndarray:
+    """Element by element: numpy would wrap 300 into a byte, and round large integers that stand beside a float."""
+    remedy = f"Give a numpy array of {spec.dtype}, a number, or nested lists of numbers."
+    if not isinstance(value, int | float | list | tuple):
+        raise Error(f"input {spec.name!r} is a {type(value).__name__}. {remedy}")
+    uneven = Error(f"input {spec.name!r} has rows of different lengths. It should have shape {spec.shape}.")
+    try:
+        elements = np.array(value, object)
+    except ValueError:
+        raise uneven from None
+    dtype = np.dtype(spec.dtype)
+    lowest, highest = _range_of(dtype)
+    numbers = []
+    for element in elements.reshape(-1):
+        if isinstance(element, np.ndarray | np.generic) and not element.ndim:
+            element = element.item()
+        if isinstance(element, list | tuple | np.ndarray):
+            raise uneven
+        if not isinstance(element, int | float):
+            raise Error(f"input {spec.name!r} holds a {type(element).__name__}. {remedy}")
+        if dtype.kind == "f":
+            fits = not highest < abs(element) < math.inf
+        else:
+            fits = lowest <= element <= highest and element == int(element)
+        if not fits:
+            raise _does_not_fit(spec, element)
+        numbers.append(element if dtype.kind == "f" else int(element))
+    return np.array(numbers, dtype).reshape(elements.shape)
+
+
+def _range_of(dtype: np.dtype) -> tuple[float, float]:
+    if dtype.kind == "f":
+        return float(np.finfo(dtype).min), float(np.finfo(dtype).max)
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def _does_not_fit(spec: TensorSpec, number: Any) -> Error:
+    shown = "a huge integer" if isinstance(number, int) and number.bit_length() > 128 else number
+    return Error(f"input {spec.name!r} holds {shown}, which {spec.dtype} cannot hold. Round, clip or scale it first.")
+
+
+def _check_form(spec: TensorSpec, shape: tuple[int, ...], dtype: str) -> None:
+    if shape != spec.shape:
+        is_frame = spec.name.endswith("frame") and spec.dtype == "uint8"
+        remedy = (
+            "Give a flat frame, or build the warp for this camera's `layout`."
+            if is_frame
+            else "Reshape it, or build for that shape."
+        )
+        raise Error(f"input {spec.name!r} has shape {shape}, and should have {spec.shape}. {remedy}")
+    if dtype not in (spec.dtype, spec.declared_dtype) and (dtype, spec.dtype) != ("float16", "float32"):
+        raise Error(f"input {spec.name!r} is {dtype}, and should be {spec.dtype}. Convert it with astype.")
