@@ -131,6 +131,24 @@ def test_scalars_local_memory_and_named_inputs(tmp_path):
     assert model(a=a, b=b)["output0"].tolist() == ((a - b * weights)[[1, 0, 3, 2]] * 70000 + 300).tolist()
 
 
+def test_recorded_local_sizes_are_passed_unless_all_ones(project):
+    needs.opencl()
+    source = """__kernel void twice(__global float *o, __global float *x) {
+        o[get_global_id(1) * 6 + get_global_id(0)] = 10 * get_local_id(1) + get_local_id(0); }"""
+
+    def write(local):
+        kernels, objects = [launch("twice", [6, 4], 200, 1, local=local)], [buffer(200, 96), buffer(1, 96)]
+        header = doubling(programs={"twice": source}, kernels=kernels, objects=objects, **ports(96, x=1))
+        (project / "x.thneed").write_bytes(encoded(header))
+
+    for width, height in ((3, 2), (1, 2), (2, 1)):
+        write([width, height])
+        result = project.load("x.thneed")(x=np.zeros(24, np.float32))["output0"]
+        assert result.tolist() == [10 * (y % height) + x % width for y in range(4) for x in range(6)]
+    write([1, 1])
+    assert project.command_json("profile", "x.thneed", "--runs", 1)["kernels"][0]["local_size"] is None
+
+
 @pytest.mark.parametrize("precision", ["half", "float32", "FLOAT32"])
 def test_images(tmp_path, monkeypatch, precision):
     needs.opencl()
@@ -214,6 +232,9 @@ def test_device_binaries(tmp_path):
         (encoded(doubling(objects=[buffer(200, 16), buffer(1, 1 << 50)])), "an object's size is"),
         (encoded(doubling(kernels=[launch("twice", [4], 200, 9)])), "uses the unknown object"),
         (encoded(doubling(kernels=[launch("twice", [1 << 30] * 3, 200, 1)])), "twice's work is"),
+        (encoded(doubling(kernels=[launch("twice", [4], 200, 1, local=[-2])])), "twice's local size is -2"),
+        (encoded(doubling(kernels=[launch("twice", [2, 2], 200, 1, local=[2])])), "local size lacks a dimension"),
+        (encoded(doubling(kernels=[launch("twice", [4], 200, 1, local=[3])])), "kernel 'twice' cannot run"),
         (encoded(doubling(programs={"twice": "not C"})), "kernel 'twice' does not build"),
         (
             encoded(doubling(programs={}, binaries=[{"name": "twice", "length": 64}]), b"\x7fELF" + bytes(60)),
