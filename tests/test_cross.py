@@ -1,26 +1,25 @@
 """Cross-builds, run on whatever can stand in for their targets."""
 
 import json
-import os
+import re
 import sys
 import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from scons_tinygrad.artifact import cpu
-from support import graphs, needs, random_graphs
+from support import devices, graphs, needs, random_graphs
 
 SMALL = """
 built = env.TinygradModel('m.onnx') + env.DrivingWarp('w.pkl', camera=(32, 16), size=(8, 4), frame_skip=1)
 built += env.LumaWarp('luma.pkl', camera=(32, 16), size=(8, 4), border=16)
 """
 ADRENO = needs.ROOT / "tests/support/adreno.py"
-not_on_arm = pytest.mark.skipif(cpu.machine() == "arm64", reason="this host is the target")
+not_on_arm = pytest.mark.skipif(cpu.machine() == "arm64", reason="needs a host that is not arm64")
 
 
-def on_arm64(project, folder, *arguments, processor="max", status=0):
+def on_arm64(project, folder, *arguments, processor="cortex-a53", status=0):
     """An arm64 Python with numpy, an empty PATH, and the tinygrad and loader of the bundle."""
     tools = needs.test_tool("arm64")
     env = {
@@ -40,7 +39,7 @@ def test_an_arm64_bundle_runs_under_qemu_with_no_compiler(project):
     project.declare(body, m=graphs.small_vision(), kernels=random_graphs.of(random_graphs.KINDS, 16, 9)).scons(
         "-j2", "profile=cross-arm64"
     )
-    assert "built for arm64,cortex-a75, and this machine is x86_64" in project.command(
+    assert "built for arm64,generic, and this machine is x86_64" in project.command(
         "verify", "m_tinygrad.pkl", status=1
     )
     checked = project.manifest()["verification"]
@@ -49,9 +48,6 @@ def test_an_arm64_bundle_runs_under_qemu_with_no_compiler(project):
     verify = ("robot/current", "-m", "scons_tinygrad.cli", "verify")
     assert on_arm64(project, *verify, "robot/current/", "--record", "--threads", "3").count("ok  ") == 4
     assert project.manifest("robot/current/m_tinygrad.pkl")["verification"]["checked_on_target"]
-    assert "lacks asimddp, asimdhp" in on_arm64(
-        project, *verify, "robot/current/w.pkl", processor="cortex-a53", status=1
-    )
     code = """if True:
         import numpy as np, scons_tinygrad
         from tinygrad import Tensor
@@ -63,8 +59,44 @@ def test_an_arm64_bundle_runs_under_qemu_with_no_compiler(project):
     assert on_arm64(project, "robot/current", "-c", code).endswith("[6, 7, 128, 129]\n")
 
 
+# What each board's kernel lists in /proc/cpuinfo, less the features that no compiler uses unasked.
+ARMV8_2 = "asimd atomics asimdhp asimdrdm lrcpc asimddp"
+BOARDS = {
+    "Snapdragon 845": "asimd atomics asimdhp",
+    "Raspberry Pi 4": "asimd",
+    "Raspberry Pi 5": ARMV8_2,
+    "Jetson Nano": "asimd",
+    "Jetson Xavier, JetPack 4": "asimd atomics asimdhp",
+    "Jetson Xavier, JetPack 5": "asimd atomics asimdhp asimdrdm",
+    "Jetson Orin": ARMV8_2,
+    "RK3588": ARMV8_2,
+}
+
+
+def test_each_board_in_the_docs_gets_what_its_kernel_reports(project):
+    rows = re.findall(r"^\| (.+?) \| `(cross-arm64:.+?)` \|", (needs.ROOT / "docs/profiles.md").read_text(), re.M)
+    profiles = {board: profile for boards, profile in rows for board in boards.split("; ")}
+    assert profiles.keys() == BOARDS.keys()
+    body = "for n, p in enumerate({}): env.LumaWarp(f'{{n}}.pkl', camera=(32, 16), size=(8, 4), profile=p)"
+    names = sorted(set(profiles.values()))
+    project.declare(body.format(names)).scons("-j2")
+    for board, profile in profiles.items():
+        features = project.manifest(f"{names.index(profile)}.pkl")["target"]["cpu_features"]
+        assert set(features) == set(BOARDS[board].split()), board
+
+
 @not_on_arm
-@pytest.mark.skipif("TINYGRAD_SLOW" not in os.environ, reason="takes minutes under qemu; set TINYGRAD_SLOW=1")
+def test_a_later_arm64_generation_runs_only_where_it_can(project):
+    project.declare("env.TinygradBundle('robot.tar', env.TinygradModel('m.onnx'))", m=graphs.small_vision())
+    project.scons("profile=cross-arm64:generic+lse+fp16")
+    project.command("install", "robot.tar", "robot")
+    verify = ("robot/current", "-m", "scons_tinygrad.cli", "verify", "robot/current/")
+    assert "ok  " in on_arm64(project, *verify, processor="cortex-a76")
+    assert "lacks asimdhp, atomics" in on_arm64(project, *verify, status=1)
+
+
+@not_on_arm
+@needs.slow
 def test_real_models_and_warps_under_qemu(project):
     body = (
         "built = env.TinygradModel('a.onnx') + env.TinygradModel('b.onnx') + env.DrivingWarp('w.pkl', camera=(1928, "
@@ -135,31 +167,20 @@ def test_half_precision_models_build_with_images(project):
     assert project.run(sys.executable, ADRENO, "verify", "m_tinygrad.pkl", "--onnx", "m.onnx").output.startswith("ok")
 
 
-@pytest.mark.skipif("TINYGRAD_SLOW" not in os.environ, reason="takes minutes; set TINYGRAD_SLOW=1")
+@needs.slow
 @pytest.mark.parametrize("name", ["openpilot_0.8.9_dmonitoring_model", "yunet_n_320_320"])
 def test_real_models_build_for_qcom(project, name):
+    needs.package("tinymesa")
     project.declare("env.TinygradModel('m.onnx')", m=needs.shared_model(name)).scons("profile=cross-qcom")
     manifest = project.manifest()
     assert manifest["stats"]["image_reads"] > 100 and manifest["verification"]["checked_on_host"]
 
 
-@pytest.mark.skipif(
-    "TINYGRAD_CHECKOUT" not in os.environ, reason="the emulator is in tinygrad's git tree; set TINYGRAD_CHECKOUT"
-)
+@needs.tinygrad_checkout
 @pytest.mark.parametrize("generation", ["gfx1100", "gfx1200"])
 def test_amd_on_tinygrads_emulator(project, generation):
-    checkout = Path(os.environ["TINYGRAD_CHECKOUT"]).resolve()
-    project.declare(SMALL, m=graphs.small_vision()).scons(
-        "-j2", f"profile=cross-amd:{generation}", env={"TINYGRAD_ROOT": checkout}
-    )
-    from scons_tinygrad import toolchain
-
-    # The emulator compiles each instruction for the host, so it needs a compiler although the artifact does not.
-    env = {
-        "PYTHONPATH": checkout,
-        "DEV": f"MOCKKFD+AMD::{generation}",
-        "CC": toolchain.clang_script(toolchain.find_clang(None), project.path),
-    }
+    building, env = devices.amd_emulator(project, "MOCKKFD", generation)
+    project.declare(SMALL, m=graphs.small_vision()).scons("-j2", f"profile=cross-amd:{generation}", env=building)
     assert project.command("verify", ".", env=env).count("ok  ") == 3
     other = "gfx1100" if generation != "gfx1100" else "gfx1200"
     assert f"built for AMD {generation}, and this GPU is {other}" in project.command(
@@ -169,8 +190,10 @@ def test_amd_on_tinygrads_emulator(project, generation):
 
 @pytest.mark.parametrize("profile", ["cross-arm64", "cross-cuda:sm_90", "cross-amd", "cross-qcom"])
 def test_cross_builds_are_reproducible_and_take_no_gpu_lock(project, profile):
-    needs.llvm()
-    needs.package("tinymesa")
+    if profile == "cross-amd":
+        needs.llvm_for_amd()
+    if profile == "cross-qcom":
+        needs.package("tinymesa")
     body = "env.TinygradBundle('robot.tar', env.TinygradModel('m.onnx'))"
     other = project.declare(body, m=graphs.small_vision()).sibling("other")
     project.scons(f"profile={profile}")

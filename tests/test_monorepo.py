@@ -78,7 +78,7 @@ def test_several_targets_side_by_side_with_the_users_own_models(project):
     targets = [f"build/{folder}/models/driving_policy_tinygrad.pkl" for folder in ("cross-arm64", "cross-cuda-sm_90")]
     result = project.scons("-j2", "profile=cross-arm64,cross-cuda:sm_90", *(f"{target}.parts" for target in targets))
     assert "UNTRAINED" not in result.output
-    assert [project.manifest(target)["target"]["arch"] for target in targets] == ["arm64,cortex-a75", "sm_90"]
+    assert [project.manifest(target)["target"]["arch"] for target in targets] == ["arm64,generic", "sm_90"]
 
 
 def test_history_rows():

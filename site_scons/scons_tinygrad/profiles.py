@@ -50,7 +50,7 @@ BUILT_IN = {
         Profile("metal", "METAL", exclusive=True),
         Profile("opencl", "CL", exclusive=True),
         Profile("null", "CL", arch="cl_khr_fp16", cross=True, compile_only=True, images=True, flags=_ADRENO),
-        Profile("cross-arm64", "CPU", arch="arm64,cortex-a75", cross=True, optimize=True),
+        Profile("cross-arm64", "CPU", arch="arm64,generic", cross=True, optimize=True),
         Profile("cross-cuda", "CUDA", "PTX", arch="sm_87", cross=True, flags=_ONE_GRAPH),
         Profile("cross-amd", "AMD", "LLVM", "USB", arch="gfx1200", cross=True),
         Profile("cross-qcom", "QCOM", "IR3", arch="a630", cross=True, images=True, flags=_ADRENO),
@@ -60,7 +60,7 @@ BUILT_IN = {
 THNEED = Profile("thneed", "CL", arch="portable", cross=True, flags={"NOLOCALS": "1"})
 
 _ARCH_FORMS = {
-    "CPU": (r"(x86_64|arm64),(?!native)[\w.-]+(,-?[\w.]+)*", "arm64,cortex-a75 or x86_64,x86-64-v3"),
+    "CPU": (r"(x86_64|arm64),(?!native)[\w.-]+(,-?[\w.]+)*", "arm64,cortex-a76 or x86_64,x86-64-v3"),
     "CUDA": (r"sm_\d{2,3}", "sm_87 or sm_90"),
     "AMD": (r"gfx[0-9a-f]{3,4}", "gfx1100 or gfx1201"),
     "QCOM": (r"a630", "a630"),
@@ -84,7 +84,9 @@ def resolve(name: str, derived: Mapping[str, Mapping[str, Any]], _children: tupl
         return _derive(resolve(variant, derived, _children), name, {"compile_only": True})
     parent = resolve(base, derived, _children)
     machine = parent.arch.partition(",")[0]
-    return _derive(parent, name, {"arch": f"{machine},{variant}" if parent.device == "CPU" else variant})
+    # A command line joins profiles with commas, so there a CPU's features follow plus signs, as they do for clang.
+    arch = f"{machine},{variant.replace('+', ',')}" if parent.device == "CPU" else variant
+    return _derive(parent, name, {"arch": arch})
 
 
 def _derive(base: Profile, name: str, settings: dict[str, Any]) -> Profile:
