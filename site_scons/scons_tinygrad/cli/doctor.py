@@ -2,27 +2,17 @@
 
 import argparse
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from .. import profiles, toolchain
+from ..adapter import probe
 from ..artifact import cpu, fingerprint
 from ..errors import Error
 from ..profiles import Profile
 from . import text
 
-_PROBE = """
-import os, sys
-from scons_tinygrad.adapter import devices
-try:
-    print(devices.generation(devices.open_device(sys.argv[1], os.environ)))
-except Exception as error:
-    sys.exit(str(error).partition(". Run")[0])
-"""
-_PROBE_SECONDS = 30
 _DRIVERS = {
     "CUDA": "Install NVIDIA's driver and nvrtc.",
     "CL": "Install an OpenCL driver, such as pocl-opencl-icd.",
@@ -65,24 +55,12 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _probe(profile: Profile, package: Path) -> str:
-    """In a process of its own: a broken driver can crash or hang."""
     flags = profiles.spell(profile, legacy=fingerprint.has_legacy_flags(package), for_model=False)
     path = os.pathsep.join([str(package.parent), str(Path(__file__).parents[2])])
     try:
-        result = subprocess.run(
-            [sys.executable, "-c", _PROBE, profile.device],
-            env={**os.environ, **flags, "PYTHONPATH": path},
-            capture_output=True,
-            text=True,
-            timeout=_PROBE_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise Error(f"the {profile.device} device does not answer. {_DRIVERS[profile.device]}") from None
-    if result.returncode:
-        raise Error(
-            f"{result.stderr.splitlines()[-1] if result.stderr else 'its driver crashed'}. {_DRIVERS[profile.device]}"
-        )
-    return result.stdout.strip()
+        return probe.generation(profile.device, {**os.environ, **flags, "PYTHONPATH": path})
+    except Error as error:
+        raise Error(f"{error}. {_DRIVERS[profile.device]}") from None
 
 
 def show(result: dict[str, Any]) -> None:

@@ -1,11 +1,12 @@
 """Sets tinygrad up for a job: the device or its stand-in, the kernel cache, and the compiler."""
 
 import functools
+import os
 import time
 from dataclasses import replace
 from typing import Any
 
-from ..adapter import devices, lowering, machine_code
+from ..adapter import devices, lowering, machine_code, probe
 from ..artifact import cores, cpu, tuning
 from ..artifact.kernel_cache import KernelCache
 from ..artifact.manifest import Target
@@ -64,14 +65,21 @@ class Session:
         return self.profile.arch
 
     def _open(self, flags: dict[str, str]) -> str:
-        deadline = time.monotonic() + USB_LINK_SECONDS * (self.profile.interface == "USB")
+        if self.profile.interface == "USB":
+            self._wait_for_link()
+        device = devices.open_device(self.device, flags)
+        return self.host_clang.arch if self.device == "CPU" else devices.generation(device)
+
+    def _wait_for_link(self) -> None:
+        """A process gets one try: tinygrad keeps the GPU's lock after a failure, and then refuses itself."""
+        deadline = time.monotonic() + USB_LINK_SECONDS
         while True:
             try:
-                device = devices.open_device(self.device, flags)
-                return self.host_clang.arch if self.device == "CPU" else devices.generation(device)
-            except Error:
+                probe.generation(self.device, os.environ)
+                return
+            except Error as error:
                 if time.monotonic() >= deadline:
-                    raise
+                    raise Error(f"{error}, after {USB_LINK_SECONDS} s. Check the GPU's power and cable.") from None
                 events.send(progress="waiting for the USB GPU's link")
                 time.sleep(0.5)
 
