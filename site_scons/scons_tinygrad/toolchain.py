@@ -20,7 +20,8 @@ USB_GPU_IDS = ("add1:0001", "3801:0001")
 USB_DEVICES = Path("/sys/bus/usb/devices")
 # Older releases reject the pointer types in tinygrad's IR, or lack its AMD intrinsics.
 OLDEST_LLVM = 18
-LLVM_REMEDY = "Install it (apt install libllvm19, or brew install llvm), or name it in LLVM_PATH."
+NEWEST_LLVM_FOR_AMD = 22  # 23 crashes on tinygrad's AMD kernels
+LLVM_REMEDY = "Install it (apt install libllvm19, or brew install llvm@21), or name it in LLVM_PATH."
 
 
 def package_folder(name: str) -> Path | None:
@@ -87,7 +88,7 @@ def output_of(*command: str) -> str:
 
 @functools.cache
 def find_llvm() -> Path | None:
-    """The newest usable libLLVM. Left alone, tinygrad takes whichever one it meets first."""
+    """The newest libLLVM that suits every profile, else the newest. tinygrad would take the first that it meets."""
     if named := os.environ.get("LLVM_PATH"):
         return Path(named).resolve() if Path(named).is_file() else None
     if sys.platform == "darwin":
@@ -96,13 +97,28 @@ def find_llvm() -> Path | None:
         found = [path for folder in library_folders() for path in folder.glob("libLLVM*.so*")]
     versions = {}
     for path in (path.resolve() for path in found if path.is_file()):
-        match = re.search(r"libLLVM(?:-|\.so\.)(\d+)|/llvm[@/](\d+)", str(path))
-        if match and (version := int(match[1] or match[2])) >= OLDEST_LLVM:
+        if (version := _version_in_name(path)) >= OLDEST_LLVM:
             versions[version] = path
-    return versions[max(versions)] if versions else None
+    return versions[max(versions, key=lambda version: (version <= NEWEST_LLVM_FOR_AMD, version))] if versions else None
 
 
 _BREW_LLVM = "opt/llvm*/lib/libLLVM.dylib"
+_ASK_LLVM = """
+import ctypes, sys
+major = ctypes.c_uint()
+ctypes.CDLL(sys.argv[1]).LLVMGetVersion(ctypes.byref(major), None, None)
+print(major.value)
+"""
+
+
+def _version_in_name(llvm: Path) -> int:
+    match = re.search(r"libLLVM(?:-|\.so\.)(\d+)", llvm.name) or re.search(r"/llvm[@/](\d+)", str(llvm))
+    return int(match[1]) if match else 0
+
+
+def llvm_version(llvm: Path) -> int:
+    """0 if unknown. A file in LLVM_PATH can have any name, so then the library itself is asked."""
+    return _version_in_name(llvm) or int(output_of(sys.executable, "-I", "-c", _ASK_LLVM, str(llvm)) or 0)
 
 
 def library_folders() -> list[Path]:
@@ -125,13 +141,25 @@ def require(profile: Profile, named_clang: str | None) -> None:
         if named_clang:
             raise Error(f"TINYGRAD_CC is {named_clang!r}, which is not a program here. Mend or unset it.")
         raise Error("there is no C compiler. Run `pip install ziglang`, or name a clang in TINYGRAD_CC.")
-    if profile.renderer == "LLVM" and not find_llvm():
-        raise Error(f"profile {profile.name} needs libLLVM {OLDEST_LLVM} or later. {LLVM_REMEDY}")
-    if profile.renderer == "IR3" and not package_version("tinymesa"):
-        raise Error(f"profile {profile.name} needs tinymesa. Run `pip install 'scons-tinygrad[qcom]'`.")
     if profile.interface == "USB" and not profile.cross and not has_usb_gpu():
         raise Error(
             f"profile {profile.name} needs a USB GPU ({' or '.join(USB_GPU_IDS)}). Plug it in, or use cross-amd."
+        )
+    if profile.renderer == "LLVM":
+        _require_llvm(profile)
+    if profile.renderer == "IR3" and not package_version("tinymesa"):
+        raise Error(f"profile {profile.name} needs tinymesa. Run `pip install 'scons-tinygrad[qcom]'`.")
+
+
+def _require_llvm(profile: Profile) -> None:
+    is_amd, llvm = profile.device == "AMD", find_llvm()
+    versions = f"{OLDEST_LLVM} to {NEWEST_LLVM_FOR_AMD}" if is_amd else f"{OLDEST_LLVM} or later"
+    if not llvm:
+        raise Error(f"profile {profile.name} needs libLLVM {versions}. {LLVM_REMEDY}")
+    if is_amd and (version := llvm_version(llvm)) > NEWEST_LLVM_FOR_AMD:
+        raise Error(
+            f"{llvm} is libLLVM {version}, which crashes on AMD kernels. "
+            f"Profile {profile.name} needs libLLVM {versions}. {LLVM_REMEDY}"
         )
 
 

@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import math
+import multiprocessing
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any
 
 from tinygrad import Context, codegen, helpers
@@ -15,6 +17,7 @@ from tinygrad.uop.ops import Ops, UOp
 
 from ..artifact import cpu
 from ..artifact.kernel_cache import KernelCache
+from ..errors import Error
 from .launches import workgroups
 
 SAFE_WORKGROUP = 128  # every Adreno 630 kernel admits this many threads, however many registers it uses
@@ -99,19 +102,30 @@ class Lowering:
         ]
         stored = [self.cache.get(key) for key in keys]
         missing = [index for index, data in enumerate(stored) if data is None]
-        with (
-            self.borrow_cores(len(missing) // _KERNELS_PER_HELPER) as spare,
-            Context(PARALLEL=spare + 1 if spare else 0),
-        ):
-            pool = realize.get_worker_pool() if spare else None
-            results = (pool.imap if pool else map)(_lower, [tasks[index] for index in missing])
+        with self.borrow_cores(len(missing) // _KERNELS_PER_HELPER) as spare, _mapping(spare + 1) as apply:
+            results = apply(_lower, [tasks[index] for index in missing])
             for done, (index, data) in enumerate(zip(missing, results)):
                 stored[index] = data
                 self.cache.put(keys[index], data)
                 self.progress(done + 1, len(missing))
-            if pool:
-                realize.terminate_worker_pool()
         return [pickle.loads(data or b"") for data in stored]
+
+
+@contextlib.contextmanager
+def _mapping(processes: int) -> Iterator[Any]:
+    """Not tinygrad's pool, which waits for ever for the kernel that crashed one of its helpers."""
+    if processes == 1 or multiprocessing.current_process().daemon:
+        yield map
+        return
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
+    try:
+        yield pool.map
+    except BrokenProcessPool:
+        raise Error(
+            "a process that compiles kernels crashed. If memory ran out, lower -j; else try another compiler."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _host_renderer() -> Any:
