@@ -154,19 +154,98 @@ def usb_devices(project, vendor, product):
 def test_the_usb_gpu_is_found_by_id_and_waited_for(project):
     project.declare("env.TinygradModel('m.onnx', profile='usbgpu', optional=True)", m=graphs.dense())
     assert "no USB GPU is plugged in" in project.scons(env=project.hook(usb_devices(project, "1002", "744c"))).output
-    absent_link = """
-import sys
+    # The CPU stands in for the GPU. As on the real one, each try takes tinygrad's lock first, and then finds the link.
+    late_link = """
+import os, sys
+if any(word.startswith("scons_tinygrad.") for word in sys.orig_argv):
+    from tinygrad.runtime import ops_cpu
+    from tinygrad.runtime.support.system import System
+    construct = ops_cpu.CPUDevice.__init__
+    def over_usb(*arguments):
+        System.flock_acquire("am_usb.lock")
+        with open("attempts", "a") as attempts:
+            if attempts.write("x") and attempts.tell() <= {failures}:
+                raise RuntimeError("the link is down")
+        construct(*arguments)
+    ops_cpu.CPUDevice.__init__ = over_usb
 if "scons_tinygrad.worker" in sys.orig_argv:
-    from scons_tinygrad import Error
     from scons_tinygrad.worker import session
-    def open_device(*_):
-        open("attempts", "a").write("x")
-        raise Error("the link is down.")
-    session.USB_LINK_SECONDS, session.devices.open_device = 1, open_device
+    session.USB_LINK_SECONDS = {seconds}
 """
-    needs.llvm()
-    assert "the link is down" in project.refusal(env=project.hook(usb_devices(project, "add1", "0001") + absent_link))
-    assert 2 <= len((project / "attempts").read_text()) <= 4 and not project.artifacts()
+    project.declare(
+        "env['TINYGRAD_PROFILES'] = {'cpu': {'base': 'cpu', 'interface': 'USB'}}; env.TinygradModel('m.onnx')"
+    )
+
+    def link(**when):
+        (project / "attempts").unlink(missing_ok=True)
+        return project.hook(usb_devices(project, "add1", "0001") + late_link.format(**when)) | {"TMPDIR": project.path}
+
+    output = project.refusal(env=link(failures=1000, seconds=1))
+    assert "the link is down, after 1 s. Check the GPU's power and cable" in output and not project.artifacts()
+    project.scons(env=link(failures=2, seconds=200))
+    graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+def test_amd_prefers_a_libllvm_that_works_and_refuses_23_by_name(project):
+    """Empty files stand in for the libraries: the choice is made before one is opened."""
+    project.declare("env.TinygradModel('m.onnx')", m=graphs.dense())
+    (project / "lib").mkdir()
+    env = {"LLVM_PATH": None} | project.hook(f"""
+        import pathlib, types
+        from scons_tinygrad import toolchain
+        toolchain.library_folders = lambda: [pathlib.Path({str(project / "lib")!r})]
+        toolchain.sys = types.SimpleNamespace(**vars(toolchain.sys) | {{"platform": "linux"}})
+    """)
+
+    def doctor(**more):
+        found = json.loads(project.command("doctor", "--json", env=env | more))
+        return found["llvm"].rpartition("/")[2], *(found["profiles"][name]["ok"] for name in ("cpu-llvm", "cross-amd"))
+
+    refusal = "libLLVM.so.23.1 is libLLVM 23, which crashes on AMD kernels. Profile cross-amd needs libLLVM 18 to 22"
+    (project / "lib/libLLVM.so.23.1").touch()
+    assert refusal in project.refusal("profile=cross-amd", env=env)
+    assert doctor() == ("libLLVM.so.23.1", True, False)
+    (project / "lib/libLLVM.so.19.1").touch()
+    assert doctor() == ("libLLVM.so.19.1", True, True)
+    named = {"LLVM_PATH": project / "lib/libLLVM.so.23.1"}
+    assert refusal in project.refusal("profile=cross-amd", env=env | named)
+    assert doctor(**named) == ("libLLVM.so.23.1", True, False)
+
+
+def test_a_libllvm_with_no_version_in_its_name_is_asked(tmp_path):
+    (tmp_path / "libLLVM.so").symlink_to(needs.llvm())
+    assert toolchain.llvm_version(tmp_path / "libLLVM.so") == toolchain.llvm_version(needs.llvm()) >= 18
+
+
+@two_cores
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_crash_in_a_helper_that_compiles_kernels_ends_the_build(project):
+    graph = graphs.Graph()
+    for width in range(3, 17):
+        graph.output(graph.op("Sin", graph.input((width,))))
+    env = project.declare("env.TinygradModel('m.onnx')", m=graph.model()).hook("""
+        import os, sys
+        if "--multiprocessing-fork" in sys.orig_argv:
+            from tinygrad import codegen
+            codegen.do_to_program = lambda *_: os.kill(os.getpid(), 9)
+    """)
+    env |= {"TINYGRAD_CACHE": project / "cold", "TINYGRAD_LOCK_DIR": project / "locks"}
+    assert "a process that compiles kernels crashed" in project.refusal("profile=cross-cuda", env=env)
+
+
+@pytest.mark.parametrize("marker", ["AGNOS", "TICI"])
+def test_on_agnos_the_cache_is_under_data(project, marker):
+    env = project.declare("env.TinygradModel('m.onnx')", m=graphs.dense()).hook(f"""
+        import pathlib
+        from scons_tinygrad.artifact import budget
+        budget.ROOT = pathlib.Path({str(project / "root")!r})
+    """)
+    (project / "root/data").mkdir(parents=True)
+    (project / "root" / marker).touch()
+    env |= {"HOME": project / "home", "TINYGRAD_CACHE": None, "XDG_CACHE_HOME": None}
+    project.scons(env=env)
+    assert list((project / "root/data/scons-tinygrad-cache/kernels").iterdir()) and not (project / "home").exists()
+    assert "root/data/scons-tinygrad-cache" in project.command("cache", env=env)
 
 
 def overlap(first, second, start="admitted", end="released"):

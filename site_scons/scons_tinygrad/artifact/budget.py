@@ -6,11 +6,14 @@ import sys
 from pathlib import Path
 
 DEFAULT_BYTES = 4 << 30
+ROOT = Path("/")
 
 
 def user_cache_folder() -> Path | None:
     if named := os.environ.get("XDG_CACHE_HOME"):
         return Path(named) / "scons-tinygrad"
+    if (ROOT / "AGNOS").is_file() or (ROOT / "TICI").is_file():
+        return ROOT / "data/scons-tinygrad-cache"  # the home folder there is 100 MB of memory
     if home := os.environ.get("HOME"):
         return Path(home) / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "scons-tinygrad"
     return None
