@@ -179,7 +179,7 @@ def test_real_models_build_for_qcom(project, name):
 @needs.tinygrad_checkout
 @pytest.mark.parametrize("generation", ["gfx1100", "gfx1200"])
 def test_amd_on_tinygrads_emulator(project, generation):
-    building, env = devices.amd_emulator(project, "MOCKKFD", generation)
+    building, env = devices.amd_emulator(project, generation)
     project.declare(SMALL, m=graphs.small_vision()).scons("-j2", f"profile=cross-amd:{generation}", env=building)
     assert project.command("verify", ".", env=env).count("ok  ") == 3
     other = "gfx1100" if generation != "gfx1100" else "gfx1200"

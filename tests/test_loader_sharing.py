@@ -246,6 +246,25 @@ def test_state_stays_on_the_device(project, device):
 
 @needs.tinygrad_checkout
 def test_state_stays_on_a_usb_gpu(project):
-    building, running = devices.amd_emulator(project, "MOCKUSB", "gfx1200")
+    """USB itself is not emulated, which would download firmware. The GPU is, with transfers off as they are there."""
+    building, running = devices.amd_emulator(project, "gfx1200")
     project.declare("env.TinygradModel('m.onnx')", m=graphs.with_state()).scons("profile=cross-amd", env=building)
-    devices.assert_state_stays(project, "", running | {"GMMU": 0})
+    prelude = "from tinygrad import Device; Device['AMD'].allocator.supports_transfer = False\n"
+    devices.assert_state_stays(project, prelude, running)
+
+
+def test_a_warps_queues_on_qcom(project):
+    profile, prelude = devices.stand_in("qcom")
+    project.declare("env.DrivingWarp('w.pkl', camera=(32, 16), size=(8, 4), layout='packed', frame_skip=2)")
+    project.scons(f"profile={profile}")
+    code = """
+        from support import warps
+        model, matrix = scons_tinygrad.load("w.pkl"), np.diag([3, 3, 1]).astype(np.float32)
+        seen = [np.zeros((6, 2, 4))] * 2
+        for seed in range(5):
+            frame, planes = warps.frame(seed, (32, 16), 32, 32 * 16, 32 * 24)
+            seen.append(warps.driving(planes, matrix, (8, 4)))
+            pair = model(frame=frame, M=matrix, big_frame=frame, big_M=matrix)["big_pair"]
+            print(np.array_equal(pair[0], np.concatenate([seen[-3], seen[-1]])))
+    """
+    assert run(project, code, prelude=prelude) == "True\n" * 5

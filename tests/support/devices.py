@@ -53,13 +53,13 @@ def stand_in(device):
     return "cross-qcom", "from support import adreno; adreno.install()\n"
 
 
-def amd_emulator(project, interface, generation):
+def amd_emulator(project, generation):
     """The variables for a build, and for a process that runs it."""
     checkout = Path(os.environ["TINYGRAD_CHECKOUT"]).resolve()
     needs.llvm_for_amd()
     # The emulator compiles each instruction for the host, so it needs a compiler although the artifact does not.
     clang = toolchain.clang_script(toolchain.find_clang(None), project.path)
-    return {"TINYGRAD_ROOT": checkout}, {"PYTHONPATH": checkout, "DEV": f"{interface}+AMD::{generation}", "CC": clang}
+    return {"TINYGRAD_ROOT": checkout}, {"PYTHONPATH": checkout, "DEV": f"MOCKKFD+AMD::{generation}", "CC": clang}
 
 
 def run(project, code, *arguments, env=None):
