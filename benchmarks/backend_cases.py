@@ -76,7 +76,8 @@ def compare(case, artifact, inputs, expected):
     except scons_tinygrad.Error as error:
         print(f"{EVENT_PREFIX}{json.dumps({'error': str(error)})}", flush=True)
         raise
-    tolerance = json.loads(Path(f"{artifact}.json").read_text())["verification"]["tolerance"]
+    declared = (value.type.tensor_type.elem_type for value in (*case.model.graph.input, *case.model.graph.output))
+    tolerance = 1e-2 if onnx.TensorProto.FLOAT16 in declared else 1e-4
     for name, wanted in ((name, as_array(data)) for name, data in expected.items()):
         scale = np.abs(wanted[np.isfinite(wanted)].astype(np.float64)).max(initial=0) if wanted.dtype.kind == "f" else 0
         try:
@@ -103,6 +104,8 @@ def run_case(case, template, folder):
     errors = re.findall(f'{EVENT_PREFIX}({{"error".*)', log.read_text())
     verdict = "right" if right else "refused" if errors else "wrong"
     detail = json.loads(errors[0])["error"] if errors else "" if right else log.read_text().splitlines()[-1]
+    if right:
+        detail = json.loads(Path(f"{job.output}.json").read_text())["verification"]["reference"] or "nothing"
     (folder / "result").write_text(json.dumps([verdict, detail]))
 
 
@@ -119,14 +122,14 @@ def main():
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--profile", default="cpu")
     parser.add_argument("--no-optimize", action="store_true")
-    options, counts, running = parser.parse_args(), Counter(), {}
+    options, counts, references, running = parser.parse_args(), Counter(), Counter(), {}
     with warnings.catch_warnings(action="ignore"):
         cases = importlib.import_module("onnx.backend.test.case.node").collect_testcases()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         template = template_job(scratch, options)
         os.environ.update(process.environment(template))
-        for module in ("compile", "verify", "model"):
+        for module in ("compile", "reference", "verify", "model"):
             importlib.import_module(f"scons_tinygrad.worker.{module}")
         for module in ("onnxruntime", "onnx.reference.ops", "tinygrad.runtime.ops_cpu"):
             importlib.import_module(module)
@@ -137,7 +140,9 @@ def main():
             with contextlib.suppress(OSError):
                 verdict, detail = json.loads((folder / "result").read_text())
             counts[verdict] += 1
-            if verdict != "right":
+            if verdict == "right":
+                references[detail] += 1
+            else:
                 print(f"{verdict}: {folder.name}: {detail[:300]}", flush=True)
 
         for case in (case for case in cases if re.search(options.pattern, case.name)):
@@ -149,6 +154,7 @@ def main():
         while running:
             collect()
     print(f"onnx {onnx.__version__}: {counts['right']} right, {counts['refused']} refused, {counts['wrong']} wrong")
+    print(f"The right ones were checked against {', '.join(f'{name} ({count})' for name, count in references.items())}")
     return bool(counts["wrong"])
 
 

@@ -6,32 +6,30 @@ import statistics
 
 import numpy as np
 import onnx
-from huggingface_hub import hf_hub_download
 
 from modeld.cameras import CAMERAS
 from modeld.loop import MODELS
 from tests.support.nginx import Nginx
 
 from .harness import (
-    ROOT,
+    REAL_MODELS,
+    SHAPES,
     Failed,
     checkout,
     geometric_mean,
     project,
     python,
     ratio,
+    real_model,
     scons,
     step_ms,
     stock_variables,
     table,
 )
 
-SHAPES = {"yunet_s_dynamic": {"input": (1, 3, 320, 320)}, "minilm": {"input_ids": (1, 32)}}
-
 
 def model_files(work):
-    files = {path.stem: path for path in sorted((ROOT.parent / "shared/models").glob("*.onnx"))}
-    files["minilm"] = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    files = {name: real_model(name) for name in REAL_MODELS}
     for name in MODELS:
         files[name] = work / f"{name}.onnx"
         python("-m", "models.reference", files[name])

@@ -8,10 +8,22 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+
 from scons_tinygrad import toolchain
 
 ROOT = Path(__file__).parent.parent
 HEADER = "import scons_tinygrad\nDefaultEnvironment(tools=[])\nenv = Environment(tools=[scons_tinygrad.generate])\n"
+# The float models that build, of ../shared/models and Hugging Face.
+REAL_MODELS = (
+    *("dtln_lstm_1", "go1_policy", "openpilot_0.8.9_dmonitoring_model", "ppocr_det", "squeezenet_fp16", "vittrack"),
+    *("yolox_nano", "yunet_n_320_320", "yunet_s_dynamic", "minilm"),
+)
+SHAPES = {
+    "yunet_s_dynamic": {"input": (1, 3, 320, 320)},
+    "ppocr_det": {"x": (1, 3, 320, 320)},
+    "minilm": {"input_ids": (1, 32)},
+}
 # A child's peak memory starts from its parent's size, so a small process stands between this one and the command.
 RELAY = """
 import os, subprocess, sys, time
@@ -48,6 +60,12 @@ def scons(folder, *arguments, **variables):
     return python(
         "-m", "SCons", "-Q", "-j8", *arguments, cwd=folder, **{"TINYGRAD_CACHE": folder / "kernels", **variables}
     )
+
+
+def real_model(name):
+    if name == "minilm":
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return ROOT.parent / "shared/models" / f"{name}.onnx"
 
 
 def project(folder, body):

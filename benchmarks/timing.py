@@ -14,7 +14,7 @@ import numpy as np
 
 import scons_tinygrad
 from scons_tinygrad.artifact import manifest as manifests
-from scons_tinygrad.runtime import samples
+from scons_tinygrad.verify.samples import Sample
 
 
 def median_seconds(step, budget=1.0):
@@ -87,4 +87,4 @@ if __name__ == "__main__":
     engine, artifact, file, count = sys.argv[1:]
     described = manifests.read(Path(artifact))
     prepare = {function.__name__: function for function in (ours, stock, onnxruntime, opencv)}[engine]
-    print(median_seconds(prepare(described, samples.for_artifact(described, 1), file, int(count))))
+    print(median_seconds(prepare(described, Sample(1).inputs(described.inputs, described.warp), file, int(count))))

@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import sys
 import time
 
 import onnx
@@ -80,6 +81,8 @@ def test_a_models_properties_execute_nothing(project):
         ("env.TinygradModel('m.onnx', shapes={'x': (1, 9)})", "the model declares (1, 8)"),
         ("env.TinygradModel('m.onnx', state={'x': 'y'})", "cannot feed input 'x'"),
         ("env.TinygradModel('m.onnx', tolerance=float('nan'))", "tolerance is nan"),
+        ("env.TinygradModel('m.onnx', tolerance={'y': '1e-3'})", "the tolerance of 'y' is '1e-3'"),
+        ("env.TinygradReport('r.html', 'm.onnx')", "none of our builders has been asked for m.onnx"),
         ("env.TinygradModel('absent.onnx')", "absent.onnx' not found"),
         ("env.TinygradModel('m.onnx', 'm.onnx')", "the target is the model itself"),
         (
@@ -108,7 +111,29 @@ def test_names_stay_text(project):
     assert not (project / "x").exists() and "a b&#x27;&quot;$(touch x)" in (project / "report.html").read_text()
 
 
-@pytest.mark.parametrize("phase", ["compile", "verify"])
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS allows only UTF-8 names")
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+def test_a_name_in_another_encoding_than_the_terminals(project, encoding):
+    name, env = os.fsdecode(b"cam\xe9ra") + " é", {"PYTHONIOENCODING": encoding}
+    project.save(name, graphs.dense())
+    body = f"built = env.TinygradModel({name + '.onnx'!a}) + env.OnnxMetadata({name + '.onnx'!a})\n"
+    project.declare(body + "env.TinygradReport('report.html', built); env.TinygradBundle('robot.tar', built)")
+    assert project.scons(env=env).compiles and not project.scons(env=env).compiles
+    project.command("install", "robot.tar", "robot", env=env)
+    assert project.command("verify", "robot/current/", env=env).startswith("ok")
+    assert "ra " in project.command("inspect", f"{name}_tinygrad.pkl", env=env)
+    project.save("plain", graphs.dense())
+    graphs.assert_matches(project.load(name), project / "plain.onnx")
+
+
+def test_a_report_and_a_bundle_take_the_names_of_artifacts(project):
+    body = MODEL + "env.TinygradReport('report.html', 'm_tinygrad.pkl')\n"
+    project.declare(body + "env.TinygradBundle('robot.tar', ['m_tinygrad.pkl.parts'])", m=graphs.dense()).scons()
+    assert "onnxruntime" in (project / "report.html").read_text()
+    assert b"m_tinygrad.pkl.data-0001-of-0001" in (project / "robot.tar").read_bytes()
+
+
+@pytest.mark.parametrize("phase", ["compile", "reference", "verify"])
 def test_a_crash_is_reported_by_its_signal(project, phase):
     project.declare(MODEL, m=graphs.dense(), good=graphs.dense()).scons()
     project.save("m", graphs.dense(1))

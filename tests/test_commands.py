@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -78,3 +81,13 @@ def test_doctor(project):
 @pytest.mark.parametrize("command", ["inspect", "verify", "bench", "profile"])
 def test_a_missing_artifact(project, command):
     assert "absent.pkl.json: cannot read the manifest" in project.command(command, "absent.pkl", status=1)
+
+
+@pytest.mark.parametrize("command", ["inspect", "profile"])
+def test_a_reader_may_leave_early(built, command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    arguments = [sys.executable, "-m", "scons_tinygrad.cli", command, built / "a_tinygrad.pkl"]
+    result = subprocess.run(arguments, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -13,7 +13,7 @@ import pytest
 from scons_tinygrad import Error
 from scons_tinygrad.artifact import bundle, manifest, onnx_file, parts, tuning
 from scons_tinygrad.artifact.fingerprint import Fingerprint
-from scons_tinygrad.runtime import recorded, samples
+from scons_tinygrad.verify import recorded, samples
 from support import graphs
 from support.keys import key_pair
 
@@ -117,7 +117,7 @@ def test_known_good_files_round_trip_and_survive_mutation(tmp_path):
 def test_seeded_inputs_never_change():
     """Stored test vectors hold only a seed."""
     words = np.frombuffer(hashlib.shake_128(b"1:x").digest(8), "<u2")
-    assert samples.tensor(manifest.TensorSpec("x", (4,), "float32"), 1).tolist() == [
+    assert samples.Sample(1).inputs([manifest.TensorSpec("x", (4,), "float32")])["x"].tolist() == [
         (word % 512 * 2 + 1) / 512 - 1 for word in words.tolist()
     ]
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from scons_tinygrad.artifact import cpu, warp
+from scons_tinygrad.artifact.onnx_file import ModelFile
 from scons_tinygrad.worker.cpu import planner, simplify, stages
 from scons_tinygrad.worker.cpu import warp as cpu_warp
 from scons_tinygrad.worker.cpu.clang import Machine
@@ -85,7 +86,7 @@ def test_threads_change_no_bit_and_sleep_between_frames(project):
 def test_no_kernel_touches_memory_outside_its_tensors(tmp_path, features):
     """Each storage is an allocation of its exact size, under AddressSanitizer."""
     clang, machine = needs.program("clang-19"), Machine("x86_64", features)
-    graph = importer.load(random_graphs.of(random_graphs.KINDS, 24, len("".join(features))), tmp_path, {})
+    graph = importer.load(random_graphs.of(random_graphs.KINDS, 24, len("".join(features))), ModelFile(tmp_path), {})
     simplify.simplify(graph)
     steps = [step for stage in stages.split(graph) if stage.native for step in planner.plan(graph, stage, machine)]
     for border, skip in ((None, 2), (16, None)):

@@ -6,6 +6,8 @@ import random
 import shutil
 import sys
 
+import numpy as np
+import onnx
 import pytest
 
 from scons_tinygrad import toolchain
@@ -255,6 +257,35 @@ def test_a_model_saved_during_its_compile_is_not_cached_under_the_old_key(projec
     )
     assert "changed during the compile" in project.refusal(env=env)
     assert not (project / "cache/tinygrad").exists()
+
+
+SWAP_AND_PUT_BACK = """
+    import os, pathlib, sys
+    if "scons_tinygrad.worker" in sys.orig_argv:
+        file, leave = pathlib.Path({name!r}), os._exit
+        original, worker = file.read_bytes(), os.getpid()
+        file.write_bytes(pathlib.Path("other", file.name).read_bytes())
+        os._exit = lambda status: (os.getpid() == worker and file.write_bytes(original), leave(status))
+        def put_back(event, arguments):
+            if event == "exec" and getattr(arguments[0], "co_filename", "").endswith("worker/verify.py"):
+                file.write_bytes(original)
+        sys.addaudithook(put_back)
+"""
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.data", "real.npz", "tinygrad_repo/tinygrad/gradient.py"])
+def test_a_source_that_is_replaced_and_put_back_during_the_compile_publishes_nothing(project, name):
+    (project / "other").mkdir()
+    for seed, folder in enumerate((project.path, project / "other")):
+        external = {"save_as_external_data": True, "location": "m.data", "size_threshold": 0}
+        onnx.save(graphs.dense(seed), folder / "m.onnx", **external)
+        np.savez(folder / "real.npz", x=np.full((1, 8), seed))
+    if name.endswith(".py"):
+        name = str(next(project.copy_tinygrad().rglob("gradient.py")).relative_to(project.path))
+        (project / "other/gradient.py").write_text((project / name).read_text() + "# another commit\n")
+    project.declare("env.TinygradModel('m.onnx', inputs='real.npz')")
+    env = project.hook(SWAP_AND_PUT_BACK.format(name=name))
+    assert f"{name} changed during the compile" in project.refusal(env=env) and not project.artifacts()
 
 
 @pytest.mark.parametrize("seed", range(2))

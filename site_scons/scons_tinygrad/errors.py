@@ -1,6 +1,8 @@
 """The one exception that users see."""
 
 import difflib
+import io
+import sys
 from collections.abc import Iterable
 
 
@@ -22,6 +24,12 @@ def whole_number(what: str, value: object, lowest: int, highest: int) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 20 and lowest <= int(text) <= highest):
         raise Error(f"{what} is {value!r}. Give a whole number from {lowest} to {highest}.")
     return int(text)
+
+
+def print_any_name() -> None:
+    """A file's name need not be in the terminal's encoding. Standard error already escapes what it cannot show."""
+    if isinstance(sys.__stdout__, io.TextIOWrapper) and sys.__stdout__.errors == "strict":
+        sys.__stdout__.reconfigure(errors="backslashreplace")
 
 
 def first_line(error: BaseException) -> str:

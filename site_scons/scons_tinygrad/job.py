@@ -1,5 +1,6 @@
 """What the SCons side hands a worker process."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from .artifact.fingerprint import Fingerprint
 from .artifact.manifest import Source
 from .artifact.warp import Warp
+from .errors import Error, choices
 from .profiles import Profile
 
 
@@ -20,11 +22,18 @@ class Request:
     warp: Warp | None = None
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     state: dict[str, str] | None = None  # input to the output that feeds it; None finds `next_X`
-    tolerance: float | None = None
+    tolerance: float | dict[str, float] | None = None  # for every output, or by name
     inputs: Path | None = None
     known_good: Path | None = None
     known_good_tolerance: float = 1e-2
     budget: dict[str, int] = field(default_factory=dict)
+
+    def tolerances(self, outputs: Sequence[str]) -> dict[str, float]:
+        if not isinstance(self.tolerance, dict):
+            return {} if self.tolerance is None else dict.fromkeys(outputs, self.tolerance)
+        for name in self.tolerance.keys() - set(outputs):
+            raise Error(f"tolerance names {name!r}, which is not an output. {choices(name, outputs)}")
+        return self.tolerance
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Compilation:
     beam: int = 0  # above zero, the job only searches
 
 
+REFERENCE_BESIDE_BYTES = 256 << 20  # a larger model's reference waits for the compile, and so for its memory
 EVENT_PREFIX = "@scons-tinygrad "  # starts a line of JSON among the worker's output
 
 
@@ -54,6 +64,8 @@ class Job:
     output: Path  # in a scratch folder that the job owns
     lock_folder: Path
     compilation: Compilation | None = None
+    hashes: dict[str, str] = field(default_factory=dict)  # of the request's `inputs` and `known_good`, as in the key
+    source_bytes: int = 0
 
     @property
     def scratch(self) -> Path:

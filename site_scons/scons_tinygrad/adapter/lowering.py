@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any
 
-from tinygrad import Context, codegen, helpers
+from tinygrad import Context, codegen
 from tinygrad.codegen.opt import KernelOptError, Opt, OptOps
 from tinygrad.engine import realize
 from tinygrad.uop.ops import Ops, UOp
 
-from ..artifact import cpu
 from ..artifact.kernel_cache import KernelCache
 from ..errors import Error
 from .launches import workgroups
@@ -129,9 +128,9 @@ def _mapping(processes: int) -> Iterator[Any]:
 
 
 def _host_renderer() -> Any:
-    from tinygrad.renderer.cstyle import ClangRenderer
+    from .host_renderer import HostRenderer
 
-    return ClangRenderer(helpers.Target("CPU", "CLANG", f"{cpu.machine()},native"))
+    return HostRenderer()
 
 
 def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:

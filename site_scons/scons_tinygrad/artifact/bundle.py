@@ -6,14 +6,15 @@ The first member, `bundle.json`, lists the size and hash of every file. The seco
 import hashlib
 import io
 import json
+import os
 import shutil
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from ..errors import Error
-from . import signing
+from . import pinned, signing
 from .files import MAX_JSON_BYTES, copy_hashing, locked, plain_name, replacing, sha256_file, sync
 
 FORMAT = 1
@@ -21,22 +22,38 @@ _LISTING, _SIGNATURE = "bundle.json", "bundle.sig"
 _REMEDY = "Copy or build the bundle again. The installed set is unchanged."
 
 
-def write(path: Path, files: Mapping[str, Path], signing_key: Path | None) -> None:
-    entries = {name: {"size": file.stat().st_size, "sha256": sha256_file(file)} for name, file in sorted(files.items())}
+class _Hashing:
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.digest = file, hashlib.sha256()
+
+    def read(self, size: int) -> bytes:
+        block = self.file.read(size)
+        self.digest.update(block)
+        return block
+
+
+def write(
+    path: Path, files: Mapping[str, Path], signing_key: Path | None, hash_file: Callable[[Path], str] = sha256_file
+) -> None:
+    entries: dict[str, Any] = {
+        name: {"size": file.stat().st_size, "sha256": hash_file(file)} for name, file in sorted(files.items())
+    }
     listing = json.dumps({"format": FORMAT, "files": entries}, indent=1).encode()
     signature = signing.sign(signing_key, listing) if signing_key else b""
     with replacing(path) as stream, tarfile.open(fileobj=stream, mode="w") as archive:
 
-        def add(name: str, size: int, content: IO[bytes]) -> None:
+        def add(name: str, size: int, content: Any) -> None:
             member = tarfile.TarInfo(name)  # no owner and no time, so that the bytes are the same anywhere
             member.size = size
             archive.addfile(member, content)
 
         add(_LISTING, len(listing), io.BytesIO(listing))
         add(_SIGNATURE, len(signature), io.BytesIO(signature))
-        for name in entries:
-            with files[name].open("rb") as content:
-                add(name, files[name].stat().st_size, content)
+        for name, entry in entries.items():
+            with files[name].open("rb") as file:
+                add(name, os.fstat(file.fileno()).st_size, content := _Hashing(file))
+            if content.digest.hexdigest() != entry["sha256"]:
+                raise pinned.changed(files[name])
 
 
 def install(path: Path, folder: Path, trusted_key: Path | None) -> Path:

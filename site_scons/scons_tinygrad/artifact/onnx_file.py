@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..errors import Error
-from . import parts
+from . import parts, pinned
+from .manifest import Source
 
 # For each protobuf message, the fields that can lead to a tensor.
 _CHILDREN = {
@@ -61,6 +62,24 @@ def external_path(path: Path, location: str) -> Path:
             parts.refuse_lfs_pointer(folder / location)
             return folder / location
     raise Error(f"{path}: its external data file {location!r} is missing. Put it beside the model.")
+
+
+class ModelFile:
+    """Gives only bytes that have the hashes in the job's key, however the files change while a job runs."""
+
+    def __init__(self, path: Path, source: Source | None = None) -> None:
+        self.path, self._source = path, source
+        self._external: dict[str, bytes] = {}
+
+    def read(self) -> bytes:
+        return pinned.checked(self.path, read(self.path), self._source.sha256 if self._source else None)
+
+    def external(self, location: str) -> bytes:
+        if location not in self._external:
+            path = external_path(self.path, location)
+            sha256 = self._source.external_data[location] if self._source else None
+            self._external[location] = pinned.checked(path, path.read_bytes(), sha256)
+        return self._external[location]
 
 
 def scan(path: Path) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def split(whole: Path, manifest: Manifest, artifact: Path, chunk_bytes: int, sty
         index = f"{artifact.name}.{style}"
         manifest = replace(manifest, chunks=tuple(chunks), index=index)
         ending = "\n" if style == "parts" else ""
-        (folder / index).write_text("\n".join(_index_lines(manifest)) + ending, encoding="utf-8")
+        (folder / index).write_text("\n".join(_index_lines(manifest)) + ending, "utf-8", "surrogateescape")
         manifest.write(folder / artifact.name)
     return manifest
 
@@ -57,7 +57,7 @@ def checked_paths(artifact: Path, manifest: Manifest) -> list[Path]:
     try:
         if manifest.index:
             index = publish.locate(artifact, manifest.index)
-            with index.open(encoding="utf-8-sig", errors="replace") as file:
+            with index.open(encoding="utf-8-sig", errors="surrogateescape") as file:
                 if file.read(MAX_CHUNKS * 300).rstrip().split("\n") != _index_lines(manifest):
                     raise Error(f"{index}: the index does not list the chunks in the manifest. {REBUILD}")
         for path, piece in zip(paths, manifest.pieces):

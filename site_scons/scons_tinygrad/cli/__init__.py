@@ -3,12 +3,14 @@
 import argparse
 import importlib
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from .. import toolchain
-from ..errors import Error
+from ..errors import Error, print_any_name
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         "artifact",
         runs=True,
     )
-    verify.add_argument("--onnx", type=Path, help="also compare with onnxruntime on this model")
+    verify.add_argument("--onnx", type=Path, help="also check it against this model, as a build does")
     verify.add_argument("--record", action="store_true", help="note in the manifest that this target passed")
     bench = command("bench", "Time loading and calls.", "artifact", runs=True, times=True)
     bench.add_argument("--max-ms", type=float, help="fail if the median call takes longer")
@@ -71,24 +73,37 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Each command is a module with `run`, which returns data, and `show`, which prints it for people."""
     options = _parser().parse_args(arguments)
+    print_any_name()
     toolchain.import_from_checkout(Path.cwd())
     module = importlib.import_module(f".{options.command.replace('-', '_')}", __name__)
     try:
         result = module.run(options)
+        _print(_show_json if options.json else module.show, result)
     except (Error, OSError) as error:
         cause = (
             error
             if isinstance(error, Error)
-            else f"{error.filename}: {error.strerror}. Check the path, and the free space."
+            else f"{error.filename or 'output'}: {error.strerror}. Check the path, and the free space."
         )
         print(f"scons-tinygrad: {cause}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    if options.json:
-        print(json.dumps(result, indent=1))
-    else:
-        module.show(result)
     for failure in result.get("failures", ()):
         print(f"scons-tinygrad: {failure}", file=sys.stderr)
     return 1 if result.get("failures") else 0
+
+
+def _show_json(result: dict[str, Any]) -> None:
+    print(json.dumps(result, indent=1))
+
+
+def _print(show: Callable[[dict[str, Any]], None], result: dict[str, Any]) -> None:
+    """A reader such as `head` may leave early, which is no failure."""
+    try:
+        show(result)
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python flushes again as it exits
+        if not isinstance(error, BrokenPipeError):
+            raise

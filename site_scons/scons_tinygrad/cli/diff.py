@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..errors import Error
+from ..verify import compare, limits, vectors
 from . import inspect, text
 from .opened import Opened, runs_of
 
@@ -34,13 +33,34 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     except Error as error:
         return result | {"failures": [f"outputs were not compared: {error}"]}
     shared = {
-        name: np.abs(array.astype(np.float64) - theirs[name])
+        name: compare.distance(array, theirs[name])
         for name, array in ours.items()
         if name in theirs and array.shape == theirs[name].shape
     }
     if (name := next(iter(ours))) in shared:
         shared |= {f"{name}.{key}": shared[name][..., part] for key, part in pair[0].model.slices.items()}
-    return result | {"largest_difference": {name: float(distance.max(initial=0)) for name, distance in shared.items()}}
+    result["largest_difference"] = {name: float(distance.max(initial=0)) for name, distance in shared.items()}
+    return result | {"beyond_rounding": _beyond_rounding(*pair)}
+
+
+def _beyond_rounding(first: Opened, second: Opened) -> dict[str, str | None]:
+    """For each output, how the two differ by more than their checks allow them between them, or None."""
+    if not (first.manifest and second.manifest):
+        return {}
+    theirs = {case.sample: case.expected for case in vectors.read(second.manifest)}
+    verdicts: dict[str, str | None] = {}
+    for case in (case for case in vectors.read(first.manifest) if case.sample in theirs):
+        ours, others = first.model(case.inputs), second.model(case.inputs)
+        for name in (name for name in case.expected if name in theirs[case.sample]):
+            if ours[name].shape != others[name].shape:
+                continue
+            bounds = limits.around(ours[name], case.expected[name], theirs[case.sample][name])
+            try:
+                compare.check_output(name, others[name], bounds, first.model.slices if name == next(iter(ours)) else {})
+                verdicts.setdefault(name, None)
+            except Error as error:
+                verdicts[name] = verdicts.get(name) or f"{error}, on {case.title}"
+    return verdicts
 
 
 def _facts(path: Path) -> dict[str, Any]:
@@ -62,5 +82,7 @@ def show(result: dict[str, Any]) -> None:
     text.table(
         ("largest difference", name, f"{value:.3g}") for name, value in result.get("largest_difference", {}).items()
     )
+    for name, difference in result.get("beyond_rounding", {}).items():
+        print(difference or f"output {name!r} agrees to within rounding")
     if times := result.get("total_ms"):
         print(f"median call: {times[0]:.3f} ms and {times[1]:.3f} ms")

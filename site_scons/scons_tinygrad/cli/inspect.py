@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 from ..artifact import manifest as manifests
-from ..artifact import thneed
+from ..artifact import thneed, verdict
 from ..runtime.thneed_engine import spec_of
 from . import text
 from .opened import manifest_of
@@ -33,8 +33,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 def show(found: dict[str, Any]) -> None:
     rows = [(found["kind"], found["name"]), ("size", text.size(found["file"]["size"]))]
     if "profile" in found:
-        source, checked = found["source"], found["verification"]
-        places = [place for place in ("host", "target") if checked[f"checked_on_{place}"]]
+        source = found["source"]
         rows += [
             *(("chunk", f"{chunk['name']}, {text.size(chunk['size'])}") for chunk in found["chunks"]),
             ("source", source and f"{source['path']} ({source['sha256'][:12]})"),
@@ -43,11 +42,7 @@ def show(found: dict[str, Any]) -> None:
             ("target", f"{found['target']['device']} {found['target']['arch']}"),
             ("tinygrad", f"{found['tinygrad']['version']} ({found['tinygrad']['digest'][:12]})"),
             ("compiler", found["compiler"]),
-            (
-                "verified",
-                f"against {checked['reference']}, on the {' and the '.join(places)}; "
-                f"worst error {max(checked['errors'].values()):g}, limit {checked['tolerance']:g}",
-            ),
+            *_verification_rows(found["verification"]),
         ]
     for side in ("input", "output"):
         rows += [
@@ -63,3 +58,18 @@ def show(found: dict[str, Any]) -> None:
             )
         )
     text.table(row for row in (*rows, *found["stats"].items()) if row[1] is not None)
+
+
+def _verification_rows(checked: dict[str, Any]) -> list[tuple[str, str | None]]:
+    warnings = [("warning", line) for line in verdict.warnings(checked)]
+    if verdict.why_unchecked(checked):
+        return [("verified", "no"), *warnings]
+    places = " and the ".join(place for place in ("host", "target") if checked[f"checked_on_{place}"])
+    costs = checked.get("fp16_cost", {})
+    return [
+        ("verified", f"against {checked['reference']}, on the {places}; {verdict.closeness(checked)}"),
+        ("precision", verdict.precision(checked) or None),
+        *(("fp16 costs", f"{name}: {cost:.2g}") for name, cost in costs.items()),
+        *(("left out", f"{title}: {cause}") for title, cause in checked.get("left_out", {}).items()),
+        *warnings,
+    ]

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..runtime import recorded
+from ..verify import recorded
 from .opened import Opened
 
 _SEEDS = (21, 22)

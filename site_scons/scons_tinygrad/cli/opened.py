@@ -4,12 +4,11 @@ import argparse
 import time
 from pathlib import Path
 
-import numpy as np
-
 from ..artifact import manifest as manifests
 from ..artifact.manifest import Manifest
 from ..errors import whole_number
-from ..runtime import loader, samples
+from ..runtime import loader
+from ..verify.samples import Arrays, Sample
 
 MAX_RUNS = 1_000_000
 
@@ -35,12 +34,8 @@ class Opened:
         self.load_seconds = time.perf_counter() - start
         self.manifest, self.engine = manifest_of(self.path), self.model._engine
 
-    def sample(self, seed: int) -> dict[str, np.ndarray]:
-        return (
-            samples.for_artifact(self.manifest, seed)
-            if self.manifest
-            else samples.tensors(self.model.inputs.values(), seed)
-        )
+    def sample(self, seed: int) -> Arrays:
+        return Sample(seed).inputs(self.model.inputs.values(), self.manifest.warp if self.manifest else None)
 
     def time_calls(self, runs: int) -> tuple[list[float], list[float]]:
         """Seconds until the work is enqueued, and until its outputs are numpy arrays."""

@@ -1,4 +1,4 @@
-"""`verify`: integrity, staleness, test vectors and, on request, onnxruntime."""
+"""`verify`: integrity, staleness, test vectors and, on request, the model itself."""
 
 import argparse
 from dataclasses import replace
@@ -6,17 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ..artifact import manifest as manifests
-from ..artifact import onnx_file
+from ..artifact import onnx_file, verdict
 from ..artifact.files import locked, sha256_file
 from ..artifact.manifest import Manifest
 from ..errors import Error
-from ..runtime import compare, vectors
-from ..runtime.onnx_reference import OnnxReference
+from ..verify import vectors
 from . import text
 from .opened import Opened
-
-_SEEDS = (11, 12)  # not those of the build
-_THNEED_RULE = compare.Rule("thneed", 1e-2)
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
@@ -81,10 +77,13 @@ def _verify(artifact: Path, options: argparse.Namespace) -> dict[str, Any]:
     else:
         opened.model(opened.sample(1))
     result: dict[str, Any] = {"ok": True, "checks": checks}
+    unchecked = manifest and verdict.why_unchecked(manifest.verification)
     if options.onnx:
-        result["errors"] = _against_onnx(opened, options.onnx)
-        checks.append("onnxruntime")
-    if options.record and manifest and manifest.vectors:
+        reference, result["errors"] = _against_onnx(opened, options.onnx)
+        checks.append(reference)
+    elif manifest:
+        result |= {"unchecked": unchecked, "warnings": verdict.warnings(manifest.verification)}
+    if options.record and manifest and manifest.vectors and not unchecked:
         with locked(artifact.parent):
             if manifests.read(artifact) == manifest:
                 replace(manifest, verification=manifest.verification | {"checked_on_target": True}).write(artifact)
@@ -99,33 +98,21 @@ def _check_source(path: Path, manifest: Manifest) -> None:
         raise Error(f"stale: {path} is not the model that it was built from. Run scons.")
 
 
-def _against_onnx(opened: Opened, path: Path) -> dict[str, float]:
-    """A thneed from elsewhere may name and shape nothing, so its tensors are matched by position."""
-    model, errors = opened.model, dict[str, float]()
+def _against_onnx(opened: Opened, path: Path) -> tuple[str, dict[str, float]]:
+    """The reference that ran, and each output's error."""
     try:
-        reference = OnnxReference(path)
-    except Error as error:
-        raise Error(f"{path}: {error}. Mend that, or leave --onnx out.") from None
-    names = list(reference.inputs) if model.inputs.keys() != reference.inputs.keys() else list(model.inputs)
-    if len(names) != len(model.inputs) or len(model.outputs) > len(reference.outputs):
-        raise Error(f"it has other inputs or outputs than {path}. Name the model that it was built from.")
-    checked = opened.manifest.verification if opened.manifest else None
-    rule = compare.Rule(checked["rule"], checked["tolerance"]) if checked else _THNEED_RULE
-    for seed in _SEEDS:
-        inputs = opened.sample(seed)
-        expected = reference(dict(zip(names, inputs.values())))
-        if not expected.keys() >= model.outputs.keys():
-            expected = dict(zip(model.outputs, expected.values()))
-        try:
-            found = compare.check(model(inputs), expected, rule, model.slices)
-        except Error as error:
-            raise Error(f"against {path}, {error}. Build it again from that model.") from None
-        errors = {name: max(error, errors.get(name, 0)) for name, error in found.items()}
-    return errors
+        from . import against_onnx
+    except ModuleNotFoundError as error:
+        raise Error(f"{path}: {error.name} is not installed. Install it, or leave --onnx out.") from None
+    return against_onnx.check(opened, path)
 
 
 def show(result: dict[str, Any]) -> None:
-    text.table(
-        ("ok" if found["ok"] else "FAILED", name, ", ".join(dict.fromkeys(found.get("checks", ()))))
-        for name, found in result["artifacts"].items()
-    )
+    def status(found: dict[str, Any]) -> str:
+        return "FAILED" if not found["ok"] else "unchecked" if found.get("unchecked") else "ok"
+
+    artifacts = result["artifacts"].items()
+    text.table((status(found), name, ", ".join(dict.fromkeys(found.get("checks", ())))) for name, found in artifacts)
+    for name, found in artifacts:
+        for warning in found.get("warnings", ()):
+            print(f"{name}: {warning}")

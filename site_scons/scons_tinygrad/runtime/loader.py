@@ -9,7 +9,8 @@ from ..artifact import cores, cpu, fingerprint, parts, publish
 from ..artifact import manifest as manifests
 from ..artifact.manifest import Manifest
 from ..errors import Error, first_line, whole_number
-from . import turns, vectors
+from ..verify import vectors
+from . import turns
 from .engine import Engine
 from .model import Model
 

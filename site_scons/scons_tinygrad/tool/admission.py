@@ -10,16 +10,19 @@ from pathlib import Path
 
 from ..artifact import cores
 from ..artifact.files import open_lock
+from ..job import REFERENCE_BESIDE_BYTES
 from . import machine
 from .action import check_interrupt
 
 _BASE_BYTES = 300 << 20
 _BYTES_PER_MODEL_BYTE = 6  # the file, its parsed form, the arrays, their packed form, and the pickle's copy
+_REFERENCE_BYTES_PER_MODEL_BYTE = 3
 _POLL_SECONDS = 0.01
 
 
 def memory_needed(source_bytes: int) -> int:
-    return _BASE_BYTES + _BYTES_PER_MODEL_BYTE * source_bytes
+    reference = _REFERENCE_BYTES_PER_MODEL_BYTE * source_bytes if source_bytes <= REFERENCE_BESIDE_BYTES else 0
+    return _BASE_BYTES + _BYTES_PER_MODEL_BYTE * source_bytes + reference
 
 
 class _Memory:

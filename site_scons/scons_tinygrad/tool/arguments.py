@@ -50,6 +50,13 @@ def tolerance(name: str, value: Any) -> float:
     return float(value)
 
 
+def tolerances(value: Any) -> float | dict[str, float] | None:
+    if not isinstance(value, Mapping):
+        return None if value is None else tolerance("tolerance", value)
+    by_output = _mapping("tolerance", value, "{'scores': 1e-3}")
+    return {name: tolerance(f"the tolerance of {name!r}", number) for name, number in sorted(by_output.items())}
+
+
 def chunk_bytes(env: Any, value: Any) -> int:
     if value is not None:
         return whole_number("chunk_bytes", value, 1, MAX_BYTES)
@@ -80,3 +87,20 @@ def file_node(env: Any, value: Any) -> Any:
     if "\n" in text or not os.path.basename(text):
         raise Error(f"{text!r} is not a file name that can be used. Rename it.")
     return env.fs.File(text)
+
+
+def built_nodes(env: Any, value: Any) -> list[Any]:
+    """What builders returned, or the names of their artifacts."""
+    nodes = []
+    for item in env.Flatten([value]):
+        if hasattr(item, "attributes"):
+            nodes.append(item)
+            continue
+        named = file_node(env, item)
+        # A split model has no node of its own name, and `null` writes only a report.
+        candidates = (named.dir.File(f"./{named.name}{suffix}") for suffix in ("", ".json", ".report.json"))
+        built = next((node for node in candidates if hasattr(node.attributes, "tinygrad_step")), None)
+        if built is None:
+            raise Error(f"none of our builders has been asked for {item}. Declare it first, or pass what one returned.")
+        nodes.append(built)
+    return nodes

@@ -13,7 +13,7 @@ import SCons.Errors
 from .. import profiles, toolchain
 from ..artifact import manifest as manifests
 from ..artifact import onnx_file, warp
-from ..errors import Error, choices, whole_number
+from ..errors import Error, choices, print_any_name, whole_number
 from ..job import Request
 from ..profiles import Profile
 from . import action, arguments, machine, settings
@@ -25,6 +25,7 @@ MAX_FRAME_SKIP = 100
 
 
 def add_to(env: Any) -> None:
+    print_any_name()
     for name, builder in _BUILDERS.items():
         env.AddMethod(_reporting(name, builder), name)
 
@@ -145,7 +146,7 @@ def _model_request(
         onnx,
         shapes=arguments.shapes(shapes),
         state=arguments.state(state),
-        tolerance=None if tolerance is None else arguments.tolerance("tolerance", tolerance),
+        tolerance=arguments.tolerances(tolerance),
         inputs=path(inputs),
         known_good=path(known_good),
         known_good_tolerance=arguments.tolerance("known_good_tolerance", known_good_tolerance),
@@ -238,7 +239,7 @@ def _bundle(env: Any, target: Any, source: Any, *, extras: Any = ()) -> list[Any
     from .bundle_step import BundleStep
 
     nodes, others = (
-        env.Flatten([source]),
+        arguments.built_nodes(env, source),
         [arguments.file_node(env, extra).srcnode() for extra in env.Flatten([extras])],
     )
     step = BundleStep(
@@ -251,7 +252,7 @@ def _report(env: Any, target: Any, source: Any) -> list[Any]:
     from .report import ReportStep
 
     step = ReportStep(projects.of(env), env, Path(arguments.file_node(env, target).abspath))
-    return action.declare(step, [step.artifact], env.Flatten([source]), uses_tinygrad=False)
+    return action.declare(step, [step.artifact], arguments.built_nodes(env, source), uses_tinygrad=False)
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {

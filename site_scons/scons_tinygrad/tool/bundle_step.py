@@ -66,5 +66,7 @@ class BundleStep(Step):
 
     def build(self, reason: str) -> dict[str, Any]:
         self.announce(self.verb, reason)
-        bundle.write(self.artifact, self._files(), self.signing_key)
-        return {"files": [self.artifact]}
+        files, parts = self._files(), self.recipe_parts()
+        hashes = {path: parts["files"][name] for name, path in files.items()}
+        bundle.write(self.artifact, files, self.signing_key, hashes.__getitem__)
+        return {"files": [self.artifact], "recipe": parts}  # that of what was packed, whatever has changed since

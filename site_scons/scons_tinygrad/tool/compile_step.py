@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import toolchain
-from ..artifact import counters, publish, tuning
+from ..artifact import counters, pinned, publish, tuning, verdict
 from ..artifact import manifest as manifests
 from ..artifact.files import sha256_file
 from ..errors import Error
@@ -82,7 +82,10 @@ class CompileStep(Step):
             if self._wants_tuning:
                 self._tune(output, reason)
             self.event["origin"] = self._fetch(files, reason) or self._compile(output, reason)
-            self._share(files)
+            verification = manifests.read(output).verification if self.has_manifest else None
+            for warning in verdict.warnings(verification) if verification else ():
+                self.project.say_once(f"warning: {self.label}: {warning}", topic=f"{self.label} {warning}")
+            self._share(files, is_checked=not (verification and verdict.why_unchecked(verification)))
             return {"files": self._publish(output), "tinygrad_files": self.recipe.tinygrad_files}
 
     def _cache_folder(self) -> Path | None:
@@ -121,10 +124,11 @@ class CompileStep(Step):
             return False
         return manifest is None or (manifest.key, manifest.file.sha256) == (self.recipe.shared_key, sha256_file(output))
 
-    def _share(self, files: dict[str, Path]) -> None:
+    def _share(self, files: dict[str, Path], *, is_checked: bool) -> None:
+        """A cross-build's remote key leaves out the libraries, so an unchecked entry would reach everyone."""
         origin, folder = self.event["origin"], self._cache_folder()
         to_local = folder is not None and origin != "local" and not self.env.get_CacheDir().is_readonly()
-        to_remote = self.settings.remote and self.settings.remote_write and origin != "remote"
+        to_remote = self.settings.remote and self.settings.remote_write and origin != "remote" and is_checked
         digests = {role: sha256_file(path) for role, path in files.items()} if to_local or to_remote else {}
         if folder and to_local:
             local_cache.store(folder, self.recipe.local_key, files, digests)
@@ -136,6 +140,8 @@ class CompileStep(Step):
 
     def _compile(self, output: Path, reason: str) -> str:
         events = self._work(output, self.verb, reason)
+        if touched := self.project.touched_code():
+            raise pinned.changed(touched)
         # A file saved during the compile would leave new content under the old key, in every cache.
         if recipe.make(self.project, self.request, self.profile, self.settings, fresh=True).parts != self.recipe.parts:
             raise Error("its sources changed during the compile. Run scons again.")
@@ -171,6 +177,8 @@ class CompileStep(Step):
             output,
             settings.lock_folder,
             how and replace(how, beam=beam),
+            {key: digest for key in ("inputs", "known_good") if (digest := self.recipe.parts["arguments"][key])},
+            self.recipe.source_bytes,
         )
         if how:
             toolchain.require(how.profile, settings.clang)

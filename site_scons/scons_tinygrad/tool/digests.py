@@ -14,6 +14,12 @@ _CLOCK_TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_000_000_000
 
 
+def stamp_of(file: Path) -> list[int]:
+    """No program can set the change time, so an edit that restores the size and date is seen too."""
+    status = os.stat(file)
+    return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
+
+
 class Digests:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -27,14 +33,12 @@ class Digests:
         return self._remembered(f"onnx:{path}", onnx_file.pieces(path), lambda: onnx_file.scan(path))
 
     def _remembered(self, key: str, files: list[Path], compute: Callable[[], Any]) -> Any:
-        statuses = [os.stat(file) for file in files]
-        # No program can set the change time, so an edit that restores the size and date is seen too.
-        stamp = [[status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino] for status in statuses]
+        stamp = [stamp_of(file) for file in files]
         entry = self._known.get(key)
         if isinstance(entry, list) and len(entry) == 2 and entry[0] == stamp:
             return entry[1]
         # A second edit within the same tick of the file system's clock would keep the stamp.
-        changed = max(status.st_ctime_ns for status in statuses)
+        changed = max(change_time for change_time, *_ in stamp)
         wait = changed + (_CLOCK_TICK_NS if changed % 10**7 else _COARSE_TICK_NS) - time.time_ns()
         if wait > _CLOCK_TICK_NS:
             return compute()

@@ -101,7 +101,7 @@ def _follow(
         threading.Thread(target=target, daemon=True).start()
     events: dict[str, Any] = {}
     started = reported = time.monotonic()
-    with log.open("w", encoding="utf-8") as file:
+    with log.open("w", encoding="utf-8", errors="backslashreplace") as file:
         print(f"{job.request.name}: {job.compilation.flags if job.compilation else job.request.kind}", file=file)
         while True:
             check_interrupt()

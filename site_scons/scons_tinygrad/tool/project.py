@@ -12,7 +12,7 @@ from typing import Any
 
 from ..artifact import budget, fingerprint
 from ..artifact.files import sha256_json
-from .digests import Digests
+from .digests import Digests, stamp_of
 
 PACKAGE = Path(__file__).parent.parent
 _SHAPES_NO_ARTIFACT = ("tool", "cli", "__pycache__")
@@ -24,6 +24,7 @@ class Project:
         self.digests = Digests(self.folder / "digests.json")
         self.started = time.time()
         self.budgets: dict[Path, int] = {}  # of the caches that grew
+        self._code_stamps: dict[Path, list[int]] = {}
         self._said: set[str] = set()
         self._output = threading.Lock()
         if cleans:
@@ -47,7 +48,7 @@ class Project:
 
     @functools.cache  # noqa: B019 - a project lives as long as the process
     def tinygrad_files(self, package: Path, scope: str) -> dict[str, str]:
-        return fingerprint.file_hashes(package, scope, self.digests.of)
+        return fingerprint.file_hashes(package, scope, self._hash_code)
 
     @functools.cached_property
     def own_code(self) -> str:
@@ -55,8 +56,17 @@ class Project:
         for folder, subfolders, names in os.walk(PACKAGE):
             subfolders[:] = [name for name in subfolders if name not in _SHAPES_NO_ARTIFACT]
             files = (Path(folder, name) for name in names if name.endswith((".py", ".c", ".h")) and name[0] != ".")
-            hashes |= {str(file.relative_to(PACKAGE)): self.digests.of(file) for file in files}
+            hashes |= {str(file.relative_to(PACKAGE)): self._hash_code(file) for file in files}
         return sha256_json(hashes)
+
+    def _hash_code(self, file: Path) -> str:
+        self._code_stamps.setdefault(file, stamp_of(file))
+        return self.digests.of(file)
+
+    def touched_code(self) -> Path | None:
+        """A file of ours or tinygrad's that was written after it was hashed, even if it has since been put back."""
+        stamps = self._code_stamps.copy().items()
+        return next((file for file, stamp in stamps if not file.exists() or stamp_of(file) != stamp), None)
 
     def _finish(self) -> None:
         self.digests.save()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..artifact import manifest as manifests
+from ..artifact import verdict
 from ..artifact.files import replacing, sha256_json
 from .compile_step import CompileStep
 from .project import Project
@@ -42,7 +43,8 @@ class ReportStep(Step):
         page = (
             '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
             f"<title>Build report</title><style>{style}</style><h1>Build report</h1>"
-            f"{_timeline(events)}{_artifacts(compiled)}{_slowest(compiled)}{_warps(compiled)}</html>\n"
+            f"{_timeline(events)}{_artifacts(compiled)}{_fp16_costs(compiled)}"
+            f"{_slowest(compiled)}{_warps(compiled)}</html>\n"
         )
         with replacing(self.artifact) as file:
             file.write(page.encode(errors="replace"))
@@ -91,21 +93,45 @@ def _timeline(events: Sequence[tuple[Step, dict[str, Any]]]) -> str:
 def _artifacts(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:
     rows = []
     for step, event in events:
-        checked = manifests.read(step.artifact).verification if step.has_manifest else {}
-        error = f"{max(checked['errors'].values()):.1e} / {checked['tolerance']:.0e}" if checked else ""
+        checked = _verification(step)
         hits, misses = event.get("kernel_hits", 0), event.get("kernel_misses", 0)
         size = step.artifact.stat().st_size
         cells = [
             step.label,
             event["reason"],
             _ORIGINS[event["origin"]],
-            checked.get("reference", ""),
-            error,
+            *(_verification_cells(checked) if checked else [""] * 3),
             f"{hits} / {hits + misses}" if hits + misses else "",
         ]
         rows.append([*map(escape, cells), f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"])
-    headings = ["Artifact", "Why it was built", "How", "Reference", "Error / limit", "Cached kernels", "Size"]
-    return "<h2>Artifacts</h2>" + _table(headings, rows, [4, 5, 6])
+    headings = ["Artifact", "Why it was built", "How", "Reference", "Precision", "Check", "Cached kernels", "Size"]
+    return "<h2>Artifacts</h2>" + _table(headings, rows, [6, 7])
+
+
+def _verification(step: CompileStep) -> dict[str, Any]:
+    return manifests.read(step.artifact).verification if step.has_manifest else {}
+
+
+def _verification_cells(checked: dict[str, Any]) -> list[str]:
+    reference = "unchecked" if verdict.why_unchecked(checked) else checked["reference"]
+    findings = filter(None, [verdict.closeness(checked), *verdict.warnings(checked)])
+    return [reference, verdict.precision(checked), "; ".join(findings)]
+
+
+def _fp16_costs(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:
+    rows = []
+    for step, _ in events:
+        checked = _verification(step)
+        rows += [[step.label, name, f"{cost:.3%}"] for name, cost in checked.get("fp16_cost", {}).items()]
+        overflows = (pair for pair in checked.get("left_out", {}).items() if "fp16" in pair[1])
+        rows += [[step.label, f"{cause} on {title}", ""] for title, cause in overflows]
+    if not rows:
+        return ""
+    return (
+        "<h2>What fp16 costs</h2><p>The furthest that each output is from the same model's in fp32, as a share of its "
+        "largest value. For an integer output, the share of its elements that differ. It is measured on the builder's "
+        "<code>inputs</code>, or else on seeded ones, which can cost a model much more than real ones.</p>"
+    ) + _table(["Artifact", "Output", "Cost"], ([escape(cell) for cell in row] for row in rows), [2])
 
 
 def _cards(title: str, cards: Sequence[tuple[str, str]]) -> str:

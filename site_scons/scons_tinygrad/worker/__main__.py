@@ -2,6 +2,7 @@
 
 This process only imports. Its children start from it with no device, buffer or kernel, so the one that verifies has
 never seen the trace, a crash in either is reported by name, and a GPU that admits one process is free for the next.
+The reference needs no device, and runs beside the compile.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from pathlib import Path
 
 from .. import toolchain
 from ..artifact import fingerprint
-from ..job import Job
+from ..job import REFERENCE_BESIDE_BYTES, Job
 from . import events, phases
 
 
@@ -29,10 +30,16 @@ def main() -> int:
         with contextlib.suppress(Exception):
             phases.preload(job)
     processes = multiprocessing.get_context(phases.start_method())
-    for phase in phases.of(job):
+    waiting = {
+        phase: processes.Process(target=phases.run, args=(phase, job))  # type: ignore[attr-defined]
+        for phase in phases.of(job)
+    }
+    if "reference" in waiting and job.source_bytes <= REFERENCE_BESIDE_BYTES:
+        waiting["reference"].start()
+    for phase, process in waiting.items():
         events.send(phase=phase)
-        process = processes.Process(target=phases.run, args=(phase, job))  # type: ignore[attr-defined]
-        process.start()
+        if process.pid is None:
+            process.start()
         process.join()
         if process.exitcode < 0:
             name = signal.Signals(-process.exitcode).name

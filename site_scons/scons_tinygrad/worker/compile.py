@@ -11,8 +11,9 @@ from ..artifact.files import sha256_file
 from ..artifact.manifest import Manifest, Piece
 from ..errors import Error
 from ..job import Job
-from ..runtime import compare
-from . import events
+from ..verify.plan import Interface
+from ..verify.precision import halves_on
+from . import events, handover
 from .cpu.clang import source_of
 from .session import Session
 from .traced import Traced
@@ -43,8 +44,6 @@ def run(job: Job) -> None:
         )
         return
     _write(job, session, traced, calls)
-    half = traced.half_precision or how.profile.half_precision
-    tolerance = compare.WARP_TOLERANCE if request.warp else compare.FP16_TOLERANCE if half else compare.FP32_TOLERANCE
     Manifest(
         kind=request.kind,
         name=request.name,
@@ -63,7 +62,6 @@ def run(job: Job) -> None:
         state=traced.state,
         warp=dataclasses.asdict(request.warp) if request.warp else None,
         stats=stats,
-        verification={"tolerance": tolerance if request.tolerance is None else request.tolerance},
         kernels=tuple(kernels),
     ).write(job.output)
 
@@ -72,10 +70,14 @@ def _trace(job: Job, session: Session) -> Traced:
     if job.request.warp:
         from . import warp
 
+        handover.give_interface(job, Interface(*job.request.warp.tensors(session.device)))
         return warp.trace(job.request.warp, session)
     from . import model
 
-    return model.trace(job.request, session)
+    graph, traced = model.read(job, session.device)
+    job.request.tolerances([spec.name for spec in traced.outputs])  # a wrong name is refused before the long part
+    handover.give_interface(job, Interface(traced.inputs, traced.outputs, traced.state))
+    return model.trace(graph, traced, session, halves_on(session.device, job.how.flags))
 
 
 def _tune(job: Job, session: Session, calls: list[launches.Launch]) -> None:

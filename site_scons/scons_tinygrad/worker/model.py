@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ..adapter import tensors
+from ..artifact.onnx_file import ModelFile
 from ..errors import Error
-from ..job import Request
+from ..job import Job
+from ..verify.precision import Halves
 from .cpu import linker, planner, simplify, stages
 from .graph import importer, interface, source
 from .graph.ir import Graph
@@ -16,53 +16,36 @@ from .tensor_graph import TensorGraph
 from .traced import Traced
 
 
-def read(request: Request, device: str) -> tuple[Graph, Traced]:
+def read(job: Job, device: str) -> tuple[Graph, Traced]:
+    request = job.request
     assert request.onnx is not None
-    model = source.parse(request.onnx)
+    file = ModelFile(request.onnx, job.source)
+    model = source.parse(file)
     if missing := importer.unsupported_operators(model):
         raise Error(f"unsupported operators: {', '.join(missing)}. Export the model without them.")
     slices, checkpoint = source.output_slices(model), source.property_of(model, "model_checkpoint")
-    graph = importer.load(model, request.onnx, request.shapes)
+    graph = importer.load(model, file, request.shapes)
     if not graph.inputs:
         raise Error("the model has no inputs. Export it again.")
     state = interface.state_pairs(graph, request.state)
     inputs, outputs = interface.specs(graph, device, state)
     if request.kind == "thneed":
         inputs = tuple(replace(spec, device=device) for spec in inputs)
-    return graph, Traced(inputs, outputs, state, graph.has_half_precision, checkpoint, slices)
+    return graph, Traced(inputs, outputs, state, checkpoint, slices)
 
 
-def tensor_graph(graph: Graph, session: Session) -> TensorGraph:
-    """Half precision is slow on a CPU and optional in OpenCL, and images hold halves but are read as floats."""
+def _tensor_graph(graph: Graph, session: Session, halves: Halves) -> TensorGraph:
     plain_opencl = session.device == "CL" and not session.profile.images
     return TensorGraph(
         graph,
         session.device,
-        widen=session.device in ("CPU", "CL") or session.profile.images,
+        widen=halves is not Halves.AS_DECLARED,
         stores_half=not plain_opencl,
     )
 
 
-def run_unjitted(runner: TensorGraph, interface: Traced, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The graph as it was imported, on tinygrad's operators alone."""
-    graph, device = runner.graph, runner.device
-    values = {name: tensors.from_numpy(array, device).cast(runner.dtype_of(name)) for name, array in inputs.items()}
-    runner.run(graph.nodes, values)
-    results = []
-    for spec in interface.outputs:
-        name = graph.outputs[spec.name]
-        value = runner.constant(name) if name in graph.constants else values[name]
-        results.append(tensors.own_copy(value.cast(tensors.dtype_for(spec.dtype)), device))
-    tensors.Tensor.realize(*results)
-    return {
-        spec.name: tensors.read(tensors.buffer_of(result), spec.shape, spec.dtype)
-        for spec, result in zip(interface.outputs, results)
-    }
-
-
-def trace(request: Request, session: Session) -> Traced:
-    graph, traced = read(request, session.device)
-    runner, linked = tensor_graph(graph, session), {}
+def trace(graph: Graph, traced: Traced, session: Session, halves: Halves) -> Traced:
+    runner, linked = _tensor_graph(graph, session, halves), {}
     if session.optimizes:
         simplify.simplify(graph)
         plan = stages.split(graph)

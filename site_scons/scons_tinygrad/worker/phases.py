@@ -17,7 +17,7 @@ from . import events
 def of(job: Job) -> list[str]:
     if job.request.kind == "metadata":
         return ["metadata"]
-    return ["compile"] if job.how.profile.compile_only or job.how.beam else ["compile", "verify"]
+    return ["compile"] if job.how.profile.compile_only or job.how.beam else ["compile", "reference", "verify"]
 
 
 def start_method() -> str:
@@ -26,10 +26,12 @@ def start_method() -> str:
 
 
 def preload(job: Job) -> None:
-    """What both phases need is imported once, before they fork."""
+    """What several phases need is imported once, before they fork."""
     gc.disable()
     importlib.import_module("..runtime.loader", __package__)
     importlib.import_module(".session", __package__)
+    if job.request.onnx:
+        importlib.import_module("onnx")
     if job.how.profile.device == "CPU":
         importlib.import_module("..adapter.open_cpu", __package__)
     gc.freeze()

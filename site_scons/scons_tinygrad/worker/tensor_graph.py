@@ -10,6 +10,8 @@ from ..errors import Error, first_line
 from .graph.ir import Graph, Node, Type
 
 _SHORT_INDEX_LIST = 16
+# The square of a half overflows from 256 on, long before these operators' results do.
+_SUM_SQUARES = ("InstanceNormalization", "GroupNormalization", "MeanVarianceNormalization", "ReduceL2", "LRN")
 
 
 class TensorGraph:
@@ -72,6 +74,10 @@ class TensorGraph:
         }
         if node.op == "Split":
             attributes.setdefault("num_outputs", len(node.outputs))
+        if node.op in _SUM_SQUARES and node.output in self.graph.types:
+            inputs = [
+                value.float() if getattr(value, "dtype", None) == tensors.dtypes.half else value for value in inputs
+            ]
         try:
             results = operators.apply(node.op, node.domain, node.version, inputs, attributes)
             return {

@@ -17,7 +17,6 @@ class Traced:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     state: dict[str, str]
-    half_precision: bool = False
     checkpoint: str | None = None
     slices: dict[str, slice] = field(default_factory=dict)
     jit: Any = None

@@ -1,12 +1,12 @@
 """Turns an ONNX model into a Graph, inferring each shape and folding each constant as it goes."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
+from ...artifact.onnx_file import ModelFile
 from ...errors import Error, first_line
 from . import functions, rewrites, source
 from .ir import LATEST, Graph, Node, Type
@@ -21,14 +21,14 @@ _BY_DEFINITION = ("Attention", "SoftmaxCrossEntropyLoss")
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 
-def load(model: onnx.ModelProto, path: Path, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
+def load(model: onnx.ModelProto, file: ModelFile, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
     if model.functions:
         import onnx.inliner
 
         model = onnx.inliner.inline_local_functions(model)
     importer = Importer(
         {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import},
-        path,
+        file,
     )
     graph = importer.graph
     graph.types |= source.input_types(model, shapes)
@@ -63,13 +63,13 @@ def unsupported_operators(model: onnx.ModelProto) -> list[str]:
 
 
 class Importer:
-    def __init__(self, versions: Mapping[str, int], path: Path) -> None:
-        self.graph, self.versions, self.path = Graph(), versions, path
+    def __init__(self, versions: Mapping[str, int], file: ModelFile) -> None:
+        self.graph, self.versions, self.file = Graph(), versions, file
         self.aliases: dict[str, str] = {}
 
     def add_graph(self, proto: onnx.GraphProto) -> list[str]:
         for tensor in proto.initializer:
-            self.graph.constant(source.array_of(tensor, self.path), tensor.name)
+            self.graph.constant(source.array_of(tensor, self.file), tensor.name)
         self._add_nodes(proto.node)
         return [self._resolve(value.name) for value in proto.output]
 
@@ -141,7 +141,7 @@ class Importer:
     def _value_of(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
-            return source.array_of(value, self.path)
+            return source.array_of(value, self.file)
         if isinstance(value, list):
             return tuple(item.decode() if isinstance(item, bytes) else item for item in value)
         return value.decode() if isinstance(value, bytes) else value

@@ -82,7 +82,3 @@ class Graph:
                 kept.append(node)
         self.nodes = kept[::-1]
         self.constants = {name: array for name, array in self.constants.items() if name in live}
-
-    @property
-    def has_half_precision(self) -> bool:
-        return any(found.dtype.name in ("float16", "bfloat16") for found in self.types.values())

@@ -5,14 +5,13 @@ import io
 import pickle
 import pickletools
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ...artifact import onnx_file
+from ...artifact.onnx_file import ModelFile
 from ...errors import Error, choices, first_line
 from .ir import Type
 
@@ -20,25 +19,20 @@ MAX_ELEMENTS = (1 << 31) - 1
 MAX_SLICES_BYTES = 1 << 20
 
 
-def parse(path: Path) -> onnx.ModelProto:
+def parse(file: ModelFile) -> onnx.ModelProto:
     try:
-        return onnx.load_model_from_string(onnx_file.read(path))
+        return onnx.load_model_from_string(file.read())
     except DecodeError:
         raise Error("truncated, or not an ONNX model. Export or download the model again.") from None
 
 
-def array_of(tensor: onnx.TensorProto, path: Path) -> np.ndarray:
+def array_of(tensor: onnx.TensorProto, file: ModelFile) -> np.ndarray:
     try:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             return onnx.numpy_helper.to_array(tensor)
         place = {entry.key: entry.value for entry in tensor.external_data}
-        file, dtype = (
-            onnx_file.external_path(path, place["location"]),
-            onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type),
-        )
-        return np.fromfile(file, dtype, int(np.prod(tensor.dims)), offset=int(place.get("offset", 0))).reshape(
-            tensor.dims
-        )
+        data, dtype = file.external(place["location"]), onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        return np.frombuffer(data, dtype, int(np.prod(tensor.dims)), int(place.get("offset", 0))).reshape(tensor.dims)
     except (ValueError, TypeError, KeyError):
         raise Error(
             f"the data of tensor {tensor.name!r} is truncated or damaged. Export or download it again."

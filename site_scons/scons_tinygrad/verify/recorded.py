@@ -4,6 +4,7 @@ Inputs: one array per input name; an extra leading axis holds several samples.
 Known-good: `format`, then `N/input/NAME` and `N/output/NAME` for each sample N.
 """
 
+import io
 import tokenize
 import zipfile
 import zlib
@@ -12,23 +13,24 @@ from pathlib import Path
 
 import numpy as np
 
+from ..artifact import pinned
 from ..artifact.files import replacing
 from ..artifact.manifest import TensorSpec
 from ..artifact.parts import refuse_lfs_pointer
 from ..errors import Error, choices, first_line
+from .samples import Arrays
 
 FORMAT = 1
 MAX_BYTES = 4 << 30
-Arrays = dict[str, np.ndarray]
 
 
-def _arrays(path: Path, remedy: str) -> Arrays:
+def _arrays(path: Path, sha256: str | None, remedy: str) -> Arrays:
     try:
         refuse_lfs_pointer(path)
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise ValueError(f"it holds over {MAX_BYTES >> 30} GiB")
-        with np.load(path, allow_pickle=False) as stored:
+        with np.load(io.BytesIO(pinned.checked(path, path.read_bytes(), sha256)), allow_pickle=False) as stored:
             return {name: np.asarray(array) for name, array in stored.items()}
     except (
         OSError,
@@ -54,8 +56,10 @@ def _converted(path: Path, spec: TensorSpec, array: np.ndarray) -> np.ndarray:
     raise Error(f"{path}: {spec.name!r} holds {array.dtype} values that are not {spec.dtype}. Save it as {spec.dtype}.")
 
 
-def read_inputs(path: Path, specs: Sequence[TensorSpec], state: Mapping[str, str]) -> list[Arrays]:
-    arrays = _arrays(path, "Save the inputs with numpy.savez.")
+def read_inputs(
+    path: Path, specs: Sequence[TensorSpec], state: Mapping[str, str], sha256: str | None = None
+) -> list[Arrays]:
+    arrays = _arrays(path, sha256, "Save the inputs with numpy.savez.")
     for name in arrays.keys() - {spec.name for spec in specs}:
         raise Error(f"{path}: the model has no input {name!r}. {choices(name, [spec.name for spec in specs])}")
     stacks = {}
@@ -72,10 +76,10 @@ def read_inputs(path: Path, specs: Sequence[TensorSpec], state: Mapping[str, str
 
 
 def read_known_good(
-    path: Path, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+    path: Path, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], sha256: str | None = None
 ) -> list[tuple[Arrays, Arrays]]:
     remedy = "Save it again with `scons-tinygrad known-good`."
-    arrays = _arrays(path, remedy)
+    arrays = _arrays(path, sha256, remedy)
     if "format" not in arrays:
         raise Error(f"{path}: this is not a known-good file. {remedy}")
     if arrays["format"].tolist() != FORMAT:

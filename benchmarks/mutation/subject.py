@@ -1,0 +1,107 @@
+"""A real model, the cases that a build checks it on, and the faults that matter in it."""
+
+import functools
+import random
+
+import numpy as np
+import onnx
+
+from scons_tinygrad.artifact.onnx_file import ModelFile
+from scons_tinygrad.verify import cases
+from scons_tinygrad.verify.plan import Interface, ModelPlanner
+from scons_tinygrad.verify.precision import Halves
+from scons_tinygrad.verify.reference import engines, skeleton
+from scons_tinygrad.verify.reference.model import Reference
+from scons_tinygrad.worker.graph import importer, interface
+
+from ..harness import SHAPES
+from . import faults, inputs
+
+MATTERS = 0.01  # of a channel's range
+
+
+def reference_of(path, halves=Halves.NOWHERE):
+    return Reference(skeleton.read(ModelFile(path)), halves, engines.ONNXRUNTIME)
+
+
+def channel_axis(array):
+    return 1 if array.ndim == 4 else array.ndim - 1
+
+
+class StandIn:
+    """Stands for an artifact that has one fault and is otherwise perfect."""
+
+    slices = {}
+
+    def __init__(self, call):
+        self.call = call
+
+    def __call__(self, given):
+        return self.call(given)
+
+    def reset(self):
+        pass
+
+
+class Subject:
+    def __init__(self, name, path, scratch):
+        self.path, self.model, self.mutant_path = path, onnx.load(path), scratch / f"{name}-mutant.onnx"
+        self.shapes = SHAPES.get(name, {})
+        graph = importer.load(onnx.load(path), ModelFile(path), self.shapes)
+        self.interface = Interface(*interface.specs(graph, "CPU", {}), {})
+        self.sound = self._exact(path)
+        self.realistic = inputs.OF_MODEL[name]({spec.name: spec for spec in self.interface.inputs})
+        self.truth = self._results(self.sound)
+
+    @staticmethod
+    def _exact(path):
+        reference = reference_of(path)
+        return lambda given: reference.exact(given).outputs
+
+    def _results(self, call):
+        """Each output as rows of one channel, over all the realistic inputs."""
+        runs = [call(given) for given in self.realistic]
+        return {
+            name: np.hstack([np.moveaxis(run[name], axis, 0).reshape(first.shape[axis], -1) for run in runs])
+            for name, first in runs[0].items()
+            for axis in [channel_axis(first)]
+        }
+
+    def matters(self, call):
+        changed = self._results(call)
+        return any(
+            not (np.abs(changed[name] - truth).max(1) <= MATTERS * np.ptp(truth, axis=1)).all()
+            for name, truth in self.truth.items()
+        )
+
+    def mutants(self, count):
+        """Each kind's name, a callable with such a fault, and whether it matters. `mutant_path` holds its model."""
+        for kind in faults.KINDS:
+            for seed in range(count):
+                if mutant := faults.mutated(self.model, kind, f"{kind.__name__} {seed}"):
+                    onnx.save(mutant, self.mutant_path)
+                    call = self._exact(self.mutant_path)
+                    yield kind.__name__.replace("_", " "), call, self.matters(call)
+
+    def stale_outputs(self, count):
+        choose, outputs = random.Random(0), self.sound(self.realistic[0])
+        for _ in range(count):
+            name = choose.choice(list(outputs))
+            axis = channel_axis(outputs[name])
+            place = (*[slice(None)] * axis, choose.randrange(outputs[name].shape[axis]))
+            yield (
+                "stale output",
+                faults.Stale(self.sound, name, place),
+                self.matters(faults.Stale(self.sound, name, place)),
+            )
+
+    @functools.cache  # noqa: B019 - there are a dozen subjects at most
+    def plan(self, halves):
+        return ModelPlanner(reference_of(self.path, halves), self.interface, {}).plan()
+
+    def is_caught(self, call, halves):
+        try:
+            cases.run(StandIn(call), self.plan(halves).cases)
+        except cases.Mismatch:
+            return True
+        return False

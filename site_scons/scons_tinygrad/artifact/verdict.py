@@ -1,0 +1,34 @@
+"""Reads a manifest's `verification` for people, whichever release wrote it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def why_unchecked(verification: Mapping[str, Any]) -> str | None:
+    if verification["reference"] == "the un-jitted graph":
+        return "it was only compared with its own un-jitted graph"
+    return verification.get("unchecked")
+
+
+def warnings(verification: Mapping[str, Any]) -> list[str]:
+    if cause := why_unchecked(verification):
+        return [f"UNCHECKED: {cause}. Install onnxruntime, or give `known_good` outputs."]
+    if unseen := verification.get("unseen"):
+        return [
+            f"zeros would pass for output {', '.join(map(repr, unseen))}, so the check says little of it. "
+            "Give real `inputs`."
+        ]
+    return []
+
+
+def precision(verification: Mapping[str, Any]) -> str:
+    return ", ".join(dict.fromkeys(verification.get("precision", {}).values()))
+
+
+def closeness(verification: Mapping[str, Any]) -> str:
+    if why_unchecked(verification):
+        return ""
+    worst = f"worst error {max(verification['errors'].values()):.2g}"
+    if "share_of_limit" not in verification:
+        return f"{worst}, limit {verification['tolerance']:g}"
+    return f"{worst}, {max(verification['share_of_limit'].values()):.0%} of the limit at most"

@@ -1,0 +1,78 @@
+"""`verify --onnx`: a build's check, on this machine and with other samples."""
+
+import math
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from ..artifact import onnx_file
+from ..artifact.manifest import Manifest
+from ..errors import Error
+from ..verify import cases, limits, precision
+from ..verify.cases import Case
+from ..verify.plan import Interface, ModelPlanner, Plan
+from ..verify.reference import engines, skeleton
+from ..verify.reference.model import Reference
+from .opened import Opened
+
+_FIRST_SEED = 51  # not the build's
+
+
+def check(opened: Opened, path: Path) -> tuple[str, dict[str, float]]:
+    plan = _plan(opened, path)
+    if not plan.cases:
+        raise Error(
+            f"{path}: {plan.reference} gives NaN on seeded inputs, so nothing can be checked. Leave --onnx out."
+        )
+    try:
+        findings = cases.run(opened.model, plan.cases)
+    except cases.Mismatch as mismatch:
+        raise Error(f"against {path}, {mismatch}. Build it again from that model.") from None
+    ordinary = [found for case, found in zip(plan.cases, findings) if case.is_ordinary]
+    return str(plan.reference), cases.worst(ordinary or findings, lambda finding: finding.error)
+
+
+def _plan(opened: Opened, path: Path) -> Plan:
+    onnx_file.scan(path)  # which names what is wrong with a file
+    try:
+        graph = skeleton.read(onnx_file.ModelFile(path))
+    except (DecodeError, ValueError):
+        raise Error(f"{path}: truncated, or not an ONNX model. Export or download the model again.") from None
+    manifest, causes = opened.manifest, []
+    if len(graph.inputs) != len(opened.model.inputs) or len(opened.model.outputs) > len(graph.model.graph.output):
+        raise Error(f"it has other inputs or outputs than {path}. Name the model that it was built from.")
+    halves = precision.halves_on(manifest.target.device, manifest.flags) if manifest else precision.Halves.NOWHERE
+    for engine in engines.BEST_FIRST:
+        try:
+            reference = Reference(graph, halves, engine)
+            return _of_ours(reference, manifest) if manifest else _of_foreign_thneed(reference, opened)
+        except engines.Unavailable as cause:
+            causes.append(str(cause))
+    raise Error(f"{path}: {', and '.join(causes)}, so it is unchecked. Mend that, or leave --onnx out.")
+
+
+def _of_ours(reference: Reference, manifest: Manifest) -> Plan:
+    checked = manifest.verification
+    # Version 0.1.0 took one tolerance for all outputs.
+    for_all = {spec.name: checked["tolerance"] for spec in manifest.outputs if checked["rule"] == "given"}
+    return ModelPlanner(reference, Interface.of(manifest), checked.get("given", for_all)).plan(first_seed=_FIRST_SEED)
+
+
+def _of_foreign_thneed(reference: Reference, opened: Opened) -> Plan:
+    """Its tensors may be flat and nameless, so they are matched by position. The rule is that of openpilot's runner."""
+    model, plan = opened.model, Plan(reference.engine)
+    input_names = model.inputs if model.inputs.keys() == reference.inputs.keys() else reference.inputs
+    output_names = model.outputs if model.outputs.keys() <= reference.outputs.keys() else reference.outputs
+    for seed in (_FIRST_SEED, _FIRST_SEED + 1):
+        inputs, shaped = opened.sample(seed), {}
+        for name, array in zip(input_names, inputs.values()):
+            declared = [dim.dim_value or 1 for dim in reference.inputs[name].shape.dim]
+            is_flat = array.ndim == 1 and array.size == math.prod(declared)
+            shaped[name] = array.reshape(declared) if is_flat else array
+        outputs = reference.exact(shaped).outputs
+        expected = {
+            ours: [limits.by_element(outputs[theirs], 1e-2, at_least=10)]
+            for ours, theirs in zip(model.outputs, output_names)
+        }
+        plan.cases.append(Case(f"sample {seed}", inputs, expected))
+    return plan

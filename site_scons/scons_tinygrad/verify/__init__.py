@@ -1,0 +1,1 @@
+"""Deciding whether an artifact is right: samples, references, and the limits between them."""

@@ -1,0 +1,93 @@
+"""Inputs with what is expected of them, and putting an artifact through a list of those."""
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ..errors import Error
+from . import compare
+from .compare import Expected, Finding
+from .samples import Arrays, Kind, Sample
+
+
+class Runnable(Protocol):
+    """A loaded artifact."""
+
+    slices: dict[str, slice]
+
+    def __call__(self, inputs: Arrays, /) -> Arrays: ...
+
+    def reset(self) -> None: ...
+
+
+class Origin(enum.Enum):
+    SEEDED = enum.auto()
+    USER = enum.auto()
+    KNOWN_GOOD = enum.auto()
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str  # follows "on"
+    inputs: Arrays  # without the state in a step of a sequence, where the artifact carries its own
+    expected: Expected
+    sample: Sample | None = None  # that makes the inputs again
+    origin: Origin = Origin.SEEDED
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Else its inputs are far from any that the model was made for."""
+        return self.sample is None or self.sample.kind in (Kind.UNIT, Kind.PICTURE)
+
+
+class Mismatch(Error):
+    def __init__(self, case: Case, cause: str) -> None:
+        super().__init__(f"{cause}, on {case.title}")
+        self.case = case
+
+
+def run(
+    model: Runnable, cases: Sequence[Case], first_call: Callable[[Arrays], Arrays] | None = None
+) -> list[dict[str, Finding]]:
+    """Runs them in order, from a reset, and then the first again. The steps of a sequence come before any other."""
+    findings = []
+    first: Arrays = {}
+    model.reset()
+    for case in cases:
+        actual = _called(model, case)
+        first = first or actual
+        findings.append(_checked(actual, case, model.slices))
+    whole = next((case for case in cases if case.sample), None)
+    if first_call and whole:
+        _checked(_called(first_call, whole), whole, model.slices)
+    model.reset()
+    for name, again in _called(model, cases[0]).items():
+        if changed := np.count_nonzero(compare.distance(again, first[name])):
+            raise Mismatch(cases[0], f"output {name!r} keeps earlier calls: {changed} elements differ the second time")
+    model.reset()
+    return findings
+
+
+def _called(call: Callable[[Arrays], Arrays], case: Case) -> Arrays:
+    given = {name: array.copy() for name, array in case.inputs.items()}
+    outputs = call(given)
+    for name, array in case.inputs.items():
+        if not np.array_equal(given[name].reshape(-1).view(np.uint8), np.ravel(array).view(np.uint8)):
+            raise Mismatch(case, f"it writes to the caller's input {name!r}")
+    return outputs
+
+
+def _checked(actual: Arrays, case: Case, slices: Mapping[str, slice]) -> dict[str, Finding]:
+    try:
+        return compare.check(actual, case.expected, slices)
+    except Error as error:
+        raise Mismatch(case, str(error)) from None
+
+
+def worst(findings: Sequence[Mapping[str, Finding]], measure: Callable[[Finding], float]) -> dict[str, float]:
+    """Each output's, to two digits."""
+    names = dict.fromkeys(name for found in findings for name in found)
+    return {name: float(f"{max(measure(found[name]) for found in findings if name in found):.2g}") for name in names}

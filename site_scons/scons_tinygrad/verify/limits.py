@@ -1,0 +1,159 @@
+"""How far an output may be from the reference's: by the reference's own noise, or by a tolerance."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from . import compare
+from .compare import Bound
+from .precision import Lineage, Precision, is_quantised
+
+WARP_TOLERANCE = 1e-3  # the share of pixels that may land on the other side of a rounding tie
+# For when there is no reference to measure noise in.
+PLAIN_TOLERANCES = {Precision.FP32: 1e-4, Precision.FP16: 1e-2, Precision.INT8: 1e-2}
+
+# How many times further than in any trial an element may move.
+_MARGINS = {Precision.FP32: 4, Precision.FP16: 6, Precision.INT8: 6}
+_MARGIN_OF_A_JUMP = 2  # which is as far under a real error as under a magnified one
+_LOPSIDED = 0.75
+_MOST_POOLING = 64  # a quiet element among loud ones, such as a score among boxes, keeps a limit near its own
+_SHORTEST_POOL, _SHORTEST_MEAN = 8, 64
+_OWN_ROUNDING = 2.0**-15
+_FLUSHED_TO_ZERO = 1e-30
+_STEPS_IN_A_MEAN = 0.05
+
+
+def by_tolerance(values: np.ndarray, tolerance: float) -> Bound:
+    """A share of the largest value or, for integers, the share of elements that may differ."""
+    if values.dtype.kind != "f":
+        return Bound(values.reshape(-1), 0, tolerance, spare_share=tolerance)
+    return Bound(values.reshape(-1), tolerance * compare.scale_of(values), tolerance)
+
+
+def by_element(values: np.ndarray, tolerance: float, *, plus: float = 0, at_least: float = 0) -> Bound:
+    """A share of each element's own size. Integers are exact."""
+    flat = values.reshape(-1)
+    if flat.dtype.kind != "f":
+        return Bound(flat, 0, tolerance)
+    size = np.nan_to_num(np.abs(flat), posinf=0)
+    return Bound(flat, tolerance * np.maximum(size + plus, at_least), tolerance)
+
+
+def around(output: np.ndarray, first: Sequence[Bound], second: Sequence[Bound]) -> list[Bound]:
+    """Two right artifacts may be on opposite sides of the reference, so their limits add up."""
+    bounds = []
+    for ours in first:
+        alike = (bound for bound in second if (bound.averaged, bound.stride) == (ours.averaged, ours.stride))
+        theirs = next(alike, ours)
+        widths, spare_share = ours.limits + theirs.limits, ours.spare_share + theirs.spare_share
+        bounds.append(replace(ours, values=ours.taken_from(output), limits=widths, spare_share=spare_share))
+    return bounds
+
+
+def by_noise(
+    values: np.ndarray, trials: Sequence[np.ndarray], stepped: Sequence[np.ndarray], lineage: Lineage
+) -> list[Bound]:
+    """`trials` are the output under noise, and `stepped` with its last quantisers a few steps off."""
+    precision, trials = lineage.precision, trials[: lineage.trials]
+    if values.dtype.kind != "f" and not (precision is Precision.INT8 and is_quantised(values)):
+        return [_by_ties(values, trials, stepped, precision)]
+    moved, left_domain = _movement(values, trials)
+    size = np.nan_to_num(np.abs(values, dtype=np.float32), posinf=0)
+    floor = _OWN_ROUNDING * size + np.float32(_FLUSHED_TO_ZERO)
+    if left_domain.any():
+        floor = floor + left_domain * np.float32(PLAIN_TOLERANCES[precision] * compare.scale_of(values))
+    if precision is Precision.INT8:
+        return _by_quantisation(values, trials, stepped, moved, floor)
+    pooled = _pooled(moved)
+    unit = np.clip(pooled, moved, _MOST_POOLING * moved.astype(np.float64))
+    if precision is Precision.FP16 and not lineage.jumps:
+        # What a Relu held at zero in these few quiet trials may yet be just awake in an artifact.
+        unit = np.where(moved > 0, unit, np.where(pooled > 0, pooled, moved.mean(dtype=np.float64)))
+    limits = (_MARGIN_OF_A_JUMP if lineage.jumps and precision is Precision.FP16 else _MARGINS[precision]) * unit
+    if precision is Precision.FP16 or lineage.jumps:
+        limits = np.maximum(limits, _MARGIN_OF_A_JUMP * _furthest_if_lopsided(values, trials, moved))
+    return [Bound(values.reshape(-1), _finite(limits + floor))]
+
+
+def _finite(limits: np.ndarray) -> np.ndarray:
+    """No limit lets a NaN or an infinity pass for a number."""
+    return np.minimum(limits, np.finfo(np.float32).max / 2).astype(np.float32).reshape(-1)
+
+
+def _movement(values: np.ndarray, trials: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The furthest that each element moved, and whether noise took it to NaN or infinity, which measures nothing."""
+    moved, left_domain = np.zeros(values.shape, np.float32), np.zeros(values.shape, bool)
+    for trial in trials:
+        apart = compare.distance(trial, values)
+        measured = np.isfinite(apart)
+        np.maximum(moved, apart, out=moved, where=measured)
+        left_domain |= ~measured
+    return moved, left_domain
+
+
+def _other_axes(shape: tuple[int, ...], shortest: int) -> list[tuple[int, ...]]:
+    """The ways to group elements: all together, or by channel, by row and so on, where each group is large enough."""
+    axes, count = range(len(shape)), int(np.prod(shape))
+    kept = [axis for axis in axes if shape[axis] > 1 and count // shape[axis] >= shortest]
+    return [tuple(axes), *(tuple(other for other in axes if other != axis) for axis in kept)]
+
+
+def _pooled(moved: np.ndarray) -> np.ndarray:
+    """A few trials say little of one element, so take the noise of the quietest group that it is in."""
+    squares, quietest = np.square(moved, dtype=np.float64), np.array(np.inf)
+    for axes in _other_axes(moved.shape, _SHORTEST_POOL):
+        quietest = np.minimum(quietest, squares.mean(axes, keepdims=True))
+    return np.sqrt(quietest)
+
+
+def _furthest_if_lopsided(values: np.ndarray, trials: Sequence[np.ndarray], moved: np.ndarray) -> np.ndarray:
+    """An element that mirrored noise does not move back as far has jumped, or lies on a steep curve.
+
+    Its own trials then say little of how far it can go, so it gets the furthest move in its quietest group.
+    """
+    lopsided, furthest = np.zeros(values.shape, bool), np.array(np.inf)
+    with np.errstate(invalid="ignore", over="ignore"):
+        for trial, mirrored in zip(trials[::2], trials[1::2]):
+            lopsided |= np.abs((trial - values) + (mirrored - values)) > _LOPSIDED * moved
+    for axes in _other_axes(values.shape, _SHORTEST_POOL):
+        furthest = np.minimum(furthest, moved.max(axes, keepdims=True))
+    return np.where(lopsided, np.minimum(furthest, _MOST_POOLING * moved.astype(np.float64)), 0)
+
+
+def _by_ties(
+    values: np.ndarray, trials: Sequence[np.ndarray], stepped: Sequence[np.ndarray], precision: Precision
+) -> Bound:
+    """An index or a flag is exact, except where noise changed it."""
+    changes = np.sum([trial != values for trial in trials], axis=0)
+    tied = np.any([changes > 0, *(trial != values for trial in stepped)], axis=0)
+    # Ties that one trial alone found are about as many as those that all missed, unless fine noise was magnified a lot.
+    missed = (
+        0 if precision is Precision.FP32 else float(np.mean(changes == 1)) / (1 if precision is Precision.INT8 else 8)
+    )
+    return Bound(values.reshape(-1), np.where(tied, np.inf, 0).astype(np.float32).reshape(-1), spare_share=missed)
+
+
+def _by_quantisation(
+    values: np.ndarray,
+    trials: Sequence[np.ndarray],
+    stepped: Sequence[np.ndarray],
+    moved: np.ndarray,
+    floor: np.ndarray,
+) -> list[Bound]:
+    """One rounding that tips over tips others in the next layer, until any element may be some steps off.
+
+    Such errors cancel in a channel's mean, and a fault's do not, so the means are bounded too.
+    """
+    margin = _MARGINS[Precision.INT8]
+    steps = _movement(values, stepped)[0]
+    if not np.any(moved > steps / 16, where=steps > 0):
+        steps = np.zeros_like(steps)  # nothing tipped over
+    bounds = [Bound(values.reshape(-1), _finite(margin * np.maximum(moved, _pooled(moved)) + steps + floor))]
+    for axes in _other_axes(values.shape, _SHORTEST_MEAN) if values.size >= _SHORTEST_MEAN else ():
+        centre = compare.means(values, axes)
+        drift = _movement(centre, [compare.means(trial, axes) for trial in trials])[0]
+        slack = compare.means(_STEPS_IN_A_MEAN * steps + floor, axes)
+        limits = margin * np.maximum(drift, _pooled(drift)) + slack
+        bounds.append(Bound(centre.reshape(-1), _finite(limits), averaged=axes))
+    return bounds

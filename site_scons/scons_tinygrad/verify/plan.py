@@ -1,0 +1,205 @@
+"""Which cases a model or a warp is checked on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..artifact.manifest import Manifest, TensorSpec
+from ..artifact.warp import Warp
+from ..errors import Error
+from . import limits, samples, warp_reference
+from .cases import Case, Origin
+from .compare import Bound, Expected
+from .precision import Precision
+from .samples import Arrays, Kind, Sample
+
+if TYPE_CHECKING:
+    from .reference.model import Reference
+
+STEPS = 3  # of a sequence, for what has state
+_MOST_ROUNDS, _CHEAP_ELEMENTS = 12, 4_000_000
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    state: Mapping[str, str]
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Interface:
+        return cls(manifest.inputs, manifest.outputs, manifest.state)
+
+    def zero_state(self) -> Arrays:
+        return {spec.name: np.zeros(spec.shape, spec.dtype) for spec in self.inputs if spec.name in self.state}
+
+    def next_state(self, outputs: Arrays) -> Arrays:
+        return {name: outputs[output] for name, output in self.state.items()}
+
+    def steps(self, seed: int, warp: Warp | None = None) -> Iterator[tuple[str, Arrays]]:
+        given = [spec for spec in self.inputs if spec.name not in self.state]
+        for step in range(STEPS if self.state else 0):
+            sample = Sample(seed + 100 * (step + 1))
+            yield f"step {step + 1} of a sequence", sample.inputs(given, asdict(warp) if warp else None)
+
+
+@dataclass
+class Plan:
+    reference: str | None  # None if nothing can run the model
+    cases: list[Case] = field(default_factory=list)
+    precisions: dict[str, Precision] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)  # the first sample's title, for each cause
+    why_no_reference: str | None = None
+
+    def leave_out(self, title: str, cause: str) -> None:
+        if cause not in self.left_out.values():
+            self.left_out[title] = cause
+
+
+def of_warp(warp: Warp, interface: Interface) -> Plan:
+    def case(title: str, given: Arrays, outputs: Arrays, sample: Sample | None = None) -> Case:
+        expected = {name: [limits.by_tolerance(array, limits.WARP_TOLERANCE)] for name, array in outputs.items()}
+        return Case(title, given, expected, sample)
+
+    plan, state = Plan("numpy"), interface.zero_state()
+    for title, given in interface.steps(1, warp):
+        outputs = warp_reference.run(warp, given | state)
+        plan.cases.append(case(title, given, outputs))
+        state = interface.next_state(outputs)
+    for sample in (Sample(1), Sample(2)):
+        given = sample.inputs(interface.inputs, asdict(warp))
+        plan.cases.append(case(sample.title, given, warp_reference.run(warp, given), sample))
+    return plan
+
+
+class ModelPlanner:
+    def __init__(self, reference: Reference, interface: Interface, tolerances: Mapping[str, float]) -> None:
+        self._reference, self._interface, self._tolerances = reference, interface, tolerances
+        precisions = {name: lineage.precision for name, lineage in reference.outputs.items()}
+        self._trials = max(lineage.trials for lineage in reference.outputs.values())
+        self._plan = Plan(reference.engine, precisions=precisions)
+        self._refusal: Error | None = None
+
+    def plan(self, real: Sequence[Arrays] = (), first_seed: int = 1) -> Plan:
+        """`first_seed` is odd. Raises what the engine does if it takes no input at all, or refuses a real one."""
+        signed, positive, specs = first_seed, first_seed + 1, self._interface.inputs
+        has_pictures = any(map(samples.is_picture, specs))
+        if not self._add_sequence(signed):
+            self._add_sequence(positive)
+        has_signed = self._add_sample(Sample(signed), is_basic=True)
+        if not (has_pictures and self._add_sample(Sample(positive, Kind.PICTURE)) and has_signed):
+            self._add_sample(Sample(positive), is_basic=True)
+        self._add_further_samples(signed if has_signed else positive)
+        for number, inputs in enumerate(real):
+            outputs = self._reference.exact(inputs).outputs
+            self._plan.cases.append(
+                Case(f"real input {number}", inputs, self._expected(inputs, outputs), origin=Origin.USER)
+            )
+        if self._refusal and not self._plan.cases:
+            raise self._refusal
+        return self._plan
+
+    def _add_further_samples(self, first_seed: int) -> None:
+        """A small model has few results, and a sample wakes few of its units. It can afford many samples."""
+        has_floats = any(np.dtype(spec.dtype).kind == "f" for spec in self._interface.inputs)
+        rounds = min(_CHEAP_ELEMENTS // (self._reference.work + 1), _MOST_ROUNDS)
+        for number in range(max(rounds, 1)):
+            seed = first_seed + 2 * (number + 1)
+            if has_floats and not self._add_sample(Sample(seed, Kind.WIDE)):
+                self._add_sample(Sample(seed, Kind.MEDIUM))
+            if number:
+                self._add_sample(Sample(seed))
+
+    def _add_sample(self, sample: Sample, *, is_basic: bool = False) -> bool:
+        inputs = sample.inputs(self._interface.inputs)
+        outputs = self._exact(sample.title, inputs, must_fit=not is_basic)
+        if outputs:
+            expected = self._expected(inputs, outputs, tolerance_alone=is_basic)
+            self._plan.cases.append(Case(sample.title, inputs, expected, sample))
+        return bool(outputs)
+
+    def _add_sequence(self, seed: int) -> bool:
+        """Each trial carries a state of its own, so that the limits grow as rounding errors do."""
+        interface, steps = self._interface, []
+        state = interface.zero_state()
+        states = [state] * self._trials
+        for step, (title, given) in enumerate(interface.steps(seed)):
+            outputs = self._exact(title, given | state, must_fit=True)
+            if not outputs:
+                return False
+            trials = [self._reference.trial(given | own, number, step) for number, own in enumerate(states)]
+            expected = self._bounds(outputs, trials, self._reference.stepped(given | state), tolerance_alone=False)
+            steps.append(Case(title, given, expected))
+            state, states = interface.next_state(outputs), [interface.next_state(trial) for trial in trials]
+        self._plan.cases += steps
+        return True
+
+    def _exact(self, title: str, inputs: Arrays, *, must_fit: bool) -> Arrays | None:
+        """Seeded inputs can lie outside a model's domain, where engines differ and none is wrong."""
+        try:
+            exact = self._reference.exact(inputs)
+        except Error as refusal:
+            self._refusal = refusal
+            self._plan.leave_out(title, f"{self._reference.engine} refuses it")
+            return None
+        # Infinities are left to the comparison: a mask may hold them on purpose.
+        has_nan = any(array.dtype.kind == "f" and np.isnan(array).any() for array in exact.outputs.values())
+        if trouble := "the reference gives NaN" if has_nan else exact.trouble if must_fit else None:
+            self._plan.leave_out(title, trouble)
+            return None
+        return exact.outputs
+
+    def _expected(self, inputs: Arrays, outputs: Arrays, *, tolerance_alone: bool = True) -> Expected:
+        if tolerance_alone and self._tolerances.keys() >= outputs.keys():
+            return self._bounds(outputs, [], [], tolerance_alone=True)
+        trials = [self._reference.trial(inputs, number) for number in range(self._trials)]
+        return self._bounds(outputs, trials, self._reference.stepped(inputs), tolerance_alone=tolerance_alone)
+
+    def _bounds(
+        self, outputs: Arrays, trials: Sequence[Arrays], stepped: Sequence[Arrays], *, tolerance_alone: bool
+    ) -> Expected:
+        """A tolerance was chosen for the basic samples and the real inputs.
+
+        On others it never allows less than the noise does, and a share of integers, which depends on their size, is
+        not applied at all.
+        """
+
+        def bounds(name: str, values: np.ndarray) -> list[Bound]:
+            given = limits.by_tolerance(values, self._tolerances[name]) if name in self._tolerances else None
+            if given and tolerance_alone:
+                return [given]
+            noisy, off = ([run[name] for run in runs] for runs in (trials, stepped))
+            noise = limits.by_noise(values, noisy, off, self._reference.outputs[name])
+            return [replace(given, limits=np.maximum(noise[0].limits, given.limits))] if given else noise
+
+        return {
+            name: bounds(name, values)
+            for name, values in outputs.items()
+            if tolerance_alone or values.dtype.kind == "f" or not self._tolerances.get(name)
+        }
+
+
+def known_good_cases(pairs: Sequence[tuple[Arrays, Arrays]], tolerance: float) -> list[Case]:
+    return [
+        Case(
+            f"known-good sample {number}",
+            inputs,
+            {name: [limits.by_element(array, tolerance, plus=1)] for name, array in outputs.items()},
+            origin=Origin.KNOWN_GOOD,
+        )
+        for number, (inputs, outputs) in enumerate(pairs)
+    ]
+
+
+def own_cases(model: Callable[[Arrays], Arrays], interface: Interface, tolerances: Mapping[str, float]) -> list[Case]:
+    """With no reference, what an artifact gives here can still show that it gives the same elsewhere."""
+    found = []
+    for sample in (Sample(1), Sample(2)):
+        inputs = sample.inputs(interface.inputs)
+        expected = {name: [limits.by_tolerance(array, tolerances[name])] for name, array in model(inputs).items()}
+        found.append(Case(sample.title, inputs, expected, sample))
+    return found

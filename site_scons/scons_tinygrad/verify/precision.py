@@ -1,0 +1,57 @@
+"""The precision that an artifact really computes in."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+_FP32_TRIALS = 4
+QUIET_TRIALS = 8  # those after them have louder noise, which finds the ties of fp16
+
+
+class Precision(enum.StrEnum):
+    """From the finest to the coarsest."""
+
+    FP32 = "fp32"
+    FP16 = "fp16"
+    INT8 = "int8"
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What a tensor has been through."""
+
+    precision: Precision = Precision.FP32  # the coarsest
+    jumps: bool = False  # a decision, such as a rank or a threshold, so that a small error can become a large one
+    requantised: bool = False  # a second quantiser
+
+    @property
+    def trials(self) -> int:
+        if self.precision is Precision.FP32:
+            return _FP32_TRIALS
+        return QUIET_TRIALS * (2 if self.jumps and self.precision is Precision.FP16 else 1)
+
+    def __or__(self, other: "Lineage") -> "Lineage":
+        coarser = max(self.precision, other.precision, key=list(Precision).index)
+        return Lineage(coarser, self.jumps or other.jumps, self.requantised or other.requantised)
+
+
+class Halves(enum.Enum):
+    """Where a device rounds to half precision."""
+
+    NOWHERE = enum.auto()
+    AS_DECLARED = enum.auto()
+    IN_PRODUCTS = enum.auto()  # the operands of convolutions and matrix products, whatever the model declares
+
+
+def is_quantised(array: np.ndarray) -> bool:
+    """Wider integers are indices and counts, for which a neighbour is no nearer than any other."""
+    return array.dtype.kind in "iu" and array.itemsize <= 2
+
+
+def halves_on(device: str, flags: Mapping[str, str]) -> Halves:
+    """Half precision is slow on a CPU and optional in OpenCL, and images hold halves but are read as floats."""
+    if flags.get("IMAGE", "0") != "0":
+        return Halves.IN_PRODUCTS if flags.get("FLOAT16", "0") != "0" else Halves.NOWHERE
+    return Halves.NOWHERE if device in ("CPU", "CL") else Halves.AS_DECLARED

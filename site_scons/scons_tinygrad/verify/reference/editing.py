@@ -1,0 +1,110 @@
+"""What the rewrites of a reference's ONNX graph share."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, *HALVES)
+
+
+def branches(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for branch in branches(node):
+            yield from all_graphs(branch)
+
+
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    """Each node comes after those that it reads from, its own branches included."""
+    for node in graph.node:
+        for branch in branches(node):
+            yield from all_nodes(branch)
+        yield node
+
+
+def operands(node: NodeProto) -> list[str]:
+    """What a node reads, counting its branches' results."""
+    return [*filter(None, node.input), *(value.name for branch in branches(node) for value in branch.output)]
+
+
+def varying_tensors(graph: GraphProto, inputs: Iterable[str]) -> set[str]:
+    """Those that depend on the inputs' values. The rest are the same in every call."""
+    varying = {*inputs, *(value.name for branch in list(all_graphs(graph))[1:] for value in branch.input)}
+    for node in all_nodes(graph):
+        if branches(node) or (node.op_type not in ("Shape", "Size") and varying.intersection(node.input)):
+            varying.update(filter(None, node.output))
+    return varying
+
+
+def reaching_outputs(graph: GraphProto, blocks: Callable[[str], bool]) -> set[str]:
+    """The tensors with a path to an output that has no operator on it which `blocks`."""
+    found = {value.name for value in graph.output}
+    for node in reversed(list(all_nodes(graph))):
+        if not blocks(node.op_type) and found.intersection(node.output):
+            found.update(operands(node))
+    return found
+
+
+class Rewrite:
+    """Copies a graph and its branches node by node. A subclass says what stands for each node."""
+
+    def __init__(self) -> None:
+        self.types: dict[str, int] = {}  # as the model declares them, whatever a rewrite has widened
+        self.graph = GraphProto()
+        self.depth = -1
+        self._nodes: list[NodeProto] = []
+        self._numbers = itertools.count()
+
+    def rewrite(self, node: NodeProto) -> None:
+        raise NotImplementedError
+
+    def begin(self) -> None:
+        """Runs before a graph's first node."""
+
+    def end(self) -> None:
+        """Runs after its last."""
+
+    def apply(self, graph: GraphProto) -> None:
+        outer = self.graph, self._nodes
+        self.graph, self._nodes, self.depth = graph, [], self.depth + 1
+        for value in (*graph.value_info, *graph.input, *graph.output):
+            self.types[value.name] = value.type.tensor_type.elem_type or self.types.get(value.name, 0)
+        self.types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+        self.begin()
+        for node in graph.node:
+            for branch in branches(node):
+                self.apply(branch)
+            self.rewrite(node)
+        self.end()
+        graph.ClearField("node")
+        graph.node.extend(self._nodes)
+        (self.graph, self._nodes), self.depth = outer, self.depth - 1
+
+    def fresh_name(self) -> str:
+        return f"scons-tinygrad/{type(self).__name__}/{next(self._numbers)}"
+
+    def keep(self, node: NodeProto) -> None:
+        self._nodes.append(node)
+
+    def emit(self, op: str, *inputs: str, into: str = "", **attributes: Any) -> str:
+        result = into or self.fresh_name()
+        self.keep(helper.make_node(op, inputs, [result], **attributes))
+        return result
+
+    def constant(self, value: float, kind: int = TensorProto.FLOAT) -> str:
+        array = np.array(value, helper.tensor_dtype_to_np_dtype(kind))
+        return self.emit("Constant", value=onnx.numpy_helper.from_array(array))
+
+    def declare(self, name: str, kind: int) -> str:
+        self.types[name] = kind
+        self.graph.value_info.append(helper.make_tensor_value_info(name, kind, None))
+        return name

@@ -1,0 +1,75 @@
+"""The two programs that can run a reference, best first."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from types import ModuleType
+
+import numpy as np
+import onnx
+
+from ...errors import Error, first_line
+
+Session = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
+_FATAL_ONLY = 4
+
+
+class Unavailable(Error):
+    """An engine is missing, or cannot run this model or these inputs."""
+
+
+def import_onnxruntime() -> ModuleType:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a build should call nobody
+    return importlib.import_module("onnxruntime")
+
+
+def _onnxruntime(model: onnx.ModelProto) -> Session:
+    onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # In the graph's own order, a probe runs right after its tensor is made, and does not keep it in memory.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    names = [value.name for value in model.graph.output]
+    return lambda feed: dict(zip(names, session.run(names, feed)))
+
+
+def _evaluator(model: onnx.ModelProto) -> Session:
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(model)
+
+    def run(feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with warnings.catch_warnings(action="ignore"):
+            results = evaluator.run(None, dict(feed))
+        return {name: np.asarray(result) for name, result in zip(evaluator.output_names, results)}
+
+    return run
+
+
+ONNXRUNTIME, EVALUATOR = "onnxruntime", "onnx's reference evaluator"
+_OPENERS = {ONNXRUNTIME: _onnxruntime, EVALUATOR: _evaluator}
+BEST_FIRST = tuple(_OPENERS)
+
+
+def open_session(engine: str, model: onnx.ModelProto) -> Session:
+    try:
+        session = _OPENERS[engine](model)
+    except ImportError:
+        raise Unavailable(f"{engine} is not installed") from None
+    except Exception as error:
+        raise Unavailable(f"{engine} cannot load the model ({first_line(error)})") from None
+
+    def run(feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        try:
+            return session(feed)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise Unavailable(f"{engine} cannot run the model ({first_line(error)})") from None
+
+    return run

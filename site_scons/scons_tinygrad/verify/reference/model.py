@@ -1,0 +1,178 @@
+"""A model on one engine: its exact results, and trials in which every rounding error is noise."""
+
+import copy
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from ..precision import QUIET_TRIALS, Halves, is_quantised
+from ..samples import Arrays
+from . import editing, engines
+from .perturb import Noise, Perturb
+from .sharpen import sharpen
+from .skeleton import Skeleton
+
+_LOUDER_FOR_TIES = 8
+_SPARE_NOISE = 1 << 16  # each site reads one array of noise from a place of its own
+_SAFELY_HALF = 49152  # three quarters of the largest half
+
+
+@dataclass(frozen=True)
+class _Range:
+    """Outside it a tensor's values have no one right result."""
+
+    tensor: str
+    low: float
+    high: float
+    trouble: str
+
+
+@dataclass(frozen=True)
+class Exact:
+    outputs: Arrays
+    trouble: str | None  # how these inputs leave the range in which the model has a meaning
+
+
+class Reference:
+    def __init__(self, skeleton: Skeleton, halves: Halves, engine: str) -> None:
+        self.engine, self._weights = engine, skeleton.weights
+        plain = copy.deepcopy(skeleton.model)
+        sharpen(plain.graph, skeleton.inputs)
+        self._noisy = copy.deepcopy(plain)
+        perturbed = Perturb(self._noisy.graph, skeleton.inputs, halves)
+        self._sites, types = perturbed.sites, perturbed.types
+        self.outputs = {value.name: perturbed.lineages[value.name] for value in plain.graph.output}
+        self._requantised = [name for name, lineage in self.outputs.items() if lineage.requantised]
+        self._shaped = list(dict.fromkeys(site.tensor for site in self._sites if site.tensor))
+        self._shapes: dict[str | None, tuple[int, ...]] = {None: ()}
+        halved = {site.tensor for site in self._sites if site.noise is Noise.FLOAT16}
+        self._ranges = [
+            *(_half_range(name) for name in self._shaped if name in halved),
+            *_integer_ranges(plain.graph, types),
+        ]
+        probes = [("Shape", name) for name in self._shaped]
+        probes += [(op, limits.tensor) for limits in self._ranges for op in ("ReduceMin", "ReduceMax")]
+        _add_probes(plain.graph, probes)
+        for model in (plain, self._noisy):
+            _forget_declared_types(model.graph, skeleton.weights)
+        self.inputs = {value.name: value.type.tensor_type for value in plain.graph.input[: len(skeleton.inputs)]}
+        self._plain_session = engines.open_session(engine, plain)
+        self._noise = np.zeros(0, np.float32)
+
+    @functools.cached_property
+    def _noisy_session(self) -> engines.Session:
+        return engines.open_session(self.engine, self._noisy)
+
+    def exact(self, inputs: Mapping[str, np.ndarray]) -> Exact:
+        results = self._plain_session(self._feed(inputs))
+        self._shapes |= {name: tuple(results[_probe("Shape", name)].tolist()) for name in self._shaped}
+        for limits in self._ranges:
+            extremes = (results[_probe(op, limits.tensor)].item() for op in ("ReduceMin", "ReduceMax"))
+            # An infinity is a mask's, which a half holds too.
+            if any(math.isfinite(value) and not limits.low < value < limits.high for value in extremes):
+                return Exact(self._outputs(results), limits.trouble)
+        return Exact(self._outputs(results), None)
+
+    @property
+    def work(self) -> int:
+        """The elements that a run handles. Like the trials, it follows a call of `exact`."""
+        return sum(map(math.prod, self._shapes.values())) + sum(array.size for array in self._weights.values())
+
+    def trial(self, inputs: Mapping[str, np.ndarray], number: int, step: int = 0) -> Arrays:
+        """An odd trial mirrors the one before it, so that a near tie tips over in one of the two."""
+        sign, loudness = (-1) ** number, _LOUDER_FOR_TIES if number >= QUIET_TRIALS else 1
+        return self._noisy_run(inputs, {Noise.FLOAT32: sign, Noise.FLOAT16: sign * loudness}, (number // 2, step))
+
+    def stepped(self, inputs: Mapping[str, np.ndarray]) -> list[Arrays]:
+        """The outputs with the last of several quantisers some steps off, one way and the other."""
+        if not self._requantised:
+            return []
+        runs = {sign: self._noisy_run(inputs, {Noise.STEPS: sign}, (0, 0)) for sign in (1, -1)}
+        for sign, outputs in runs.items():
+            for name in self._requantised:
+                if is_quantised(outputs[name]):
+                    outputs[name] = outputs[name].astype(np.int32) + sign * int(Noise.STEPS.value) // 2
+        return list(runs.values())
+
+    def _noisy_run(
+        self, inputs: Mapping[str, np.ndarray], strengths: Mapping[Noise, int], seed: tuple[int, int]
+    ) -> Arrays:
+        feed, random = self._feed(inputs), np.random.default_rng(seed)
+        for noise, is_factor in dict.fromkeys((site.noise, site.is_factor) for site in self._sites):
+            sites = [site for site in self._sites if (site.noise, site.is_factor) == (noise, is_factor)]
+            shapes = [self._shapes[site.tensor] for site in sites]
+            errors = self._unit_noise(max(map(math.prod, shapes)) + _SPARE_NOISE) * (
+                noise.value * strengths.get(noise, 0)
+            )
+            errors += is_factor
+            for site, shape, start in zip(sites, shapes, random.integers(_SPARE_NOISE, size=len(sites))):
+                feed[site.input] = errors[start : start + math.prod(shape)].reshape(shape)
+        return self._outputs(self._noisy_session(feed))
+
+    def _unit_noise(self, count: int) -> np.ndarray:
+        """Of either sign, and never under a half in size, so that no element goes undisturbed."""
+        if len(self._noise) < count:
+            self._noise = np.random.default_rng(0).random(count, np.float32) - np.float32(0.5)
+            self._noise += np.copysign(np.float32(0.5), self._noise)
+        return self._noise[:count]
+
+    def _feed(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        return self._weights | {
+            name: np.asarray(inputs[name], helper.tensor_dtype_to_np_dtype(declared.elem_type))
+            for name, declared in self.inputs.items()
+        }
+
+    def _outputs(self, results: Arrays) -> Arrays:
+        with np.errstate(over="ignore"):
+            return {
+                name: results[name].astype(np.float32, copy=False) if results[name].dtype.kind == "f" else results[name]
+                for name in self.outputs
+            }
+
+
+def _probe(op: str, name: str) -> str:
+    return f"scons-tinygrad/{op}/{name}"
+
+
+def _add_probes(graph: onnx.GraphProto, probes: list[tuple[str, str]]) -> None:
+    """Makes an output of each operator on its tensor, in a node that directly follows the tensor's own."""
+    places = {name: place for place, node in enumerate(graph.node) for name in node.output}
+    nodes = list(enumerate(graph.node))
+    for op, name in dict.fromkeys(probes):
+        nodes.append((places.get(name, -1), helper.make_node(op, [name], [_probe(op, name)])))
+        graph.output.append(helper.make_empty_tensor_value_info(_probe(op, name)))
+    graph.ClearField("node")
+    graph.node.extend(node for _, node in sorted(nodes, key=lambda pair: pair[0]))
+
+
+def _half_range(name: str) -> _Range:
+    return _Range(name, -_SAFELY_HALF, _SAFELY_HALF, f"tensor {name!r} overflows fp16")
+
+
+def _integer_ranges(graph: onnx.GraphProto, types: Mapping[str, int]) -> list[_Range]:
+    """ONNX leaves the cast of a float that does not fit undefined."""
+    ranges = []
+    for node in graph.node:
+        if node.op_type == "Cast" and types.get(node.input[0]) in editing.FLOATS:
+            dtype = helper.tensor_dtype_to_np_dtype(helper.get_node_attr_value(node, "to"))
+            if dtype.kind in "iu":
+                bounds = np.iinfo(dtype)
+                trouble = f"tensor {node.input[0]!r} does not fit the {dtype} that it is cast to"
+                ranges.append(_Range(node.input[0], bounds.min - 1, bounds.max + 1, trouble))
+    return ranges
+
+
+def _forget_declared_types(top: onnx.GraphProto, weights: Arrays) -> None:
+    """They are those from before the widening."""
+    for graph in editing.all_graphs(top):
+        graph.ClearField("value_info")
+        for value in graph.output:
+            value.ClearField("type")
+        for value in graph.input:
+            if value.type.tensor_type.elem_type in editing.HALVES and value.name not in weights:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT

@@ -1,0 +1,33 @@
+"""How each ONNX operator rounds. One that is not listed is taken to round its operands and its results."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Each float result is one of the operands' elements, but for its sign.
+SELECTING = _names("""
+    Abs Clip Compress Concat DepthToSpace Dropout Expand Flatten Gather GatherElements GatherND GlobalMaxPool Identity
+    Max MaxPool MaxUnpool Min Neg Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Slice SpaceToDepth Split Squeeze
+    ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Where
+""")
+# Exact too, but a small change of the operand leaves the result alone or makes it jump.
+DECIDING = _names("""
+    ArgMax ArgMin Cast Ceil Equal Floor Greater GreaterOrEqual Hardmax IsInf IsNaN Less LessOrEqual NonZero OneHot Range
+    Round Sign
+""")
+CONTROL_FLOW = _names("If Loop Scan")
+# One correctly rounded operation. Under the first two, an operand's relative error becomes the result's.
+SCALING = _names("Div Mul")
+ADDING = _names("Add Sub")
+PRODUCTS = _names("Attention Conv ConvTranspose Einsum FusedConv FusedGemm FusedMatMul GRU Gemm LSTM MatMul RNN")
+# Computed by formulas whose error near a zero of the function is that of numbers near 1.
+APPROXIMATED = _names("""
+    Acos Acosh Asin Asinh Atan Atanh BiasGelu Celu Cos Elu Erf FastGelu GRU Gelu HardSigmoid HardSwish LSTM Log
+    LogSoftmax Mish QuickGelu RNN ReduceLogSum ReduceLogSumExp Selu Sin Sinh SoftmaxCrossEntropyLoss Softplus Swish Tan
+    Tanh
+""")
+
+
+def quantises(op: str) -> bool:
+    return op in ("QuantizeLinear", "DynamicQuantizeLinear", "QGemm") or op.startswith(("QLinear", "DynamicQuantize"))

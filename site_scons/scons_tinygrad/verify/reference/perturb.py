@@ -1,0 +1,173 @@
+"""Makes a copy of a graph in which each rounding error is an input, which the caller fills with noise."""
+
+import enum
+import functools
+import operator
+from collections import defaultdict
+from dataclasses import dataclass
+
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from ..precision import Halves, Lineage, Precision
+from . import editing, operators
+from .editing import FLOATS, HALVES, Rewrite
+
+# The errors that we inject are this many times the real ones. In fp32 a result that is near a tie then tips over in the
+# trials long before it could in an artifact. Much more in fp16 can take a network far from where it really works.
+FLOAT32_GAIN, FLOAT16_GAIN = 256, 2
+
+
+class Noise(enum.Enum):
+    """Each kind's largest error."""
+
+    FLOAT32 = FLOAT32_GAIN * 2.0**-24
+    FLOAT16 = FLOAT16_GAIN * 2.0**-11
+    STEPS = 6  # of a quantiser, in trials of their own
+
+
+@dataclass(frozen=True)
+class Site:
+    input: str
+    tensor: str | None  # whose shape the input takes. In a branch no shape can be seen, and the input is one number
+    noise: Noise
+    is_factor: bool  # else the input is added
+
+
+class Perturb(Rewrite):
+    def __init__(self, graph: GraphProto, inputs: list[str], halves: Halves) -> None:
+        super().__init__()
+        self.sites: list[Site] = []
+        self._inputs, self._halves = inputs, halves
+        self._varying = editing.varying_tensors(graph, inputs)
+        self._images = _operands_of_products(graph) if halves is Halves.IN_PRODUCTS else set()
+        self._exposed = editing.reaching_outputs(graph, lambda op: op in operators.PRODUCTS or operators.quantises(op))
+        self._carried: dict[str, Noise] = {}  # what a tensor's elements are already off by
+        self._computed_halves: set[str] = set()
+        self._rounded_inputs: dict[str, str] = {}
+        self.lineages: defaultdict[str, Lineage] = defaultdict(Lineage)
+        self.apply(graph)
+        graph.input.extend(helper.make_tensor_value_info(site.input, TensorProto.FLOAT, None) for site in self.sites)
+
+    def begin(self) -> None:
+        for name in self._inputs if not self.depth else ():
+            if self.types[name] in FLOATS and self._noise_of(name) is Noise.FLOAT16:
+                self._rounded_inputs[name] = self._scaled(name, name, Noise.FLOAT16)
+                self._carried[name], self.lineages[name] = Noise.FLOAT16, Lineage(Precision.FP16)
+
+    def rewrite(self, node: NodeProto) -> None:
+        if not self._varying.intersection(node.output):
+            self._keep_constant(node)
+            return
+        given, results, first_site = editing.operands(node), list(node.output), len(self.sites)
+        floats = [name for name in given if self.types.get(name) in FLOATS]
+        if floats and self._rounds_operands(node.op_type) and not operators.quantises(node.op_type):
+            # onnx infers nothing after an operator that it lacks.
+            self.types[results[0]] = self.types.get(results[0]) or self.types[floats[0]]
+        node.input[:] = [self._operand(node, name) for name in node.input]
+        self.keep(node)
+        for position, name in enumerate(results):
+            if self.types.get(name) in FLOATS:
+                self._result(node, position, floats)
+        self.lineages |= dict.fromkeys(results, self._lineage(node, given, results[0], self.sites[first_site:]))
+
+    def _result(self, node: NodeProto, position: int, floats: list[str]) -> None:
+        op, name = node.op_type, node.output[position]
+        noise, carried = self._noise_of(name), [self._carried.get(item) for item in floats if item in self._varying]
+        if self._rounds_result(op, noise, carried):
+            node.output[position] = self.fresh_name()
+            self._round(op, self._stepped(node, node.output[position], name), name, noise)
+        elif op not in operators.DECIDING and carried and None not in carried:
+            self._carried[name] = Noise.FLOAT32 if Noise.FLOAT32 in carried else Noise.FLOAT16
+
+    def _lineage(self, node: NodeProto, given: list[str], result: str, sites: list[Site]) -> Lineage:
+        op, lineage = node.op_type, functools.reduce(operator.or_, map(self.lineages.__getitem__, given), Lineage())
+        if operators.quantises(op):
+            lineage |= Lineage(Precision.INT8, requantised=lineage.precision is Precision.INT8)
+        if any(site.noise is Noise.FLOAT16 for site in sites):
+            lineage |= Lineage(Precision.FP16)
+        decides = op == "TopK" or (op in operators.DECIDING and (op != "Cast" or self.types.get(result) not in FLOATS))
+        return lineage | Lineage(jumps=decides and self.types.get(given[0]) in FLOATS)
+
+    def _keep_constant(self, node: NodeProto) -> None:
+        """Engines differ in where they round a constant that they compute in halves."""
+        computes = self._rounds_operands(node.op_type) or node.op_type in operators.SCALING | operators.ADDING
+        if self._computed_halves.intersection(node.input) or (
+            computes and "Constant" not in node.op_type and self.types.get(node.output[0]) in HALVES
+        ):
+            self._computed_halves.update(node.output)
+        self.keep(node)
+
+    def _noise_of(self, name: str) -> Noise:
+        declared = self._halves is Halves.AS_DECLARED and self.types.get(name) in HALVES
+        return Noise.FLOAT16 if declared or name in self._images else Noise.FLOAT32
+
+    @staticmethod
+    def _rounds_operands(op: str) -> bool:
+        simple = operators.SELECTING, operators.DECIDING, operators.CONTROL_FLOW, operators.SCALING, operators.ADDING
+        return not any(op in family for family in simple)
+
+    @staticmethod
+    def _rounds_result(op: str, noise: Noise, carried: list[Noise | None]) -> bool:
+        if op == "Cast":
+            return noise is Noise.FLOAT16
+        if op in operators.SCALING:
+            return noise is Noise.FLOAT16 or not carried or None in carried
+        return not any(op in family for family in (operators.SELECTING, operators.DECIDING, operators.CONTROL_FLOW))
+
+    def _operand(self, node: NodeProto, name: str) -> str:
+        """A sum's error follows the size of its terms, not its own, so the terms are disturbed too."""
+        op, noise = node.op_type, self._noise_of(name)
+        if name in self._rounded_inputs or self.types.get(name) not in FLOATS:
+            return self._rounded_inputs.get(name, name)
+        if name in self._varying:
+            disturbed = self._rounds_operands(op) and self._carried.get(name) not in (noise, Noise.FLOAT16)
+        elif name in self._computed_halves and op != "Resize":
+            disturbed, noise = True, Noise.FLOAT16
+        else:
+            # The float constants of a quantised operator are its scales.
+            disturbed = operators.quantises(op) or (op in operators.PRODUCTS and noise is Noise.FLOAT16)
+        return self._scaled(name, name, noise) if disturbed else name
+
+    def _stepped(self, node: NodeProto, exact: str, name: str) -> str:
+        """Shows what a few steps of the last quantiser come to in the outputs."""
+        is_last = node.op_type == "DequantizeLinear" and name in self._exposed
+        if not (is_last and self.lineages[node.input[0]].requantised):
+            return exact
+        step = self.emit("ReduceMax", node.input[1], keepdims=0)
+        return self.emit("Add", exact, self.emit("Mul", step, self._site(exact, name, Noise.STEPS, is_factor=False)))
+
+    def _round(self, op: str, exact: str, name: str, noise: Noise) -> None:
+        if op in operators.APPROXIMATED:
+            # An Adreno image is rounded only when it is stored, after the formula.
+            formula = noise if self._halves is Halves.AS_DECLARED else Noise.FLOAT32
+            exact = self.emit("Add", exact, self._site(exact, name, formula, is_factor=False))
+        self._scaled(exact, name, noise, into=name)
+        self._carried[name] = noise
+
+    def _scaled(self, exact: str, name: str, noise: Noise, into: str = "") -> str:
+        factor = self._site(exact, name, noise, is_factor=True)
+        if noise is Noise.FLOAT32 or self.types[name] == TensorProto.DOUBLE:
+            return self.emit("Mul", exact, factor, into=into)
+        # Halves under 6e-5 lose digits. Rounding a smaller copy magnifies that loss as the factor does the rest.
+        gain = self.constant(FLOAT16_GAIN)
+        small = self.emit("Cast", self.emit("Div", self.emit("Mul", exact, factor), gain), to=TensorProto.FLOAT16)
+        return self.emit("Mul", self.emit("Cast", small, to=TensorProto.FLOAT), gain, into=into)
+
+    def _site(self, exact: str, name: str, noise: Noise, *, is_factor: bool) -> str:
+        site = Site(self.fresh_name(), None if self.depth else name, noise, is_factor)
+        self.sites.append(site)
+        error = site.input
+        if self.depth:
+            neutral = self.constant(is_factor)
+            spread = self.emit("RandomUniformLike", exact, dtype=1, low=-2.0, high=2.0, seed=float(len(self.sites)))
+            error = self.emit("Add", self.emit("Mul", self.emit("Sub", error, neutral), spread), neutral)
+        return self.emit("Cast", error, to=TensorProto.DOUBLE) if self.types[name] == TensorProto.DOUBLE else error
+
+
+def _operands_of_products(graph: GraphProto) -> set[str]:
+    """With what they were selected from, which tinygrad lets other readers take from the same image."""
+    found: set[str] = set()
+    for node in reversed(list(editing.all_nodes(graph))):
+        if node.op_type in operators.PRODUCTS or (node.op_type in operators.SELECTING and found & set(node.output)):
+            found.update(node.input)
+    return found

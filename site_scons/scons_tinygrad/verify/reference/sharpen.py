@@ -1,0 +1,91 @@
+"""Rewrites that keep a model's meaning, and take the engine's own shortcuts out of its results."""
+
+from onnx import GraphProto, NodeProto, TensorProto
+
+from . import editing, operators
+from .editing import HALVES, Rewrite
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision", "stash_type")
+# The places of each 8-bit operand and its zero point, then that of the result's zero point.
+_INTEGER_PRODUCTS = {
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (((0, 2), (3, 5)), 7)),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger"), (((0, 2), (1, 3)), None)),
+}
+_SIGNED_TO_UNSIGNED = 128
+
+
+def sharpen(graph: GraphProto, inputs: list[str]) -> None:
+    """The types in the graph's declarations stay as they were, so that later rewrites know what was half."""
+    Respell(editing.reaching_outputs(graph, operators.PRODUCTS.__contains__)).apply(graph)
+    Widen(editing.varying_tensors(graph, inputs)).apply(graph)
+
+
+class Respell(Rewrite):
+    def __init__(self, exposed: set[str]) -> None:
+        super().__init__()
+        self.exposed = exposed  # in no product's sum, where a small value's last digits would be lost anyway
+
+    def rewrite(self, node: NodeProto) -> None:
+        kind = self.types.get(node.output[0]) if node.output and not node.domain else None
+        if kind and node.op_type == "Sigmoid" and node.output[0] in self.exposed:
+            self._sigmoid(node, kind)
+        elif kind and node.op_type == "CastLike":
+            self.emit("Cast", node.input[0], to=kind, into=node.output[0])
+        elif kind and node.op_type in _INTEGER_PRODUCTS:
+            self._unsigned_product(node, kind)
+        else:
+            self.keep(node)
+
+    def _sigmoid(self, node: NodeProto, kind: int) -> None:
+        """onnxruntime's is right to within 1e-7, which hides a score near zero. This one keeps all its digits."""
+        odds_against = self.emit("Exp", self.emit("Neg", node.input[0]))
+        one = self.declare(self.constant(1, kind), kind)
+        self.emit("Reciprocal", self.emit("Add", odds_against, one), into=node.output[0])
+
+    def _unsigned_product(self, node: NodeProto, kind: int) -> None:
+        """On an x86 without VNNI, onnxruntime's sums of signed bytes saturate at 16 bits. Unsigned ones do not."""
+        pairs, result_zero = _INTEGER_PRODUCTS[node.op_type]
+        for operand, zero in pairs:
+            if self.types.get(node.input[operand]) == TensorProto.INT8:
+                node.input.extend([""] * (zero + 1 - len(node.input)))
+                node.input[zero] = self._unsigned(node.input[zero] or self.constant(0, TensorProto.INT8))
+                node.input[operand] = self._unsigned(node.input[operand])
+        if result_zero is None or kind != TensorProto.INT8:
+            self.keep(node)
+            return
+        result, node.output[0] = node.output[0], self.fresh_name()
+        node.input[result_zero] = self._unsigned(node.input[result_zero])
+        self.keep(node)
+        self.emit("Cast", self._plus(node.output[0], -_SIGNED_TO_UNSIGNED), to=kind, into=result)
+
+    def _unsigned(self, name: str) -> str:
+        return self.emit("Cast", self._plus(name, _SIGNED_TO_UNSIGNED), to=TensorProto.UINT8)
+
+    def _plus(self, name: str, amount: int) -> str:
+        return self.emit("Add", self.emit("Cast", name, to=TensorProto.INT32), self.constant(amount, TensorProto.INT32))
+
+
+class Widen(Rewrite):
+    """Computes in float32 whatever depends on the inputs. Constants keep their types, and so their exact values."""
+
+    def __init__(self, varying: set[str]) -> None:
+        super().__init__()
+        self.varying = varying
+
+    def rewrite(self, node: NodeProto) -> None:
+        if self.varying.intersection(node.output):
+            node.input[:] = [self._widened(name) for name in node.input]
+            for attribute in node.attribute:
+                if attribute.name in _TYPE_ATTRIBUTES and attribute.i in HALVES:
+                    attribute.i = TensorProto.FLOAT
+        self.keep(node)
+
+    def end(self) -> None:
+        if self.depth:
+            for value in self.graph.output:
+                value.name = self._widened(value.name)
+
+    def _widened(self, name: str) -> str:
+        if name in self.varying or self.types.get(name) not in HALVES:
+            return name
+        return self.declare(self.emit("Cast", name, to=TensorProto.FLOAT), self.types[name])

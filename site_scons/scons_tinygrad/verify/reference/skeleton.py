@@ -1,0 +1,75 @@
+"""A model's graph apart from its weights, which every session then reads in place as inputs."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from ...artifact.onnx_file import ModelFile
+from . import editing
+
+_SMALL_ELEMENTS = 1024  # shapes and settings stay in the graph
+_FED_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT8, TensorProto.UINT8)
+_IR_WITHOUT_WEIGHTS_AS_INPUTS = 4
+_SOME_OPSET = 13
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    model: onnx.ModelProto  # with the type of every tensor that onnx can infer
+    weights: dict[str, np.ndarray]
+    inputs: list[str]
+
+
+def read(file: ModelFile) -> Skeleton:
+    model = onnx.load_model_from_string(file.read())
+    graph, weights = model.graph, {}
+    stored = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in stored]
+    names, small = [value.name for value in inputs], []
+    for tensor in graph.initializer:
+        if math.prod(tensor.dims) > _SMALL_ELEMENTS and tensor.data_type in _FED_TYPES:
+            weights[tensor.name] = _array_of(tensor, file)
+            inputs.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        else:
+            small.append(tensor)
+    opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
+    light = helper.make_model(
+        helper.make_graph(
+            graph.node, "reference", inputs, graph.output, small, None, graph.value_info, graph.sparse_initializer
+        ),
+        opset_imports=[helper.make_opsetid(*entry) for entry in ({"": _SOME_OPSET} | opsets).items()],
+        ir_version=max(model.ir_version, _IR_WITHOUT_WEIGHTS_AS_INPUTS),
+        functions=model.functions,
+    )
+    if light.functions:
+        from onnx import inliner
+
+        light = inliner.inline_local_functions(light)
+    _embed_external_data(light.graph, file)
+    return Skeleton(onnx.shape_inference.infer_shapes(light), weights, names)
+
+
+def _external_bytes(tensor: TensorProto, file: ModelFile) -> memoryview:
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    whole_elements = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    start, length = int(place.get("offset", 0)), int(place.get("length", whole_elements))
+    return memoryview(file.external(place["location"]))[start : start + length]
+
+
+def _array_of(tensor: TensorProto, file: ModelFile) -> np.ndarray:
+    if tensor.data_location != TensorProto.EXTERNAL:
+        return onnx.numpy_helper.to_array(tensor)
+    flat = np.frombuffer(_external_bytes(tensor, file), helper.tensor_dtype_to_np_dtype(tensor.data_type))
+    return np.require(flat, requirements="A").reshape(tensor.dims)
+
+
+def _embed_external_data(top: onnx.GraphProto, file: ModelFile) -> None:
+    for graph in editing.all_graphs(top):
+        for tensor in (*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensor.raw_data = bytes(_external_bytes(tensor, file))
+                tensor.ClearField("data_location")
+                tensor.ClearField("external_data")

@@ -1,0 +1,122 @@
+"""Seeded inputs that come out the same on any machine and numpy, so that a manifest need store only the seed."""
+
+import enum
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..artifact.manifest import TensorSpec
+
+Arrays = dict[str, np.ndarray]
+
+_SMALL_INTEGERS = 2  # valid as a mask, a flag or an index
+_LOWEST_EXPONENT = -10
+_SHORTEST_SIDE, _MOST_CHANNELS = 8, 32
+_DISCS, _GRAIN, _TINT = 200, 8, 64
+
+
+class Kind(enum.StrEnum):
+    UNIT = "unit"  # floats under 1
+    PICTURE = "picture"  # pixels from 0 to 255 in whatever has a picture's shape
+    WIDE = "wide"  # floats of every size up to 8,192
+    MEDIUM = "medium"  # up to 32, for a model that overflows on wide ones
+
+
+_HIGHEST_EXPONENT = {Kind.WIDE: 13, Kind.MEDIUM: 5}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Floats have either sign for an odd seed. For an even one they are positive, which suits Log and Sqrt too."""
+
+    seed: int
+    kind: Kind = Kind.UNIT
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} sample {self.seed}"
+
+    def inputs(self, specs: Iterable[TensorSpec], warp: Mapping[str, Any] | None = None) -> Arrays:
+        arrays = {spec.name: self._tensor(spec) for spec in specs}
+        if warp:
+            arrays |= {name: _view_of(warp, arrays[name]) for name in arrays.keys() & {"M", "big_M"}}
+        return arrays
+
+    def _tensor(self, spec: TensorSpec) -> np.ndarray:
+        label, count = f"{self.seed}:{spec.name}", math.prod(spec.shape)
+        if self.kind is Kind.PICTURE and is_picture(spec):
+            values = _picture(label, spec.shape)
+        elif spec.dtype in ("uint8", "int8") and spec.index_limit is None:
+            values = _words(label, count, spec.dtype)
+        elif np.dtype(spec.dtype).kind == "f":
+            values = self._floats(label, count)
+        elif spec.index_limit is not None:
+            values = _words(label, count, "<u4") % spec.index_limit
+        else:
+            values = _words(label, count, "u1") % _SMALL_INTEGERS if self.seed % 2 else np.ones(count)
+        return values.astype(spec.dtype).reshape(spec.shape)
+
+    def _floats(self, label: str, count: int) -> np.ndarray:
+        """Of ten bits, which half precision holds exactly."""
+        spare_bits, steps = np.divmod(_words(label, count, "<u2"), 512)
+        values = (steps * 2 + 1).astype(np.float32) / 1024
+        values = values * 2 - 1 if self.seed % 2 else values
+        if self.kind not in _HIGHEST_EXPONENT:
+            return values
+        exponents = spare_bits.astype(np.int32) % (_HIGHEST_EXPONENT[self.kind] + 1 - _LOWEST_EXPONENT)
+        return np.ldexp(values, exponents + _LOWEST_EXPONENT)
+
+
+def _words(label: str, count: int, dtype: str) -> np.ndarray:
+    return np.frombuffer(hashlib.shake_128(label.encode()).digest(count * np.dtype(dtype).itemsize), dtype)
+
+
+def _has_channels_last(shape: tuple[int, ...]) -> bool:
+    return shape[-1] <= 4
+
+
+def is_picture(spec: TensorSpec) -> bool:
+    if len(spec.shape) < 3 or spec.dtype not in ("float32", "uint8") or spec.index_limit is not None:
+        return False
+    channels, *sides = np.roll(spec.shape[-3:], 1) if _has_channels_last(spec.shape) else spec.shape[-3:]
+    return bool(channels <= _MOST_CHANNELS and min(sides) >= _SHORTEST_SIDE)
+
+
+def _picture(label: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Coloured discs, the large behind the small. They give a network the edges and plain areas that noise lacks."""
+    channels_last = _has_channels_last(shape)
+    height, width = shape[-3:-1] if channels_last else shape[-2:]
+    planes = math.prod(shape) // (height * width)
+    canvas = np.full((planes, height, width), 128, np.int16)
+    places = _words(f"{label}:places", 3 * _DISCS, "<u2").reshape(-1, 3).tolist()
+    tints = _words(f"{label}:tints", planes * _DISCS, "u1").reshape(-1, planes, 1) % _TINT
+    for number, ((row, column, brightness), tint) in enumerate(zip(places, tints.astype(np.int16))):
+        row, column, radius = row % height, column % width, 1 + max(height, width) * 3 // (number + 6)
+        rows = slice(max(row - radius, 0), min(row + radius + 1, height))
+        columns = slice(max(column - radius, 0), min(column + radius + 1, width))
+        down, across = np.ogrid[rows, columns]
+        inside = (down - row) ** 2 + (across - column) ** 2 <= radius**2
+        np.copyto(canvas[:, rows, columns], (brightness % 256 + tint - _TINT // 2)[..., None], where=inside)
+    # A sensor's grain keeps the results of a plain area from tying.
+    grain = _words(f"{label}:grain", canvas.size, "u1").reshape(canvas.shape) % _GRAIN
+    canvas = canvas.clip(0, 256 - _GRAIN) + grain
+    return np.moveaxis(canvas.reshape(-1, shape[-1], height, width), 1, -1) if channels_last else canvas
+
+
+def _view_of(warp: Mapping[str, Any], jitter: np.ndarray) -> np.ndarray:
+    """A tilted view that reaches past the frame's edges, so that the border is checked too."""
+    width, height = warp["frame"]["width"], warp["frame"]["height"]
+    across, down = width / warp["width"], height / warp["height"]
+    view = np.array([[1.1 * across, 0, -0.05 * width], [0, 1.1 * down, -0.05 * height], [0, 0, 1]])
+    tilt = np.array(
+        [
+            [0.05 * across, 0.05 * across, 4],
+            [0.05 * down, 0.05 * down, 4],
+            [0.1 / warp["width"], 0.1 / warp["height"], 0.01],
+        ]
+    )
+    return (view + tilt * jitter).astype(np.float32)

@@ -1,0 +1,60 @@
+"""The reference phase: work out what the artifact should give, beside the compile and without any of its code."""
+
+import contextlib
+
+from ..artifact.onnx_file import ModelFile
+from ..errors import Error
+from ..job import Job
+from ..verify import plan as plans
+from ..verify import precision, recorded
+from ..verify.plan import Interface, Plan
+from . import events, handover
+
+
+def run(job: Job) -> None:
+    request = job.request
+    if request.onnx:
+        from ..verify.reference import engines
+
+        with contextlib.suppress(ImportError):
+            engines.import_onnxruntime()
+    interface = handover.await_interface(job)
+    known_good = []
+    if request.known_good:
+        pairs = recorded.read_known_good(
+            request.known_good, interface.inputs, interface.outputs, job.hashes.get("known_good")
+        )
+        known_good = plans.known_good_cases(pairs, request.known_good_tolerance)
+    plan = plans.of_warp(request.warp, interface) if request.warp else _of_model(job, interface)
+    handover.give_plan(job, plan, known_good)
+
+
+def _of_model(job: Job, interface: Interface) -> Plan:
+    from ..verify.reference import engines, model, skeleton
+
+    request, real = job.request, []
+    assert request.onnx is not None
+    if request.inputs:
+        real = recorded.read_inputs(request.inputs, interface.inputs, interface.state, job.hashes.get("inputs"))
+    graph = skeleton.read(ModelFile(request.onnx, job.source))
+    halves = precision.halves_on(job.how.profile.device, job.how.flags)
+    tolerances = request.tolerances([spec.name for spec in interface.outputs])
+    causes = []
+    # The evaluator is slow, and has faults of its own, so known-good outputs come before it.
+    for engine in (engines.ONNXRUNTIME,) if request.known_good else engines.BEST_FIRST:
+        try:
+            plan = plans.ModelPlanner(model.Reference(graph, halves, engine), interface, tolerances).plan(real)
+            break
+        except engines.Unavailable as cause:
+            causes.append(str(cause))
+    else:
+        plan = Plan(None, why_no_reference=", and ".join(causes))
+    if causes and (plan.reference or request.known_good):
+        stand_in = plan.reference or "known-good outputs"
+        events.send(note=f"{request.onnx.name}: {causes[0]}, so it is checked against {stand_in}.")
+    if plan.reference and not plan.cases and not request.known_good:
+        raise Error(
+            f"{plan.reference} gives NaN on seeded inputs, so nothing can be checked. "
+            "Give real ones with inputs='FILE.npz'."
+        )
+    return plan

@@ -1,0 +1,191 @@
+"""What verification sees, and what it lets pass, at each precision."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+
+from benchmarks.mutation.subject import Subject
+from scons_tinygrad.artifact import manifest as manifests
+from scons_tinygrad.verify.precision import Halves
+from support import needs
+from support.faults import miscompiled_as
+from support.graphs import Graph
+
+MODEL = "env.TinygradModel('m.onnx')"
+
+
+def detector(score_factor=1.0, logit_factor=1.0):
+    """Boxes of hundreds of pixels share an output with scores of about 1e-9."""
+    graph = Graph()
+    x = graph.input((1, 16, 8))
+    boxes = graph.op("Mul", graph.op("MatMul", x, graph.weights(8, 4)), graph.constant(400, np.float32))
+    logits = graph.op("MatMul", x, graph.constant(graph.random.normal(0, 1e-4, (8, 3)), np.float32))
+    logits = graph.op("Add", logits, graph.constant(-20 * logit_factor, np.float32))
+    scores = graph.op("Mul", graph.op("Sigmoid", logits), graph.constant(score_factor, np.float32))
+    graph.output(graph.op("Concat", boxes, scores, axis=2), "found")
+    return graph.model()
+
+
+@pytest.mark.parametrize("profile", ["cpu", "cross-qcom"])
+def test_scores_near_zero_are_seen_beside_large_boxes(project, profile):
+    if profile == "cross-qcom":
+        needs.package("tinymesa")
+    project.declare(MODEL, m=detector())
+    for mutant in (detector(score_factor=0), detector(logit_factor=1.001)):
+        output = project.refusal(f"profile={profile}", env=miscompiled_as(project, mutant))
+        assert "output 'found' differs in 48 of 112 elements" in output
+    project.scons(f"profile={profile}")
+
+
+def test_the_test_vectors_and_diff_see_what_the_build_sees(project):
+    body = "for name in ('m', 'zeroed'): env.TinygradModel(name + '.onnx')\n"
+    body += "env.TinygradModel('plain.pkl', 'm.onnx', TINYGRAD_OPTIMIZE=0)"
+    project.declare(body, m=detector(), zeroed=detector(score_factor=0)).scons("-j2")
+    assert project.command_json("diff", "m_tinygrad.pkl", "plain.pkl")["beyond_rounding"] == {"found": None}
+    assert "'found' differs in 48 of 112" in project.command("diff", "m_tinygrad.pkl", "zeroed_tinygrad.pkl")
+    sound, zeroed = (manifests.read(project / f"{name}_tinygrad.pkl") for name in ("m", "zeroed"))
+    dataclasses.replace(zeroed, vectors=sound.vectors, source=sound.source).write(project / "zeroed_tinygrad.pkl")
+    assert "its test vectors fail here: output 'found'" in project.command("verify", "zeroed_tinygrad.pkl", status=1)
+    dataclasses.replace(zeroed, source=sound.source).write(project / "zeroed_tinygrad.pkl")
+    output = project.command("verify", "zeroed_tinygrad.pkl", "--onnx", "m.onnx", status=1)
+    assert "against m.onnx, output 'found' differs in 48 of 112" in output
+
+
+def product(dtype, factor=1.0):
+    graph = Graph()
+    graph.weights(4, dtype=np.float16)  # used by nothing
+    weights = graph.constant(graph.random.normal(0, 0.3, (64, 32)) * factor, dtype)
+    graph.output(graph.op("MatMul", graph.input((4, 64), dtype=dtype), weights))
+    return graph.model()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_what_is_computed_in_fp32_is_held_to_fp32(project, dtype):
+    project.declare(MODEL, m=product(dtype))
+    assert "differs in" in project.refusal(env=miscompiled_as(project, product(dtype, 1.002)))
+    project.scons()
+    checked = project.manifest()["verification"]
+    assert (checked["precision"], checked["fp16_cost"]) == ({"y0": "fp32"}, {})
+
+
+@pytest.mark.parametrize(("profile", "dtype"), [("cross-cuda", np.float16), ("cross-qcom", np.float32)])
+def test_fp16_has_limits_of_its_own_and_the_report_says_what_it_costs(project, profile, dtype):
+    if profile == "cross-qcom":
+        needs.package("tinymesa")
+    project.declare(f"env.TinygradReport('report.html', {MODEL})", m=product(dtype))
+    assert "differs in" in project.refusal(f"profile={profile}", env=miscompiled_as(project, product(dtype, 1.05)))
+    project.scons(f"profile={profile}")
+    checked = project.manifest()["verification"]
+    # Rounding to eleven bits moves a sum by about that share of its size.
+    assert checked["precision"] == {"y0": "fp16"} and 2**-14 < checked["fp16_cost"]["y0"] < 2**-9
+    assert f"{checked['fp16_cost']['y0']:.3%}" in (project / "report.html").read_text().partition("What fp16 costs")[2]
+
+
+def test_a_sample_that_overflows_fp16_is_left_out_and_a_real_input_that_does_fails(project):
+    graph = Graph()
+    x = graph.input((1, 3, 8, 8), "x", np.float16)
+    normalised = graph.op("InstanceNormalization", x, *(graph.weights(3, dtype=np.float16) for _ in range(2)))
+    graph.output(graph.op("Add", normalised, graph.op("Mul", x, graph.constant(100, np.float16))))
+    project.declare(MODEL, m=graph.model()).scons("profile=cross-cuda")
+    assert "overflows fp16" in project.manifest()["verification"]["left_out"]["wide sample 3"]
+    assert [vector["kind"] for vector in project.manifest()["vectors"][:3]] == ["unit", "picture", "medium"]
+    np.savez(project / "real.npz", x=np.arange(900, 1092).reshape(1, 3, 8, 8))
+    output = project.declare("env.TinygradModel('m.onnx', inputs='real.npz')").refusal("profile=cross-cuda")
+    assert "inf, not" in output and "on real input 0" in output
+
+
+def ranking(largest=1, twins_swapped=False):
+    """Each column has a twin that differs only by rounding, so every rank is near a tie, and either may win."""
+    graph = Graph()
+    x, columns = graph.input((1, 96, 32)), graph.random.normal(0, 0.3, (32, 6)).astype(np.float32)
+    backwards = graph.op("Gather", x, graph.constant(np.arange(32)[::-1]), axis=2)
+    twins = [
+        graph.op("MatMul", x, graph.constant(columns)),
+        graph.op("MatMul", backwards, graph.constant(columns[::-1])),
+    ]
+    scores = graph.op("Concat", *twins[:: -1 if twins_swapped else 1], axis=2)
+    graph.output(graph.op("ArgMax", scores, axis=2), "classes")
+    flat = graph.op("Reshape", scores, graph.constant([-1]))
+    values, places = graph.op("TopK", flat, graph.constant([9]), largest=largest, results=2)
+    graph.output(values, "values")
+    graph.output(graph.op("Gather", graph.weights(96 * 12, 4), places), "boxes")
+    return graph.model()
+
+
+def test_ranks_may_differ_only_near_a_tie(project):
+    project.declare(MODEL, m=ranking()).scons(env=miscompiled_as(project, ranking(twins_swapped=True)))
+    assert project.manifest()["verification"]["errors"]["classes"] > 0.01
+    assert project.command("verify", "m_tinygrad.pkl", "--onnx", "m.onnx").startswith("ok")
+    project.declare("env.TinygradModel('other.pkl', 'm.onnx')")
+    assert "output 'values' differs" in project.refusal(env=miscompiled_as(project, ranking(largest=0)))
+
+
+def classifier(shift=0):
+    graph = Graph()
+    offsets = graph.constant([shift, 0, 0, 0], np.float32)
+    graph.output(
+        graph.op(
+            "ArgMax", graph.op("Add", graph.op("MatMul", graph.input((999, 8)), graph.weights(8, 4)), offsets), axis=1
+        )
+    )
+    return graph.model()
+
+
+def test_a_rank_that_is_not_near_a_tie_is_exact(project):
+    output = project.declare(MODEL, m=classifier()).refusal(env=miscompiled_as(project, classifier(shift=0.01)))
+    assert "output 'y0' differs in" in output
+
+
+def quantised_network(bias_steps=0):
+    """A rounding that tips the other way grows layer by layer."""
+    graph, step, channels = Graph(opset=13), 0.0079, 3
+
+    def rounded(value, scale, zero):
+        settings = graph.constant(scale, np.float32), graph.constant(zero, np.uint8)
+        return graph.op("DequantizeLinear", graph.op("QuantizeLinear", value, *settings), *settings)
+
+    x = rounded(graph.input((1, 3, 48, 48)), step, 128)
+    for layer in range(4):
+        levels = graph.constant(graph.random.integers(-127, 128, (16, channels, 3, 3)), np.int8)
+        weights = graph.op("DequantizeLinear", levels, graph.constant((2 / 9 / channels) ** 0.5 / 73, np.float32))
+        bias = graph.random.normal(0, 0.05, 16) + (layer == 3) * bias_steps * 0.0137 * (np.arange(16) == 5)
+        x = graph.op("Conv", x, weights, graph.constant(bias, np.float32), pads=[1] * 4)
+        x, channels = rounded(graph.op("Relu", x), 0.0137, 0), 16
+    graph.output(x)
+    return graph.model()
+
+
+def test_an_int8_network_needs_no_tolerance_and_a_channel_two_steps_off_fails(project):
+    project.declare(MODEL, m=quantised_network())
+    assert " means; the worst is [:, " in project.refusal(env=miscompiled_as(project, quantised_network(2)))
+    project.scons()
+    assert project.manifest()["verification"]["precision"] == {"y0": "int8"}
+    assert project.command("verify", "m_tinygrad.pkl", "--onnx", "m.onnx").startswith("ok")
+
+
+def test_integer_products_are_judged_by_sums_that_do_not_saturate(project):
+    graph = Graph(opset=13)
+    weights = graph.random.integers(-127, 128, (64, 16)).astype(np.int8)
+    graph.output(graph.op("MatMulInteger", graph.input((8, 64), "x", np.uint8), graph.constant(weights)))
+    project.declare(MODEL, m=graph.model()).scons()
+    x = np.full((8, 64), 255, np.uint8)
+    assert (project.load()(x=x)["y0"] == x.astype(np.int32) @ weights).all()
+
+
+@pytest.mark.parametrize("name", ["go1_policy", "openpilot_0.8.9_dmonitoring_model", "yunet_s_dynamic"])
+def test_faults_in_real_models_are_caught(project, name):
+    """A few of the mutation benchmark's. The first two also go through a real build."""
+    needs.package("skimage")
+    subject = Subject(name, needs.shared_model(name), project.path)
+    project.declare(f"env.TinygradModel('m.onnx', shapes={subject.shapes})", m=subject.path)
+    assert not subject.is_caught(subject.sound, Halves.NOWHERE)
+    faults = itertools.chain(subject.mutants(2), subject.stale_outputs(2))
+    for count, (kind, call) in enumerate((kind, call) for kind, call, matters in faults if matters):
+        assert subject.is_caught(call, Halves.NOWHERE), kind
+        if count < 2:
+            env = miscompiled_as(project, onnx.load(subject.mutant_path))
+            assert "verification against onnxruntime failed" in project.refusal(env=env)
+    assert count >= 8
