@@ -10,7 +10,7 @@ import pytest
 from benchmarks.mutation.subject import Subject
 from scons_tinygrad.artifact import manifest as manifests
 from scons_tinygrad.verify.precision import Halves
-from support import needs
+from support import graphs, needs
 from support.faults import miscompiled_as
 from support.graphs import Graph
 
@@ -189,3 +189,22 @@ def test_faults_in_real_models_are_caught(project, name):
             env = miscompiled_as(project, onnx.load(subject.mutant_path))
             assert "verification against onnxruntime failed" in project.refusal(env=env)
     assert count >= 8
+
+
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+def test_a_recurrent_layer_that_returns_only_its_state_passes(project, kind):
+    graph, gates = Graph(), 3 + (kind == "LSTM")
+    states = [graph.input((1, 1, 16)) for _ in range(gates - 2)]
+    weights = [graph.weights(1, gates * 16, size) for size in (8, 16)]
+    _, last = graph.op(kind, graph.input((3, 1, 8)), *weights, "", "", *states, hidden_size=16, results=2)
+    graph.nodes[-1].output[0] = ""
+    graph.output(last)
+    project.declare(MODEL, m=graph.model()).scons()
+    graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+def test_fp16_attention_is_computed_in_fp32_on_a_cpu(project):
+    graph = Graph(opset=23)
+    graph.output(graph.op("Attention", *(graph.input((1, 2, 5, 6), dtype=np.float16) for _ in range(3))))
+    project.declare(MODEL, m=graph.model()).scons()
+    assert project.manifest()["verification"]["errors"]["y0"] < 1e-5

@@ -65,7 +65,7 @@ def _beyond_rounding(first: Opened, second: Opened) -> dict[str, str | None]:
 
 def _facts(path: Path) -> dict[str, Any]:
     def flat(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(value, tuple | list) and value and isinstance(value[0], dict):
+        if prefix in ("inputs", "outputs"):
             value = {item["name"]: f"{item['dtype']} {tuple(item['shape'])}" for item in value}
         if isinstance(value, dict):
             for key, item in value.items():

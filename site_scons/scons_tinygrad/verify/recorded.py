@@ -5,6 +5,7 @@ Known-good: `format`, then `N/input/NAME` and `N/output/NAME` for each sample N.
 """
 
 import io
+import re
 import tokenize
 import zipfile
 import zlib
@@ -22,6 +23,7 @@ from .samples import Arrays
 
 FORMAT = 1
 MAX_BYTES = 4 << 30
+_SAMPLE = re.compile(r"(\d+)/(?:input|output)/")
 
 
 def _arrays(path: Path, sha256: str | None, remedy: str) -> Arrays:
@@ -93,12 +95,14 @@ def read_known_good(
                 )
         return {spec.name: _converted(path, spec, arrays[prefix + spec.name]) for spec in specs}
 
-    count = max(1, len({name.partition("/")[0] for name in arrays}) - 1)
+    count = max(1, len({match[1] for name in arrays if (match := _SAMPLE.match(name))}))
     return [(side(f"{number}/input/", inputs), side(f"{number}/output/", outputs)) for number in range(count)]
 
 
 def write_known_good(path: Path, cases: Sequence[tuple[Arrays, Arrays]]) -> None:
-    arrays = {"format": np.array(FORMAT)}
+    """Keys that a later release added are kept."""
+    stored = _arrays(path, None, "Delete it, or name another file.") if path.exists() else {}
+    arrays = {name: array for name, array in stored.items() if not _SAMPLE.match(name)} | {"format": np.array(FORMAT)}
     for number, case in enumerate(cases):
         for side, values in zip(("input", "output"), case):
             arrays |= {f"{number}/{side}/{name}": array for name, array in values.items()}

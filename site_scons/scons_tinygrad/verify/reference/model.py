@@ -12,24 +12,13 @@ from onnx import TensorProto, helper
 
 from ..precision import QUIET_TRIALS, Halves, is_quantised
 from ..samples import Arrays
-from . import editing, engines
+from . import editing, engines, ranges
 from .perturb import Noise, Perturb
 from .sharpen import sharpen
 from .skeleton import Skeleton
 
 _LOUDER_FOR_TIES = 8
 _SPARE_NOISE = 1 << 16  # each site reads one array of noise from a place of its own
-_SAFELY_HALF = 49152  # three quarters of the largest half
-
-
-@dataclass(frozen=True)
-class _Range:
-    """Outside it a tensor's values have no one right result."""
-
-    tensor: str
-    low: float
-    high: float
-    trouble: str
 
 
 @dataclass(frozen=True)
@@ -52,8 +41,8 @@ class Reference:
         self._shapes: dict[str | None, tuple[int, ...]] = {None: ()}
         halved = {site.tensor for site in self._sites if site.noise is Noise.FLOAT16}
         self._ranges = [
-            *(_half_range(name) for name in self._shaped if name in halved),
-            *_integer_ranges(plain.graph, types),
+            *(ranges.of_half(name) for name in self._shaped if name in halved),
+            *ranges.of_operands(plain.graph, types, perturbed.varying),
         ]
         probes = [("Shape", name) for name in self._shaped]
         probes += [(op, limits.tensor) for limits in self._ranges for op in ("ReduceMin", "ReduceMax")]
@@ -73,8 +62,7 @@ class Reference:
         self._shapes |= {name: tuple(results[_probe("Shape", name)].tolist()) for name in self._shaped}
         for limits in self._ranges:
             extremes = (results[_probe(op, limits.tensor)].item() for op in ("ReduceMin", "ReduceMax"))
-            # An infinity is a mask's, which a half holds too.
-            if any(math.isfinite(value) and not limits.low < value < limits.high for value in extremes):
+            if any(map(limits.excludes, extremes)):
                 return Exact(self._outputs(results), limits.trouble)
         return Exact(self._outputs(results), None)
 
@@ -148,23 +136,6 @@ def _add_probes(graph: onnx.GraphProto, probes: list[tuple[str, str]]) -> None:
         graph.output.append(helper.make_empty_tensor_value_info(_probe(op, name)))
     graph.ClearField("node")
     graph.node.extend(node for _, node in sorted(nodes, key=lambda pair: pair[0]))
-
-
-def _half_range(name: str) -> _Range:
-    return _Range(name, -_SAFELY_HALF, _SAFELY_HALF, f"tensor {name!r} overflows fp16")
-
-
-def _integer_ranges(graph: onnx.GraphProto, types: Mapping[str, int]) -> list[_Range]:
-    """ONNX leaves the cast of a float that does not fit undefined."""
-    ranges = []
-    for node in graph.node:
-        if node.op_type == "Cast" and types.get(node.input[0]) in editing.FLOATS:
-            dtype = helper.tensor_dtype_to_np_dtype(helper.get_node_attr_value(node, "to"))
-            if dtype.kind in "iu":
-                bounds = np.iinfo(dtype)
-                trouble = f"tensor {node.input[0]!r} does not fit the {dtype} that it is cast to"
-                ranges.append(_Range(node.input[0], bounds.min - 1, bounds.max + 1, trouble))
-    return ranges
 
 
 def _forget_declared_types(top: onnx.GraphProto, weights: Arrays) -> None:

@@ -23,9 +23,9 @@ ADDING = _names("Add Sub")
 PRODUCTS = _names("Attention Conv ConvTranspose Einsum FusedConv FusedGemm FusedMatMul GRU Gemm LSTM MatMul RNN")
 # Computed by formulas whose error near a zero of the function is that of numbers near 1.
 APPROXIMATED = _names("""
-    Acos Acosh Asin Asinh Atan Atanh BiasGelu Celu Cos Elu Erf FastGelu GRU Gelu HardSigmoid HardSwish LSTM Log
-    LogSoftmax Mish QuickGelu RNN ReduceLogSum ReduceLogSumExp Selu Sin Sinh SoftmaxCrossEntropyLoss Softplus Swish Tan
-    Tanh
+    Acos Acosh Asin Asinh Atan Atanh BiasGelu Celu Cos Elu Erf FastGelu GRU GeGLU Gelu HardSigmoid HardSwish LSTM
+    Log LogSoftmax Mish QuickGelu RNN ReduceLogSum ReduceLogSumExp Selu Sin Sinh SoftmaxCrossEntropyLoss Softplus
+    SwiGLU Swish Tan Tanh
 """)
 
 

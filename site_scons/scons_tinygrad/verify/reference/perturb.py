@@ -38,7 +38,7 @@ class Perturb(Rewrite):
         super().__init__()
         self.sites: list[Site] = []
         self._inputs, self._halves = inputs, halves
-        self._varying = editing.varying_tensors(graph, inputs)
+        self.varying = editing.varying_tensors(graph, inputs)
         self._images = _operands_of_products(graph) if halves is Halves.IN_PRODUCTS else set()
         self._exposed = editing.reaching_outputs(graph, lambda op: op in operators.PRODUCTS or operators.quantises(op))
         self._carried: dict[str, Noise] = {}  # what a tensor's elements are already off by
@@ -55,12 +55,12 @@ class Perturb(Rewrite):
                 self._carried[name], self.lineages[name] = Noise.FLOAT16, Lineage(Precision.FP16)
 
     def rewrite(self, node: NodeProto) -> None:
-        if not self._varying.intersection(node.output):
+        if not self.varying.intersection(node.output):
             self._keep_constant(node)
             return
         given, results, first_site = editing.operands(node), list(node.output), len(self.sites)
         floats = [name for name in given if self.types.get(name) in FLOATS]
-        if floats and self._rounds_operands(node.op_type) and not operators.quantises(node.op_type):
+        if floats and results[0] and self._rounds_operands(node.op_type) and not operators.quantises(node.op_type):
             # onnx infers nothing after an operator that it lacks.
             self.types[results[0]] = self.types.get(results[0]) or self.types[floats[0]]
         node.input[:] = [self._operand(node, name) for name in node.input]
@@ -72,10 +72,10 @@ class Perturb(Rewrite):
 
     def _result(self, node: NodeProto, position: int, floats: list[str]) -> None:
         op, name = node.op_type, node.output[position]
-        noise, carried = self._noise_of(name), [self._carried.get(item) for item in floats if item in self._varying]
+        noise, carried = self._noise_of(name), [self._carried.get(item) for item in floats if item in self.varying]
         if self._rounds_result(op, noise, carried):
             node.output[position] = self.fresh_name()
-            self._round(op, self._stepped(node, node.output[position], name), name, noise)
+            self._round(node, self._stepped(node, node.output[position], name), name, noise)
         elif op not in operators.DECIDING and carried and None not in carried:
             self._carried[name] = Noise.FLOAT32 if Noise.FLOAT32 in carried else Noise.FLOAT16
 
@@ -119,7 +119,7 @@ class Perturb(Rewrite):
         op, noise = node.op_type, self._noise_of(name)
         if name in self._rounded_inputs or self.types.get(name) not in FLOATS:
             return self._rounded_inputs.get(name, name)
-        if name in self._varying:
+        if name in self.varying:
             disturbed = self._rounds_operands(op) and self._carried.get(name) not in (noise, Noise.FLOAT16)
         elif name in self._computed_halves and op != "Resize":
             disturbed, noise = True, Noise.FLOAT16
@@ -136,8 +136,8 @@ class Perturb(Rewrite):
         step = self.emit("ReduceMax", node.input[1], keepdims=0)
         return self.emit("Add", exact, self.emit("Mul", step, self._site(exact, name, Noise.STEPS, is_factor=False)))
 
-    def _round(self, op: str, exact: str, name: str, noise: Noise) -> None:
-        if op in operators.APPROXIMATED:
+    def _round(self, node: NodeProto, exact: str, name: str, noise: Noise) -> None:
+        if node.domain or node.op_type in operators.APPROXIMATED:
             # An Adreno image is rounded only when it is stored, after the formula.
             formula = noise if self._halves is Halves.AS_DECLARED else Noise.FLOAT32
             exact = self.emit("Add", exact, self._site(exact, name, formula, is_factor=False))

@@ -157,13 +157,30 @@ class Importer:
         elif not node.domain and node.op in rewrites.REWRITES:
             results = rewrites.REWRITES[node.op](self, node)
         elif self._goes_by_definition(node):
-            types = [self._type_proto(name) if name else onnx.TypeProto() for name in node.inputs]
-            self._add_nodes(functions.expand(proto, node.version, types, f"{self.graph.fresh_name()}{node.op}/"))
-            return
+            results = self._expanded(node, proto)
         if results is None:
             self.keep(node, proto)
         else:
             self.aliases |= {name: result for name, result in zip(node.outputs, results) if name}
+
+    def _expanded(self, node: Node, proto: onnx.NodeProto) -> list[str]:
+        """In float32: a definition rounds its own constants to the type of its operands."""
+        halves = [name for name in node.inputs if name and self.graph.types[name].dtype == np.float16]
+        inputs = [
+            self.emit("Cast", name, to=onnx.TensorProto.FLOAT) if name in halves else name for name in node.inputs
+        ]
+        proto.input[:] = node.inputs
+        declared, prefix = self._infer(node, proto) if halves else {}, f"{self.graph.fresh_name()}{node.op}/"
+        proto.input[:], proto.output[:] = inputs, [name and f"{prefix}result/{name}" for name in node.outputs]
+        types = [self._type_proto(name) if name else onnx.TypeProto() for name in inputs]
+        self._add_nodes(functions.expand(proto, node.version, types, prefix))
+        is_half = {name: found.dtype == np.float16 for name, found in declared.items()}
+        return [
+            self.emit("Cast", result, to=onnx.TensorProto.FLOAT16)
+            if name and is_half.get(name, bool(halves))
+            else result
+            for name, result in zip(node.outputs, map(self._resolve, proto.output))
+        ]
 
     def _goes_by_definition(self, node: Node) -> bool:
         if not functions.is_defined(node.op, node.domain, node.version):
