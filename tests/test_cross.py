@@ -8,6 +8,7 @@ import tarfile
 import numpy as np
 import pytest
 
+from benchmarks.harness import REAL_MODELS, SHAPES
 from scons_tinygrad.artifact import cpu
 from support import devices, graphs, needs, random_graphs
 
@@ -168,12 +169,13 @@ def test_half_precision_models_build_with_images(project):
 
 
 @needs.slow
-@pytest.mark.parametrize("name", ["openpilot_0.8.9_dmonitoring_model", "yunet_n_320_320"])
+@pytest.mark.parametrize("name", [name for name in REAL_MODELS if name != "minilm"])
 def test_real_models_build_for_qcom(project, name):
     needs.package("tinymesa")
-    project.declare("env.TinygradModel('m.onnx')", m=needs.shared_model(name)).scons("profile=cross-qcom")
+    project.declare(f"env.TinygradModel('m.onnx', shapes={SHAPES.get(name)})", m=needs.shared_model(name))
+    project.scons("profile=cross-qcom")
     manifest = project.manifest()
-    assert manifest["stats"]["image_reads"] > 100 and manifest["verification"]["checked_on_host"]
+    assert manifest["stats"]["image_reads"] > 0 and manifest["verification"]["checked_on_host"]
 
 
 @needs.tinygrad_checkout

@@ -208,3 +208,11 @@ def test_fp16_attention_is_computed_in_fp32_on_a_cpu(project):
     graph.output(graph.op("Attention", *(graph.input((1, 2, 5, 6), dtype=np.float16) for _ in range(3))))
     project.declare(MODEL, m=graph.model()).scons()
     assert project.manifest()["verification"]["errors"]["y0"] < 1e-5
+
+
+def test_interpolation_between_values_of_very_different_sizes_passes(project):
+    graph = Graph()
+    for mode in ("linear", "cubic"):
+        graph.output(graph.op("Resize", graph.input((1, 1, 4, 4)), "", "", graph.constant([1, 1, 9, 10]), mode=mode))
+    project.declare(MODEL, m=graph.model()).scons()
+    graphs.assert_matches(project.load(), project / "m.onnx")

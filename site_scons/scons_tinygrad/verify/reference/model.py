@@ -74,7 +74,8 @@ class Reference:
     def trial(self, inputs: Mapping[str, np.ndarray], number: int, step: int = 0) -> Arrays:
         """An odd trial mirrors the one before it, so that a near tie tips over in one of the two."""
         sign, loudness = (-1) ** number, _LOUDER_FOR_TIES if number >= QUIET_TRIALS else 1
-        return self._noisy_run(inputs, {Noise.FLOAT32: sign, Noise.FLOAT16: sign * loudness}, (number // 2, step))
+        strengths = {Noise.FLOAT32: sign, Noise.COORDINATE: sign, Noise.FLOAT16: sign * loudness}
+        return self._noisy_run(inputs, strengths, (number // 2, step))
 
     def stepped(self, inputs: Mapping[str, np.ndarray]) -> list[Arrays]:
         """The outputs with the last of several quantisers some steps off, one way and the other."""

@@ -1,5 +1,7 @@
 """How each ONNX operator rounds. One that is not listed is taken to round its operands and its results."""
 
+from onnx import NodeProto
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -27,6 +29,11 @@ APPROXIMATED = _names("""
     Log LogSoftmax Mish QuickGelu RNN ReduceLogSum ReduceLogSumExp Selu Sin Sinh SoftmaxCrossEntropyLoss Softplus
     SwiGLU Swish Tan Tanh
 """)
+
+
+def interpolates(node: NodeProto) -> bool:
+    modes = [attribute.s for attribute in node.attribute if attribute.name == "mode"]
+    return node.op_type in ("Resize", "Upsample") and modes not in ([], [b"nearest"])
 
 
 def quantises(op: str) -> bool:

@@ -22,6 +22,7 @@ class Noise(enum.Enum):
 
     FLOAT32 = FLOAT32_GAIN * 2.0**-24
     FLOAT16 = FLOAT16_GAIN * 2.0**-11
+    COORDINATE = 2.0**-20
     STEPS = 6  # of a quantiser, in trials of their own
 
 
@@ -141,6 +142,11 @@ class Perturb(Rewrite):
             # An Adreno image is rounded only when it is stored, after the formula.
             formula = noise if self._halves is Halves.AS_DECLARED else Noise.FLOAT32
             exact = self.emit("Add", exact, self._site(exact, name, formula, is_factor=False))
+        elif operators.interpolates(node):
+            # Its weights are off by the rounding of a coordinate, however small they are.
+            largest = self.emit("ReduceMax", self.emit("Abs", node.input[0]), keepdims=0)
+            error = self._site(exact, name, Noise.COORDINATE, is_factor=False)
+            exact = self.emit("Add", exact, self.emit("Mul", largest, error))
         self._scaled(exact, name, noise, into=name)
         self._carried[name] = noise
 
