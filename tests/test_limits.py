@@ -216,3 +216,53 @@ def test_interpolation_between_values_of_very_different_sizes_passes(project):
         graph.output(graph.op("Resize", graph.input((1, 1, 4, 4)), "", "", graph.constant([1, 1, 9, 10]), mode=mode))
     project.declare(MODEL, m=graph.model()).scons()
     graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+def millimetres(factor=1):
+    graph = Graph()
+    lengths = graph.op("MatMul", graph.input((64, 8)), graph.weights(8, 4))
+    graph.output(graph.op("Cast", graph.op("Mul", lengths, graph.constant([1, 1, 1, factor * 1e6], np.float32)), to=6))
+    return graph.model()
+
+
+def test_a_rounded_quantity_may_be_near_its_value_and_no_further(project):
+    project.declare(MODEL, m=millimetres())
+    assert "output 'y0' differs in" in project.refusal(env=miscompiled_as(project, millimetres(1.01)))
+    project.scons()
+
+
+def best_boxes(factor=1):
+    graph = Graph()
+    x = graph.input((256, 8), dtype=np.float16)
+    scores = graph.op("MatMul", x, graph.weights(8, dtype=np.float16))
+    boxes = graph.op("Sigmoid", graph.op("MatMul", x, graph.weights(8, 4, dtype=np.float16)))
+    _, places = graph.op("TopK", scores, graph.constant([20]), results=2)
+    graph.output(graph.op("Gather", graph.op("Mul", boxes, graph.constant([1, factor, 1, 1], np.float16)), places))
+    return graph.model()
+
+
+def test_boxes_that_fp16_ranks_are_held_by_their_means(project):
+    project.declare(MODEL, m=best_boxes())
+    assert "output 'y0' differs" in project.refusal("profile=cross-cuda", env=miscompiled_as(project, best_boxes(0.5)))
+    project.scons("profile=cross-cuda")
+
+
+def test_the_log_of_a_probability_that_underflows_on_wide_inputs_passes(project):
+    graph = Graph()
+    graph.output(graph.op("Log", graph.op("Softmax", graph.op("MatMul", graph.input((1, 32)), graph.weights(32, 100)))))
+    project.declare(MODEL, m=graph.model()).scons()
+    assert "underflows fp32" in project.manifest()["verification"]["left_out"]["wide sample 3"]
+
+
+def test_a_constant_branch_may_choose_a_size(project):
+    def scales(name, factor):
+        value = onnx.numpy_helper.from_array(np.float32([1, 1, factor, factor]))
+        result = onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [4])
+        return onnx.helper.make_graph([onnx.helper.make_node("Constant", [], [name], value=value)], name, [], [result])
+
+    graph = Graph()
+    chosen = graph.op("If", graph.constant(True), then_branch=scales("twice", 2), else_branch=scales("thrice", 3))
+    graph.output(graph.op("Resize", graph.op("Exp", graph.input((1, 1, 4, 4))), "", chosen))
+    project.declare(MODEL, m=graph.model()).scons()
+    checked = project.manifest()["verification"]
+    assert checked["reference"] == "onnxruntime" and "the trials with noise" not in checked["left_out"]

@@ -75,9 +75,12 @@ def test_with_no_reference_everything_says_unchecked(project):
 def test_an_output_that_the_samples_leave_at_zero_is_named(project):
     graph = graphs.Graph()
     graph.output(graph.op("Relu", graph.op("Sub", graph.input((4,), "x"), graph.constant(10_000, np.float32))), "rare")
-    assert "zeros would pass for output 'rare'" in project.declare(MODEL.format(""), m=graph.model()).scons().output
+    assert (
+        "output 'rare' would pass with its values halved"
+        in project.declare(MODEL.format(""), m=graph.model()).scons().output
+    )
     np.savez(project / "real.npz", x=[20_000] * 4)
-    assert "zeros would pass" not in project.declare(MODEL.format(", inputs='real.npz'")).scons().output
+    assert "would pass" not in project.declare(MODEL.format(", inputs='real.npz'")).scons().output
 
 
 def two_outputs(factor=1.0):

@@ -12,10 +12,11 @@ def why_unchecked(verification: Mapping[str, Any]) -> str | None:
 
 def warnings(verification: Mapping[str, Any]) -> list[str]:
     if cause := why_unchecked(verification):
-        return [f"UNCHECKED: {cause}. Install onnxruntime, or give `known_good` outputs."]
+        remedy = "Install it, or give" if "onnxruntime is not installed" in cause else "Give"
+        return [f"UNCHECKED: {cause}. {remedy} `known_good` outputs."]
     if unseen := verification.get("unseen"):
         return [
-            f"zeros would pass for output {', '.join(map(repr, unseen))}, so the check says little of it. "
+            f"output {', '.join(map(repr, unseen))} would pass with its values halved, so the check says little of it. "
             "Give real `inputs`."
         ]
     return []

@@ -7,7 +7,7 @@ import numpy as np
 
 from . import compare
 from .compare import Bound
-from .precision import Lineage, Precision, is_quantised
+from .precision import QUIET_TRIALS, Lineage, Precision, is_quantised
 
 WARP_TOLERANCE = 1e-3  # the share of pixels that may land on the other side of a rounding tie
 # For when there is no reference to measure noise in.
@@ -17,10 +17,12 @@ PLAIN_TOLERANCES = {Precision.FP32: 1e-4, Precision.FP16: 1e-2, Precision.INT8: 
 _MARGINS = {Precision.FP32: 4, Precision.FP16: 6, Precision.INT8: 6}
 _MARGIN_OF_A_JUMP = 2  # which is as far under a real error as under a magnified one
 _LOPSIDED = 0.75
+# For each tie that one trial alone found, how many all of them may have missed. Magnified noise misses fewer.
+_MISSED_TIES = {Precision.FP32: 0, Precision.FP16: 1 / 8, Precision.INT8: 1}
 _MOST_POOLING = 64  # a quiet element among loud ones, such as a score among boxes, keeps a limit near its own
-_SHORTEST_POOL, _SHORTEST_MEAN = 8, 64
+_SMALLEST_GROUP = 8
 _OWN_ROUNDING = 2.0**-15
-_FLUSHED_TO_ZERO = 1e-30
+_FLUSHED_TO_ZERO = 1e-18  # the root of what an engine may flush
 _STEPS_IN_A_MEAN = 0.05
 
 
@@ -57,7 +59,7 @@ def by_noise(
     """`trials` are the output under noise, and `stepped` with its last quantisers a few steps off."""
     precision, trials = lineage.precision, trials[: lineage.trials]
     if values.dtype.kind != "f" and not (precision is Precision.INT8 and is_quantised(values)):
-        return [_by_ties(values, trials, stepped, precision)]
+        return [_by_ties(values, trials, stepped, lineage)]
     moved, left_domain = _movement(values, trials)
     size = np.nan_to_num(np.abs(values, dtype=np.float32), posinf=0)
     floor = _OWN_ROUNDING * size + np.float32(_FLUSHED_TO_ZERO)
@@ -73,7 +75,11 @@ def by_noise(
     limits = (_MARGIN_OF_A_JUMP if lineage.jumps and precision is Precision.FP16 else _MARGINS[precision]) * unit
     if precision is Precision.FP16 or lineage.jumps:
         limits = np.maximum(limits, _MARGIN_OF_A_JUMP * _furthest_if_lopsided(values, trials, moved))
-    return [Bound(values.reshape(-1), _finite(limits + floor))]
+    bounds = [Bound(values.reshape(-1), _finite(limits + floor))]
+    if precision is Precision.FP16 and lineage.ranks:
+        # In fp16 most ranks are near a tie. Rows that only trade places leave the columns' means alone.
+        bounds += _of_means(values, trials, _MARGIN_OF_A_JUMP, floor, np.zeros(()))
+    return bounds
 
 
 def _finite(limits: np.ndarray) -> np.ndarray:
@@ -92,17 +98,17 @@ def _movement(values: np.ndarray, trials: Sequence[np.ndarray]) -> tuple[np.ndar
     return moved, left_domain
 
 
-def _other_axes(shape: tuple[int, ...], shortest: int) -> list[tuple[int, ...]]:
+def _other_axes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     """The ways to group elements: all together, or by channel, by row and so on, where each group is large enough."""
     axes, count = range(len(shape)), int(np.prod(shape))
-    kept = [axis for axis in axes if shape[axis] > 1 and count // shape[axis] >= shortest]
+    kept = [axis for axis in axes if shape[axis] > 1 and count // shape[axis] >= _SMALLEST_GROUP]
     return [tuple(axes), *(tuple(other for other in axes if other != axis) for axis in kept)]
 
 
 def _pooled(moved: np.ndarray) -> np.ndarray:
     """A few trials say little of one element, so take the noise of the quietest group that it is in."""
     squares, quietest = np.square(moved, dtype=np.float64), np.array(np.inf)
-    for axes in _other_axes(moved.shape, _SHORTEST_POOL):
+    for axes in _other_axes(moved.shape):
         quietest = np.minimum(quietest, squares.mean(axes, keepdims=True))
     return np.sqrt(quietest)
 
@@ -116,22 +122,21 @@ def _furthest_if_lopsided(values: np.ndarray, trials: Sequence[np.ndarray], move
     with np.errstate(invalid="ignore", over="ignore"):
         for trial, mirrored in zip(trials[::2], trials[1::2]):
             lopsided |= np.abs((trial - values) + (mirrored - values)) > _LOPSIDED * moved
-    for axes in _other_axes(values.shape, _SHORTEST_POOL):
+    for axes in _other_axes(values.shape):
         furthest = np.minimum(furthest, moved.max(axes, keepdims=True))
     return np.where(lopsided, np.minimum(furthest, _MOST_POOLING * moved.astype(np.float64)), 0)
 
 
 def _by_ties(
-    values: np.ndarray, trials: Sequence[np.ndarray], stepped: Sequence[np.ndarray], precision: Precision
+    values: np.ndarray, trials: Sequence[np.ndarray], stepped: Sequence[np.ndarray], lineage: Lineage
 ) -> Bound:
-    """An index or a flag is exact, except where noise changed it."""
+    """An integer is exact, except where noise changed it. There an index may be any other, a quantity a near one."""
     changes = np.sum([trial != values for trial in trials], axis=0)
-    tied = np.any([changes > 0, *(trial != values for trial in stepped)], axis=0)
-    # Ties that one trial alone found are about as many as those that all missed, unless fine noise was magnified a lot.
-    missed = (
-        0 if precision is Precision.FP32 else float(np.mean(changes == 1)) / (1 if precision is Precision.INT8 else 8)
-    )
-    return Bound(values.reshape(-1), np.where(tied, np.inf, 0).astype(np.float32).reshape(-1), spare_share=missed)
+    moved, stepped_by = _movement(values, trials)[0], _movement(values, stepped)[0]
+    widths = _MARGINS[lineage.precision] * _movement(values, trials[:QUIET_TRIALS])[0] + moved + stepped_by
+    limits = np.where(widths > 0, np.inf if lineage.ranks else widths, 0)
+    missed = float(np.mean(changes == 1)) * _MISSED_TIES[lineage.precision]
+    return Bound(values.reshape(-1), limits.astype(np.float32).reshape(-1), spare_share=missed)
 
 
 def _by_quantisation(
@@ -149,11 +154,19 @@ def _by_quantisation(
     steps = _movement(values, stepped)[0]
     if not np.any(moved > steps / 16, where=steps > 0):
         steps = np.zeros_like(steps)  # nothing tipped over
-    bounds = [Bound(values.reshape(-1), _finite(margin * np.maximum(moved, _pooled(moved)) + steps + floor))]
-    for axes in _other_axes(values.shape, _SHORTEST_MEAN) if values.size >= _SHORTEST_MEAN else ():
+    elements = Bound(values.reshape(-1), _finite(margin * np.maximum(moved, _pooled(moved)) + steps + floor))
+    return [elements, *_of_means(values, trials, margin, floor, steps)]
+
+
+def _of_means(
+    values: np.ndarray, trials: Sequence[np.ndarray], margin: float, floor: np.ndarray, steps: np.ndarray
+) -> list[Bound]:
+    bounds = []
+    for axes in _other_axes(values.shape) if values.size >= _SMALLEST_GROUP else ():
         centre = compare.means(values, axes)
         drift = _movement(centre, [compare.means(trial, axes) for trial in trials])[0]
-        slack = compare.means(_STEPS_IN_A_MEAN * steps + floor, axes)
+        # However few the elements, one of them may be all its steps off.
+        slack = compare.means(max(_STEPS_IN_A_MEAN, centre.size / values.size) * steps + floor, axes)
         limits = margin * np.maximum(drift, _pooled(drift)) + slack
         bounds.append(Bound(centre.reshape(-1), _finite(limits), averaged=axes))
     return bounds

@@ -131,7 +131,10 @@ class ModelPlanner:
             outputs = self._exact(title, given | state, must_fit=True)
             if not outputs:
                 return False
-            trials = [self._reference.trial(given | own, number, step) for number, own in enumerate(states)]
+            try:
+                trials = [self._reference.trial(given | own, number, step) for number, own in enumerate(states)]
+            except Error:
+                return False
             expected = self._bounds(outputs, trials, self._reference.stepped(given | state), tolerance_alone=False)
             steps.append(Case(title, given, expected))
             state, states = interface.next_state(outputs), [interface.next_state(trial) for trial in trials]
@@ -156,8 +159,20 @@ class ModelPlanner:
     def _expected(self, inputs: Arrays, outputs: Arrays, *, tolerance_alone: bool = True) -> Expected:
         if tolerance_alone and self._tolerances.keys() >= outputs.keys():
             return self._bounds(outputs, [], [], tolerance_alone=True)
-        trials = [self._reference.trial(inputs, number) for number in range(self._trials)]
+        try:
+            trials = [self._reference.trial(inputs, number) for number in range(self._trials)]
+        except Error:
+            return self._without_noise(outputs)
         return self._bounds(outputs, trials, self._reference.stepped(inputs), tolerance_alone=tolerance_alone)
+
+    def _without_noise(self, outputs: Arrays) -> Expected:
+        """Noise can break a model that works, such as by changing a size that it computes from data."""
+        self._plan.leave_out("the trials with noise", "they do not run, so each limit is a share of the largest value")
+        plain = {name: limits.PLAIN_TOLERANCES[precision] for name, precision in self._plan.precisions.items()}
+        return {
+            name: [limits.by_tolerance(values, self._tolerances.get(name, plain[name] * (values.dtype.kind == "f")))]
+            for name, values in outputs.items()
+        }
 
     def _bounds(
         self, outputs: Arrays, trials: Sequence[Arrays], stepped: Sequence[Arrays], *, tolerance_alone: bool

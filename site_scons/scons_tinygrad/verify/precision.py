@@ -24,6 +24,7 @@ class Lineage:
 
     precision: Precision = Precision.FP32  # the coarsest
     jumps: bool = False  # a decision, such as a rank or a threshold, so that a small error can become a large one
+    ranks: bool = False  # a decision that gives an index, to which a neighbour is no nearer than any other
     requantised: bool = False  # a second quantiser
 
     @property
@@ -34,7 +35,9 @@ class Lineage:
 
     def __or__(self, other: "Lineage") -> "Lineage":
         coarser = max(self.precision, other.precision, key=list(Precision).index)
-        return Lineage(coarser, self.jumps or other.jumps, self.requantised or other.requantised)
+        return Lineage(
+            coarser, self.jumps or other.jumps, self.ranks or other.ranks, self.requantised or other.requantised
+        )
 
 
 class Halves(enum.Enum):
@@ -46,7 +49,6 @@ class Halves(enum.Enum):
 
 
 def is_quantised(array: np.ndarray) -> bool:
-    """Wider integers are indices and counts, for which a neighbour is no nearer than any other."""
     return array.dtype.kind in "iu" and array.itemsize <= 2
 
 

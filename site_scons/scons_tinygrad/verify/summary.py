@@ -46,7 +46,7 @@ def of(
         "fp16_cost": {name: cost for name, cost in costs.items() if plan.precisions.get(name) is Precision.FP16},
         "samples": len(checked),
         "left_out": plan.left_out,
-        "unseen": [name for name in errors if all(_passes_zeros(case.expected.get(name, ())) for case, _ in checked)],
+        "unseen": [name for name in errors if all(_passes_halved(case.expected.get(name, ())) for case, _ in checked)],
         "known_good": bool(known_good),
         "checked_on_host": bool(checked) and not on_target,
         "checked_on_target": bool(checked) and on_target,
@@ -64,9 +64,12 @@ def _width(bound: Bound) -> float:
     return float(np.mean(np.greater_equal(bound.limits, 1))) + bound.spare_share
 
 
-def _passes_zeros(bounds: Sequence[Bound]) -> bool:
+def _passes_halved(bounds: Sequence[Bound]) -> bool:
     with contextlib.suppress(Error):
         for bound in bounds:
-            compare.check_output("", np.zeros_like(bound.values), [replace(bound, averaged=())], {})
+            halved = (
+                bound.values / 2 if bound.values.dtype.kind == "f" else (bound.values // 2).astype(bound.values.dtype)
+            )
+            compare.check_output("", halved, [replace(bound, averaged=())], {})
         return True
     return False

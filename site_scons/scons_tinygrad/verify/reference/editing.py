@@ -40,7 +40,7 @@ def varying_tensors(graph: GraphProto, inputs: Iterable[str]) -> set[str]:
     """Those that depend on the inputs' values. The rest are the same in every call."""
     varying = {*inputs, *(value.name for branch in list(all_graphs(graph))[1:] for value in branch.input)}
     for node in all_nodes(graph):
-        if branches(node) or (node.op_type not in ("Shape", "Size") and varying.intersection(node.input)):
+        if node.op_type not in ("Shape", "Size") and varying.intersection(operands(node)):
             varying.update(filter(None, node.output))
     return varying
 
@@ -70,10 +70,10 @@ class Rewrite:
     def begin(self) -> None:
         """Runs before a graph's first node."""
 
-    def end(self) -> None:
-        """Runs after its last."""
+    def end(self, owner: NodeProto | None) -> None:
+        """Runs after its last. The owner is the node that it is a branch of."""
 
-    def apply(self, graph: GraphProto) -> None:
+    def apply(self, graph: GraphProto, owner: NodeProto | None = None) -> None:
         outer = self.graph, self._nodes
         self.graph, self._nodes, self.depth = graph, [], self.depth + 1
         for value in (*graph.value_info, *graph.input, *graph.output):
@@ -82,9 +82,9 @@ class Rewrite:
         self.begin()
         for node in graph.node:
             for branch in branches(node):
-                self.apply(branch)
+                self.apply(branch, node)
             self.rewrite(node)
-        self.end()
+        self.end(owner)
         graph.ClearField("node")
         graph.node.extend(self._nodes)
         (self.graph, self._nodes), self.depth = outer, self.depth - 1

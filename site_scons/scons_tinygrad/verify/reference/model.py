@@ -39,13 +39,13 @@ class Reference:
         self._requantised = [name for name, lineage in self.outputs.items() if lineage.requantised]
         self._shaped = list(dict.fromkeys(site.tensor for site in self._sites if site.tensor))
         self._shapes: dict[str | None, tuple[int, ...]] = {None: ()}
-        halved = {site.tensor for site in self._sites if site.noise is Noise.FLOAT16}
+        halved = {site.tensor for site in self._sites if site.tensor and site.noise is Noise.FLOAT16}
         self._ranges = [
             *(ranges.of_half(name) for name in self._shaped if name in halved),
-            *ranges.of_operands(plain.graph, types, perturbed.varying),
+            *ranges.of_operands(plain.graph, types, perturbed.varying, halved),
         ]
         probes = [("Shape", name) for name in self._shaped]
-        probes += [(op, limits.tensor) for limits in self._ranges for op in ("ReduceMin", "ReduceMax")]
+        probes += [(op, limits.tensor) for limits in self._ranges for op in _probes_of(limits)]
         _add_probes(plain.graph, probes)
         for model in (plain, self._noisy):
             _forget_declared_types(model.graph, skeleton.weights)
@@ -61,7 +61,7 @@ class Reference:
         results = self._plain_session(self._feed(inputs))
         self._shapes |= {name: tuple(results[_probe("Shape", name)].tolist()) for name in self._shaped}
         for limits in self._ranges:
-            extremes = (results[_probe(op, limits.tensor)].item() for op in ("ReduceMin", "ReduceMax"))
+            extremes = (results[_probe(op, limits.tensor)].item() for op in _probes_of(limits))
             if any(map(limits.excludes, extremes)):
                 return Exact(self._outputs(results), limits.trouble)
         return Exact(self._outputs(results), None)
@@ -128,12 +128,20 @@ def _probe(op: str, name: str) -> str:
     return f"scons-tinygrad/{op}/{name}"
 
 
+def _probes_of(limits: ranges.Range) -> tuple[str, ...]:
+    return ("Abs ReduceMin",) if limits.of_sizes else ("ReduceMin", "ReduceMax")
+
+
 def _add_probes(graph: onnx.GraphProto, probes: list[tuple[str, str]]) -> None:
-    """Makes an output of each operator on its tensor, in a node that directly follows the tensor's own."""
+    """Makes an output of each chain of operators on its tensor, in nodes that directly follow the tensor's own."""
     places = {name: place for place, node in enumerate(graph.node) for name in node.output}
     nodes = list(enumerate(graph.node))
     for op, name in dict.fromkeys(probes):
-        nodes.append((places.get(name, -1), helper.make_node(op, [name], [_probe(op, name)])))
+        steps, source = op.split(), name
+        for count, step in enumerate(steps, start=1):
+            result = _probe(" ".join(steps[:count]), name)
+            nodes.append((places.get(name, -1), helper.make_node(step, [source], [result])))
+            source = result
         graph.output.append(helper.make_empty_tensor_value_info(_probe(op, name)))
     graph.ClearField("node")
     graph.node.extend(node for _, node in sorted(nodes, key=lambda pair: pair[0]))

@@ -18,6 +18,7 @@ DECIDING = _names("""
     ArgMax ArgMin Cast Ceil Equal Floor Greater GreaterOrEqual Hardmax IsInf IsNaN Less LessOrEqual NonZero OneHot Range
     Round Sign
 """)
+RANKING = _names("ArgMax ArgMin NonZero TopK")
 CONTROL_FLOW = _names("If Loop Scan")
 # One correctly rounded operation. Under the first two, an operand's relative error becomes the result's.
 SCALING = _names("Div Mul")

@@ -87,7 +87,10 @@ class Perturb(Rewrite):
         if any(site.noise is Noise.FLOAT16 for site in sites):
             lineage |= Lineage(Precision.FP16)
         decides = op == "TopK" or (op in operators.DECIDING and (op != "Cast" or self.types.get(result) not in FLOATS))
-        return lineage | Lineage(jumps=decides and self.types.get(given[0]) in FLOATS)
+        jumps = decides and self.types.get(given[0]) in FLOATS
+        # What is looked up by a rounded number can be anything at all, like an index.
+        ranks = op in operators.RANKING or (op.startswith("Gather") and self.lineages[given[1]].jumps)
+        return lineage | Lineage(jumps=jumps, ranks=ranks or (op == "MaxPool" and len(node.output) > 1))
 
     def _keep_constant(self, node: NodeProto) -> None:
         """Engines differ in where they round a constant that they compute in halves."""

@@ -10,6 +10,8 @@ from onnx import GraphProto, helper
 from .editing import FLOATS
 
 _SAFELY_HALF = 49152  # three quarters of the largest half
+_TINY_HALF, _TINY_FLOAT = 1e-6, 1e-30
+_STEEP_AT_ZERO = ("Log", "Reciprocal", "Div")
 _RECURRENT_OPERANDS = (2, 5, 6)  # the recurrence's weights, and the first states
 _LARGEST_RECURRENT = 64
 
@@ -20,6 +22,7 @@ class Range:
     low: float
     high: float
     trouble: str
+    of_sizes: bool = False  # it bounds the elements' absolute values
 
     def excludes(self, value: float) -> bool:
         """An infinity is a mask's, which a half holds too."""
@@ -30,7 +33,7 @@ def of_half(name: str) -> Range:
     return Range(name, -_SAFELY_HALF, _SAFELY_HALF, f"tensor {name!r} overflows fp16")
 
 
-def of_operands(graph: GraphProto, types: Mapping[str, int], varying: set[str]) -> Iterator[Range]:
+def of_operands(graph: GraphProto, types: Mapping[str, int], varying: set[str], halved: set[str]) -> Iterator[Range]:
     for node in graph.node:
         if node.op_type == "Cast" and node.input[0] in varying and types.get(node.input[0]) in FLOATS:
             # ONNX leaves the cast of a float that does not fit undefined.
@@ -38,6 +41,11 @@ def of_operands(graph: GraphProto, types: Mapping[str, int], varying: set[str]) 
             if dtype.kind in "iu":
                 trouble = f"tensor {node.input[0]!r} does not fit the {dtype} that it is cast to"
                 yield Range(node.input[0], np.iinfo(dtype).min - 1, np.iinfo(dtype).max + 1, trouble)
+        elif node.op_type in _STEEP_AT_ZERO and node.input[-1] in varying and types.get(node.input[-1]) in FLOATS:
+            # Engines differ in what they flush to zero, and these operators make that the difference from infinity.
+            name = node.input[-1]
+            tiniest, precision = (_TINY_HALF, "fp16") if name in halved else (_TINY_FLOAT, "fp32")
+            yield Range(name, tiniest, math.inf, f"tensor {name!r} underflows {precision}", of_sizes=True)
         elif node.op_type in ("LSTM", "GRU", "RNN"):
             # These multiply the error of onnxruntime's own gates, inside the node, where no noise can be put.
             operands = (name for place, name in enumerate(node.input) if place in _RECURRENT_OPERANDS)

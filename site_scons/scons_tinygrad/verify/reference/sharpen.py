@@ -80,8 +80,8 @@ class Widen(Rewrite):
                     attribute.i = TensorProto.FLOAT
         self.keep(node)
 
-    def end(self) -> None:
-        if self.depth:
+    def end(self, owner: NodeProto | None) -> None:
+        if owner is not None and self.varying.intersection(owner.output):
             for value in self.graph.output:
                 value.name = self._widened(value.name)
 
