@@ -66,7 +66,7 @@ def test_parent_and_child_are_both_right_after_a_fork(built, artifact):
                 os.write(theirs[1], b"x")  # both have run before either reads
                 os.read(mine[0], 1)
                 graphs.assert_close({name: tensor.numpy() for name, tensor in results.items()}, wanted)
-            print(threading.active_count() == threads, threads, flush=True)
+            os.write(1, b"%a %d\\n" % (threading.active_count() == threads, threads))  # whole, as both write
 
         wait = in_child(lambda: go_on(1, there, here))
         os.close(here[1])

@@ -16,6 +16,7 @@ from typing import IO, Any, TypeVar
 from urllib.parse import unquote, urlsplit, urlunsplit
 
 import requests
+import urllib3
 
 from ..artifact import signing
 from ..errors import Error
@@ -163,6 +164,9 @@ class RemoteCache:
                 requests.Timeout: "is too slow",
                 TimeoutError: "is too slow",
             }
+            # requests reports a body that stalls as a ConnectionError, raised while it handles the timeout.
+            if isinstance(error.__context__, urllib3.exceptions.ReadTimeoutError):
+                error = TimeoutError()
             trouble = next((text for kind, text in causes.items() if isinstance(error, kind)), "is down, or broke off")
             self._warn(f"{trouble}. Going on without it")
             self.reads = False
