@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scons_tinygrad.artifact import cores, cpu
+from scons_tinygrad.host import cores, cpu
 
 from . import cpu as cpu_suite
 from . import opencl, release, scale

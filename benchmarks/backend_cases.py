@@ -25,7 +25,7 @@ import onnx
 
 import scons_tinygrad
 from scons_tinygrad import profiles
-from scons_tinygrad.artifact import cores
+from scons_tinygrad.host import cores
 from scons_tinygrad.job import EVENT_PREFIX, Job, Request
 from scons_tinygrad.tool import process, recipe, settings
 from scons_tinygrad.tool.project import Project
@@ -114,7 +114,7 @@ def template_job(scratch, options):
     environment = type("Environment", (dict,), {"Dir": lambda *_: argparse.Namespace(abspath=str(scratch))})()
     request, project = Request("model", "m.pkl"), Project(scratch, writes=False, cleans=False, silent=True)
     made = recipe.make(project, request, profile, settings.read(environment))
-    return Job(request, made.shared_key, None, scratch / "m.pkl", scratch, made.compilation)
+    return Job(request, made.shared_key, None, scratch / "m.pkl", scratch, made.setup)
 
 
 def main():

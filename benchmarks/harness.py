@@ -10,7 +10,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from scons_tinygrad import toolchain
+from scons_tinygrad.host import toolchain
 
 ROOT = Path(__file__).parent.parent
 HEADER = "import scons_tinygrad\nDefaultEnvironment(tools=[])\nenv = Environment(tools=[scons_tinygrad.generate])\n"

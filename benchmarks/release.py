@@ -6,7 +6,7 @@ import shutil
 import statistics
 import subprocess
 
-from scons_tinygrad.artifact import manifest as manifests
+from scons_tinygrad.formats import manifest as manifests
 from scons_tinygrad.verify.samples import Sample
 
 from .cpu import model_files, retrain

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import scons_tinygrad
-from scons_tinygrad.artifact import manifest as manifests
+from scons_tinygrad.formats import manifest as manifests
 from scons_tinygrad.verify.samples import Sample
 
 

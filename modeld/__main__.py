@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from scons_tinygrad import Error, toolchain
-from scons_tinygrad.artifact import manifest, warp
+from scons_tinygrad import Error
 from scons_tinygrad.errors import whole_number
+from scons_tinygrad.formats import manifest, warp
+from scons_tinygrad.host import toolchain
 
 from . import cameras, constants, frames
 from .loop import MODELS, Loop

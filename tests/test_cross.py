@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks.harness import REAL_MODELS, SHAPES
-from scons_tinygrad.artifact import cpu
+from scons_tinygrad.host import cpu
 from support import devices, graphs, needs, random_graphs
 
 SMALL = """

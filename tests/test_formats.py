@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from scons_tinygrad import Error
-from scons_tinygrad.artifact import bundle, manifest, onnx_file, parts, tuning
-from scons_tinygrad.artifact.fingerprint import Fingerprint
+from scons_tinygrad.formats import bundle, manifest, onnx_file, parts, tuning
+from scons_tinygrad.formats.fingerprint import Fingerprint
 from scons_tinygrad.verify import recorded, samples
 from support import graphs
 from support.keys import key_pair
@@ -162,7 +162,7 @@ def test_a_power_cut_at_any_file_operation_leaves_one_whole_set(bundles):
     code = """if True:
         import os, sys
         from pathlib import Path
-        from scons_tinygrad.artifact import bundle
+        from scons_tinygrad.formats import bundle
         left = [int(sys.argv[1])]
         def cut(event, arguments):
             if event in ("open", "os.rename", "os.symlink", "os.remove", "os.mkdir"):

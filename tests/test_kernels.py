@@ -6,8 +6,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from scons_tinygrad.artifact import cpu, warp
-from scons_tinygrad.artifact.onnx_file import ModelFile
+from scons_tinygrad.formats import warp
+from scons_tinygrad.formats.onnx_file import ModelFile
+from scons_tinygrad.host import cpu
 from scons_tinygrad.worker.cpu import planner, simplify, stages
 from scons_tinygrad.worker.cpu import warp as cpu_warp
 from scons_tinygrad.worker.cpu.clang import Machine

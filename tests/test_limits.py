@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from benchmarks.mutation.subject import Subject
-from scons_tinygrad.artifact import manifest as manifests
+from scons_tinygrad.formats import manifest as manifests
 from scons_tinygrad.verify.precision import Halves
 from support import graphs, needs
 from support.faults import miscompiled_as

@@ -10,8 +10,8 @@ import pytest
 
 import scons_tinygrad
 from scons_tinygrad import Error
-from scons_tinygrad.artifact import manifest as manifests
-from scons_tinygrad.artifact import parts
+from scons_tinygrad.formats import manifest as manifests
+from scons_tinygrad.formats import parts
 from support import graphs, needs
 from support.project import flip_byte
 

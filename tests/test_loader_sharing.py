@@ -198,7 +198,7 @@ def test_loads_and_calls_while_another_thread_compiles_for_its_tensors(built):
     code = """
         from tinygrad import Tensor
         from tinygrad.runtime.support.compiler_cpu import ClangCompiler
-        from scons_tinygrad import toolchain
+        from scons_tinygrad.host import toolchain
         from pathlib import Path
         os.environ["CC"] = str(toolchain.clang_script(toolchain.find_clang(None), Path.cwd()))
         first = scons_tinygrad.load("plain.pkl")

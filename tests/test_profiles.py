@@ -9,10 +9,9 @@ import sys
 
 import pytest
 
-from scons_tinygrad import profiles, toolchain
-from scons_tinygrad.artifact import cores, cpu
-from scons_tinygrad.artifact.files import locked
-from scons_tinygrad.tool import machine
+from scons_tinygrad import profiles
+from scons_tinygrad.formats.files import locked
+from scons_tinygrad.host import cores, cpu, machine, toolchain
 from support import graphs, needs
 from support.project import wait_until
 
@@ -57,7 +56,7 @@ def test_the_default_follows_the_architecture(monkeypatch, tmp_path):
 def test_a_profile_that_cannot_run_never_becomes_another(project):
     project.declare("env.TinygradModel('m.onnx')", m=graphs.dense())
     assert "cpu-llvm needs libLLVM" in project.refusal("profile=cpu-llvm", env={"LLVM_PATH": "/absent"})
-    env = project.hook("from scons_tinygrad import toolchain; toolchain.package_version = lambda name: None")
+    env = project.hook("from scons_tinygrad.host import toolchain; toolchain.package_version = lambda name: None")
     assert "pip install 'scons-tinygrad[qcom]'" in project.refusal("profile=cross-qcom", env=env)
     assert not project.artifacts()
 
@@ -75,12 +74,13 @@ def test_a_simulated_macos_host(project):
     """Our modules see Darwin: sysctl in place of /proc, spawned phases, and the cache under Library."""
     env = project.declare("del env['TINYGRAD_PROFILE']; env.TinygradModel('m.onnx')", m=graphs.small_vision()).hook("""
         import os, sys, types
-        from scons_tinygrad import toolchain
-        from scons_tinygrad.artifact import budget, cpu
-        from scons_tinygrad.tool import machine
+        from scons_tinygrad.host import toolchain
+        from scons_tinygrad.cache import folder as cache_folder
+        from scons_tinygrad.host import cpu
+        from scons_tinygrad.host import machine
         from scons_tinygrad.worker import phases
         mac = types.SimpleNamespace(platform="darwin")
-        cpu.sys = budget.sys = machine.sys = toolchain.sys = phases.sys = mac
+        cpu.sys = cache_folder.sys = machine.sys = toolchain.sys = phases.sys = mac
         mac.modules, mac.exit = sys.modules, sys.exit
         listing = "machdep.cpu.brand_string: A Mac\\nmachdep.cpu.features: SSE3 AVX1.0\\n"
         cpu.subprocess = types.SimpleNamespace(run=lambda *_, **__: types.SimpleNamespace(stdout=listing))
@@ -146,7 +146,7 @@ def usb_devices(project, vendor, product):
     (folder / "idVendor").write_text(f"{vendor}\n")
     (folder / "idProduct").write_text(f"{product}\n")
     return (
-        "import pathlib; from scons_tinygrad import toolchain; "
+        "import pathlib; from scons_tinygrad.host import toolchain; "
         f"toolchain.USB_DEVICES = pathlib.Path({str(folder.parent)!r})\n"
     )
 
@@ -192,7 +192,7 @@ def test_amd_prefers_a_libllvm_that_works_and_refuses_23_by_name(project):
     (project / "lib").mkdir()
     env = {"LLVM_PATH": None} | project.hook(f"""
         import pathlib, types
-        from scons_tinygrad import toolchain
+        from scons_tinygrad.host import toolchain
         toolchain.library_folders = lambda: [pathlib.Path({str(project / "lib")!r})]
         toolchain.sys = types.SimpleNamespace(**vars(toolchain.sys) | {{"platform": "linux"}})
     """)
@@ -237,8 +237,8 @@ def test_a_crash_in_a_helper_that_compiles_kernels_ends_the_build(project):
 def test_on_agnos_the_cache_is_under_data(project, marker):
     env = project.declare("env.TinygradModel('m.onnx')", m=graphs.dense()).hook(f"""
         import pathlib
-        from scons_tinygrad.artifact import budget
-        budget.ROOT = pathlib.Path({str(project / "root")!r})
+        from scons_tinygrad.cache import folder as cache_folder
+        cache_folder.ROOT = pathlib.Path({str(project / "root")!r})
     """)
     (project / "root/data").mkdir(parents=True)
     (project / "root" / marker).touch()

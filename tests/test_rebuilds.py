@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import pytest
 
-from scons_tinygrad import toolchain
-from scons_tinygrad.artifact import fingerprint
+from scons_tinygrad.formats import fingerprint
+from scons_tinygrad.host import toolchain
 from support import graphs, needs
 from support.project import flip_byte
 
@@ -65,7 +65,7 @@ def test_another_cpu_rebuilds_native_targets_only(project):
     project.declare(MODEL + "env.TinygradModel('arm.pkl', 'm.onnx', profile='cross-arm64')", m=graphs.dense()).scons(
         "-j2"
     )
-    env = project.hook("from scons_tinygrad.artifact import cpu; cpu.name = lambda: 'Another CPU'")
+    env = project.hook("from scons_tinygrad.host import cpu; cpu.name = lambda: 'Another CPU'")
     assert project.scons(env=env).compiles == ["m_tinygrad.pkl [cpu]: machine changed"]
 
 

@@ -9,8 +9,8 @@ import tarfile
 import numpy as np
 import pytest
 
-from scons_tinygrad.artifact import signing, tuning
-from scons_tinygrad.artifact.files import sha256_json
+from scons_tinygrad.formats import signing, tuning
+from scons_tinygrad.formats.files import sha256_json
 from support import devices, graphs, needs, warps
 from support.keys import key_pair
 from support.project import Project

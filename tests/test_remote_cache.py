@@ -72,8 +72,8 @@ def test_a_robot_with_no_compiler_gets_the_cross_build(project, server):
     project.scons("-j2", "profile=cross-arm64", env=server.write)
     bare = robot.hook("""
         import sys
-        from scons_tinygrad import toolchain
-        from scons_tinygrad.artifact import cpu
+        from scons_tinygrad.host import toolchain
+        from scons_tinygrad.host import cpu
         real = toolchain.package_folder
         toolchain.package_folder = lambda name: real(name) if name == "tinygrad" else None
         cpu.identity = lambda: ["arm64"]

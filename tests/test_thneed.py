@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from scons_tinygrad import Error, load
-from scons_tinygrad.artifact import thneed
+from scons_tinygrad.formats import thneed
 from scons_tinygrad.runtime import thneed_engine
 from support import graphs, needs
 

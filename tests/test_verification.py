@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from scons_tinygrad.artifact.manifest import TensorSpec
+from scons_tinygrad.formats.manifest import TensorSpec
 from scons_tinygrad.verify import cases, compare, limits, vectors
 from scons_tinygrad.verify.samples import Kind, Sample
 from support import graphs

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import onnx
 
-from scons_tinygrad.artifact.onnx_file import ModelFile
+from scons_tinygrad.formats.onnx_file import ModelFile
 from scons_tinygrad.verify import cases
 from scons_tinygrad.verify.plan import Interface, ModelPlanner
 from scons_tinygrad.verify.precision import Halves

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .artifact.fingerprint import Fingerprint
-from .artifact.manifest import Source
-from .artifact.warp import Warp
 from .errors import Error, choices
+from .formats.fingerprint import Fingerprint
+from .formats.manifest import Source
+from .formats.warp import Warp
 from .profiles import Profile
 
 
@@ -37,8 +37,8 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Compilation:
-    """The part of a job that needs tinygrad."""
+class Setup:
+    """The target, the tinygrad and the compilers that a job runs with."""
 
     profile: Profile
     flags: dict[str, str]
@@ -63,7 +63,7 @@ class Job:
     source: Source | None
     output: Path  # in a scratch folder that the job owns
     lock_folder: Path
-    compilation: Compilation | None = None
+    tinygrad_setup: Setup | None = None  # a job that only describes a model needs none
     hashes: dict[str, str] = field(default_factory=dict)  # of the request's `inputs` and `known_good`, as in the key
     source_bytes: int = 0
 
@@ -72,6 +72,6 @@ class Job:
         return self.output.parent
 
     @property
-    def how(self) -> Compilation:
-        assert self.compilation is not None
-        return self.compilation
+    def setup(self) -> Setup:
+        assert self.tinygrad_setup is not None
+        return self.tinygrad_setup

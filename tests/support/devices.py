@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from scons_tinygrad import toolchain
+from scons_tinygrad.host import toolchain
 
 from . import needs
 

@@ -2,7 +2,7 @@
 
 import shlex
 
-from scons_tinygrad import toolchain
+from scons_tinygrad.host import toolchain
 
 NO_ONNXRUNTIME = "import sys; sys.modules['onnxruntime'] = None\n"
 NO_EVALUATOR = "import sys; sys.modules['onnx.reference'] = None\n"

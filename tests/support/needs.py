@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from scons_tinygrad import toolchain
+from scons_tinygrad.host import toolchain
 
 ROOT = Path(__file__).parents[2]
 INSTALLABLE = " (.ci/install)"

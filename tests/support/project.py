@@ -14,7 +14,7 @@ from pathlib import Path
 import onnx
 
 import scons_tinygrad
-from scons_tinygrad import toolchain
+from scons_tinygrad.host import toolchain
 
 from .needs import ROOT
 

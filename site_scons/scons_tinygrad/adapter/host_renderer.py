@@ -7,7 +7,7 @@ from tinygrad import dtypes, helpers
 from tinygrad.renderer.cstyle import ClangRenderer
 from tinygrad.uop.ops import GroupOp, PatternMatcher, UOp, UPat
 
-from ..artifact import cpu
+from ..host import cpu
 
 
 def _rounded(ctx: Any, operation: UOp) -> str:

@@ -15,7 +15,7 @@ from tinygrad.codegen.opt import KernelOptError, Opt, OptOps
 from tinygrad.engine import realize
 from tinygrad.uop.ops import Ops, UOp
 
-from ..artifact.kernel_cache import KernelCache
+from ..cache.kernels import KernelCache
 from ..errors import Error
 from .launches import workgroups
 

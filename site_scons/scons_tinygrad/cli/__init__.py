@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import toolchain
 from ..errors import Error, print_any_name
+from ..host import toolchain
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from ..artifact import onnx_file
-from ..artifact.manifest import Manifest
 from ..errors import Error
+from ..formats import onnx_file
+from ..formats.manifest import Manifest
 from ..verify import cases, limits, precision
 from ..verify.cases import Case
 from ..verify.plan import Interface, ModelPlanner, Plan

@@ -6,14 +6,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..artifact import budget, counters
+from ..cache import counters
+from ..cache import folder as cache_folder
 from ..errors import Error
 from . import text
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     named = os.environ.get("TINYGRAD_CACHE")
-    own = Path(named).expanduser() if named else budget.user_cache_folder()
+    own = Path(named).expanduser() if named else cache_folder.user_cache_folder()
     if options.cache_dir and not options.cache_dir.is_dir():
         raise Error(f"{options.cache_dir}: no such folder. Name the one given to CacheDir.")
     folders = {"kernel": own, "local": options.cache_dir and options.cache_dir / "tinygrad", "remote": None}
@@ -24,8 +25,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         result[name] = {kind: counts.get(f"{name}_{kind}", 0) for kind in ("hits", "misses")}
         if folder:
             if limit is not None:
-                budget.prune(folder, limit)
-            result[name] |= {"folder": str(folder), "bytes": sum(size for _, size, _ in budget.entries(folder))}
+                cache_folder.prune(folder, limit)
+            result[name] |= {"folder": str(folder), "bytes": sum(size for _, size, _ in cache_folder.entries(folder))}
     result["remote"]["uploads"] = counts.get("remote_uploads", 0)
     return result
 

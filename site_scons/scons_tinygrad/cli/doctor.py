@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .. import profiles, toolchain
+from .. import profiles
 from ..adapter import probe
-from ..artifact import cpu, fingerprint
 from ..errors import Error
+from ..formats import fingerprint
+from ..host import cpu, toolchain
 from ..profiles import Profile
 from . import text
 

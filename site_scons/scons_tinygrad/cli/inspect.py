@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 from typing import Any
 
-from ..artifact import manifest as manifests
-from ..artifact import thneed, verdict
+from ..formats import manifest as manifests
+from ..formats import thneed, verdict
 from ..runtime.thneed_engine import spec_of
 from . import text
 from .opened import manifest_of

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..artifact import bundle
+from ..formats import bundle
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:

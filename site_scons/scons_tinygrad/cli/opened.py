@@ -4,9 +4,9 @@ import argparse
 import time
 from pathlib import Path
 
-from ..artifact import manifest as manifests
-from ..artifact.manifest import Manifest
 from ..errors import whole_number
+from ..formats import manifest as manifests
+from ..formats.manifest import Manifest
 from ..runtime import loader
 from ..verify.samples import Arrays, Sample
 

@@ -5,7 +5,7 @@ import itertools
 import statistics
 from typing import Any
 
-from ..artifact.files import write_json
+from ..formats.files import write_json
 from . import text
 from .opened import Opened, runs_of
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..artifact import manifest as manifests
-from ..artifact import onnx_file, verdict
-from ..artifact.files import locked, sha256_file
-from ..artifact.manifest import Manifest
 from ..errors import Error
+from ..formats import manifest as manifests
+from ..formats import onnx_file, verdict
+from ..formats.files import locked, sha256_file
+from ..formats.manifest import Manifest
 from ..verify import vectors
 from . import text
 from .opened import Opened

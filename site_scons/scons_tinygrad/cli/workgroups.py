@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from ..adapter.launches import Launch, workgroups
-from ..artifact import tuning
 from ..errors import Error
+from ..formats import tuning
 from .opened import Opened
 
 MAX_CANDIDATES = 48

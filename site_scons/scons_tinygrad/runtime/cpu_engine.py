@@ -14,7 +14,7 @@ import numpy as np
 
 from ..adapter import launches, tensors
 from ..adapter.pickling import ALIGNMENT
-from ..artifact.manifest import Manifest
+from ..formats.manifest import Manifest
 from . import turns
 from .engine import KernelTime
 from .jit_engine import JitEngine

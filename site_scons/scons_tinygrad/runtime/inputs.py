@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..artifact.manifest import TensorSpec
 from ..errors import Error
+from ..formats.manifest import TensorSpec
 from . import turns
 
 

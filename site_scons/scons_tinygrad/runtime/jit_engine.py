@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..adapter import alternate, capture, devices, launches, tensors
-from ..artifact.manifest import Manifest
+from ..formats.manifest import Manifest
 from . import turns
 from .engine import KernelTime
 

@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..artifact import cores, cpu, fingerprint, parts, publish
-from ..artifact import manifest as manifests
-from ..artifact.manifest import Manifest
 from ..errors import Error, first_line, whole_number
+from ..formats import fingerprint, parts, publish
+from ..formats import manifest as manifests
+from ..formats.manifest import Manifest
+from ..host import cores, cpu
 from ..verify import vectors
 from . import turns
 from .engine import Engine

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..artifact import manifest as manifests
-from ..artifact import parts, publish, thneed
-from ..artifact.manifest import TensorSpec
 from ..errors import Error, choices, first_line
+from ..formats import manifest as manifests
+from ..formats import parts, publish, thneed
+from ..formats.manifest import TensorSpec
 from . import turns
 from .engine import KernelTime
 from .model import Model

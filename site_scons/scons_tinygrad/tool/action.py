@@ -1,4 +1,4 @@
-"""Puts a Step into SCons's graph."""
+"""Puts a BuildTask into SCons's graph."""
 
 import errno
 import functools
@@ -11,9 +11,9 @@ import SCons.Action
 import SCons.Errors
 import SCons.Script
 
-from ..artifact import publish
 from ..errors import Error
-from .step import Step
+from ..formats import publish
+from .task import BuildTask
 
 
 def check_interrupt() -> None:
@@ -26,32 +26,32 @@ def check_interrupt() -> None:
         raise Error("interrupted. The last good artifact is kept.")
 
 
-class _StepAction(SCons.Action.FunctionAction):
+class _TaskAction(SCons.Action.FunctionAction):
     def __init__(self) -> None:
         super().__init__(_execute, {"strfunction": _dry_run_line})
 
     def get_presig(self, target: Any, source: Any, env: Any, executor: Any = None) -> bytes:
-        """The step's record decides. A function's own signature would change with each Python."""
+        """The task's record decides. A function's own signature would change with each Python."""
         return b"scons-tinygrad"
 
 
 def _execute(target: list[Any], source: list[Any], env: Any) -> Any:
-    step: Step = target[0].attributes.tinygrad_step
+    task: BuildTask = target[0].attributes.tinygrad_task
     try:
-        step.run()
+        task.run()
         return 0
     except Error as error:
-        message = str(error).replace(f"{step.project.top}/", "")
+        message = str(error).replace(f"{task.project.top}/", "")
         if (
-            step.sources
-            and step.verb in ("compile", "describe")
-            and step.sources[0].name not in message.partition(": ")[0]
+            task.sources
+            and task.verb in ("compile", "describe")
+            and task.sources[0].name not in message.partition(": ")[0]
         ):
-            message = f"{step.sources[0]}: {message}"
+            message = f"{task.sources[0]}: {message}"
     except OSError as error:
         remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
         message = (
-            f"{step.project.relative(error.filename or step.artifact)}: {error.strerror}. {remedy}, "
+            f"{task.project.relative(error.filename or task.artifact)}: {error.strerror}. {remedy}, "
             "and run scons again."
         )
     return SCons.Errors.BuildError(node=target[0], errstr=message, status=2)
@@ -61,12 +61,12 @@ def _dry_run_line(target: list[Any], source: list[Any], env: Any) -> str | None:
     """A real run prints its line later, when it knows whether it compiles."""
     if SCons.Action.execute_actions:
         return None
-    step: Step = target[0].attributes.tinygrad_step
+    task: BuildTask = target[0].attributes.tinygrad_task
     try:
-        reason = step.reason()
+        reason = task.reason()
     except (Error, OSError) as error:
         reason = "its source is not built yet" if any(node.has_builder() for node in source) else str(error)
-    return reason and step.line(step.verb, reason)
+    return reason and task.line(task.verb, reason)
 
 
 @functools.cache
@@ -80,37 +80,37 @@ def _private_environment() -> Any:
 @functools.cache
 def _decision_node(name: str) -> Any:
     node = _private_environment().Value(name)
-    node.Decider(lambda dependency, target, *_: target.attributes.tinygrad_step.is_stale())
+    node.Decider(lambda dependency, target, *_: target.attributes.tinygrad_task.is_stale())
     return node
 
 
 @functools.cache
 def _builder() -> Any:
-    return SCons.Script.Builder(action=_StepAction())
+    return SCons.Script.Builder(action=_TaskAction())
 
 
 def declare(
-    step: Step, targets: Sequence[Path], sources: Sequence[Any], *, uses_tinygrad: bool, uses_gpu: bool = False
+    task: BuildTask, targets: Sequence[Path], sources: Sequence[Any], *, uses_tinygrad: bool, uses_gpu: bool = False
 ) -> list[Any]:
     env = _private_environment()
     nodes = [env.fs.File(str(path)) for path in targets]
     if nodes[0].has_builder():
-        raise Error(f"{step.label} is declared twice. Give one of them another target.")
-    step.targets, step.sources = _builder()(env, nodes, list(sources)), list(sources)
+        raise Error(f"{task.label} is declared twice. Give one of them another target.")
+    task.targets, task.sources = _builder()(env, nodes, list(sources)), list(sources)
     for node in nodes:
-        node.attributes.tinygrad_step = step
+        node.attributes.tinygrad_task = task
     env.Depends(nodes, _decision_node("tinygrad" if uses_tinygrad else "scons-tinygrad"))
     env.Precious(nodes)
     env.NoCache(nodes)
     if uses_gpu:
         # Jobs that wait on a side effect hold none of the -j slots. The flock covers other processes.
-        env.SideEffect(env.fs.File(str(step.project.folder / "gpu")), nodes[0])
+        env.SideEffect(env.fs.File(str(task.project.folder / "gpu")), nodes[0])
     if SCons.Script.GetOption("clean"):
         leftovers = [
-            step.folder,
-            step.project.digests.path,
-            *publish.split_files(step.artifact),
-            *publish.unfinished(step.artifact),
+            task.folder,
+            task.project.digests.path,
+            *publish.split_files(task.artifact),
+            *publish.unfinished(task.artifact),
         ]
         env.Clean(nodes, [env.fs.Entry(str(path)) for path in leftovers])
-    return step.targets
+    return task.targets

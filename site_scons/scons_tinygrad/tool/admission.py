@@ -8,10 +8,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..artifact import cores
-from ..artifact.files import open_lock
+from ..formats.files import open_lock
+from ..host import cores, machine
 from ..job import REFERENCE_BESIDE_BYTES
-from . import machine
 from .action import check_interrupt
 
 _BASE_BYTES = 300 << 20

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ..artifact import parts
 from ..errors import Error, choices, whole_number
+from ..formats import parts
 from .settings import MAX_BYTES, value_of
 
 BUDGETS = ("kernels", "image_reads", "memory_bytes")
@@ -99,7 +99,7 @@ def built_nodes(env: Any, value: Any) -> list[Any]:
         named = file_node(env, item)
         # A split model has no node of its own name, and `null` writes only a report.
         candidates = (named.dir.File(f"./{named.name}{suffix}") for suffix in ("", ".json", ".report.json"))
-        built = next((node for node in candidates if hasattr(node.attributes, "tinygrad_step")), None)
+        built = next((node for node in candidates if hasattr(node.attributes, "tinygrad_task")), None)
         if built is None:
             raise Error(f"none of our builders has been asked for {item}. Declare it first, or pass what one returned.")
         nodes.append(built)

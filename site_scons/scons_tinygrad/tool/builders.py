@@ -1,4 +1,4 @@
-"""The builders that `generate` adds. Each checks its arguments and declares steps; none starts a process."""
+"""The builders that `generate` adds. Each checks its arguments and declares tasks; none starts a process."""
 
 import functools
 import inspect
@@ -10,16 +10,17 @@ from typing import Any
 
 import SCons.Errors
 
-from .. import profiles, toolchain
-from ..artifact import manifest as manifests
-from ..artifact import onnx_file, warp
+from .. import profiles
 from ..errors import Error, choices, print_any_name, whole_number
+from ..formats import manifest as manifests
+from ..formats import onnx_file, warp
+from ..host import machine, toolchain
 from ..job import Request
 from ..profiles import Profile
-from . import action, arguments, machine, settings
+from . import action, arguments, settings
 from . import project as projects
-from .compile_step import CompileStep
-from .split_step import SplitStep
+from .compile_task import CompileTask
+from .split_task import SplitTask
 
 MAX_FRAME_SKIP = 100
 
@@ -105,15 +106,15 @@ def _name(env: Any, final: Any) -> str:
 
 def _declare(
     env: Any, request: Request, profile: Profile | None, final: Path, sources: list[Any], *, is_split: bool = False
-) -> CompileStep:
+) -> CompileTask:
     if profile and profile.compile_only:
         final, is_split = final.with_name(f"{final.name}.report.json"), False
-    step = CompileStep(projects.of(env), env, request, profile, settings.read(env), final, is_split=is_split)
-    targets = [step.artifact, manifests.path_of(step.artifact)] if step.has_manifest else [step.artifact]
+    task = CompileTask(projects.of(env), env, request, profile, settings.read(env), final, is_split=is_split)
+    targets = [task.artifact, manifests.path_of(task.artifact)] if task.has_manifest else [task.artifact]
     extras = [env.fs.File(str(path)) for path in (request.inputs, request.known_good) if path]
     sources = [*sources, *(node for node in extras if node.has_builder())]
-    action.declare(step, targets, sources, uses_tinygrad=profile is not None, uses_gpu=step.uses_gpu)
-    return step
+    action.declare(task, targets, sources, uses_tinygrad=profile is not None, uses_gpu=task.uses_gpu)
+    return task
 
 
 def _metadata(env: Any, target: Any = None, source: Any = None, *, shapes: Any = None) -> list[Any]:
@@ -181,7 +182,7 @@ def _model(
     if chosen.compile_only:
         return whole.targets
     targets = [whole.final.with_name(f"{whole.final.name}.{chunk_style}"), manifests.path_of(whole.final)]
-    return action.declare(SplitStep(whole, *chunking), targets, whole.targets, uses_tinygrad=False)
+    return action.declare(SplitTask(whole, *chunking), targets, whole.targets, uses_tinygrad=False)
 
 
 def _thneed(env: Any, target: Any = None, source: Any = None, **options: Any) -> list[Any]:
@@ -236,23 +237,23 @@ def _luma_warp(
 
 
 def _bundle(env: Any, target: Any, source: Any, *, extras: Any = ()) -> list[Any]:
-    from .bundle_step import BundleStep
+    from .bundle_task import BundleTask
 
     nodes, others = (
         arguments.built_nodes(env, source),
         [arguments.file_node(env, extra).srcnode() for extra in env.Flatten([extras])],
     )
-    step = BundleStep(
+    task = BundleTask(
         projects.of(env), env, Path(arguments.file_node(env, target).abspath), nodes, others, settings.read(env)
     )
-    return action.declare(step, [step.artifact], [*nodes, *others], uses_tinygrad=False)
+    return action.declare(task, [task.artifact], [*nodes, *others], uses_tinygrad=False)
 
 
 def _report(env: Any, target: Any, source: Any) -> list[Any]:
-    from .report import ReportStep
+    from .report import ReportTask
 
-    step = ReportStep(projects.of(env), env, Path(arguments.file_node(env, target).abspath))
-    return action.declare(step, [step.artifact], arguments.built_nodes(env, source), uses_tinygrad=False)
+    task = ReportTask(projects.of(env), env, Path(arguments.file_node(env, target).abspath))
+    return action.declare(task, [task.artifact], arguments.built_nodes(env, source), uses_tinygrad=False)
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..artifact import onnx_file
-from ..artifact.files import read_state, sha256_file, write_json
+from ..formats import onnx_file
+from ..formats.files import read_state, sha256_file, write_json
 
 _CLOCK_TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_000_000_000

@@ -14,8 +14,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import toolchain
 from ..errors import Error
+from ..host import toolchain
 from ..job import EVENT_PREFIX, Job
 from .action import check_interrupt
 from .project import PACKAGE, Project
@@ -33,18 +33,18 @@ def environment(job: Job) -> dict[str, str]:
     variables |= {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"}
     variables["DEV"] = "CPU"  # until a profile says otherwise: with none, importing tinygrad probes every GPU
     packages = [PACKAGE]
-    if how := job.compilation:
-        packages.insert(0, how.tinygrad_folder)
+    if setup := job.tinygrad_setup:
+        packages.insert(0, setup.tinygrad_folder)
         # tinygrad's own cache is keyed on neither its sources nor the compiler.
         variables |= {"CACHELEVEL": "0", "CACHEDB": str(job.scratch / "cache.db"), "PARALLEL": "0", "TRACEMETA": "0"}
-        if how.beam:
+        if setup.beam:
             # Stop at gains below the timer's noise, and keep helpers, which are slow to start.
             variables |= {"BEAM_MIN_PROGRESS": "0.5", "BEAM_MAX_TASKS_PER_CHILD": "256", "BEAM_UOPS_MAX": "1500"}
-        if how.clang:
-            variables["CC"] = str(toolchain.clang_script(how.clang, job.scratch))
+        if setup.clang:
+            variables["CC"] = str(toolchain.clang_script(setup.clang, job.scratch))
         if llvm := toolchain.find_llvm():
             variables["LLVM_PATH"] = str(llvm)
-        variables |= how.flags
+        variables |= setup.flags
     # Python finds an installed package itself. Putting its folder first would hide a checkout of the other.
     folders = [str(package.parent) for package in packages if not toolchain.is_installed(package)]
     return variables | {"PYTHONPATH": os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))}
@@ -102,7 +102,7 @@ def _follow(
     events: dict[str, Any] = {}
     started = reported = time.monotonic()
     with log.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        print(f"{job.request.name}: {job.compilation.flags if job.compilation else job.request.kind}", file=file)
+        print(f"{job.request.name}: {job.tinygrad_setup.flags if job.tinygrad_setup else job.request.kind}", file=file)
         while True:
             check_interrupt()
             if (now := time.monotonic()) - reported >= PROGRESS_SECONDS:

@@ -10,8 +10,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..artifact import budget, fingerprint
-from ..artifact.files import sha256_json
+from ..cache import folder as cache_folder
+from ..formats import fingerprint
+from ..formats.files import sha256_json
 from .digests import Digests, stamp_of
 
 PACKAGE = Path(__file__).parent.parent
@@ -23,7 +24,7 @@ class Project:
         self.top, self.folder, self.silent = top, top / "build" / "tinygrad", silent
         self.digests = Digests(self.folder / "digests.json")
         self.started = time.time()
-        self.budgets: dict[Path, int] = {}  # of the caches that grew
+        self.cache_limits: dict[Path, int] = {}  # of the caches that grew
         self._code_stamps: dict[Path, list[int]] = {}
         self._said: set[str] = set()
         self._output = threading.Lock()
@@ -70,8 +71,8 @@ class Project:
 
     def _finish(self) -> None:
         self.digests.save()
-        for folder, size in self.budgets.items():
-            budget.prune(folder, size)
+        for folder, size in self.cache_limits.items():
+            cache_folder.prune(folder, size)
 
     def _remove_empty_folders(self) -> None:
         for folder in (*(folder for folder, _, _ in os.walk(self.folder, topdown=False)), str(self.folder.parent)):

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import profiles, toolchain
-from ..artifact import cpu, fingerprint, onnx_file, tuning
-from ..artifact.files import sha256_json
-from ..artifact.manifest import Source
+from .. import profiles
 from ..errors import Error
-from ..job import Compilation, Request
+from ..formats import fingerprint, onnx_file, tuning
+from ..formats.files import sha256_json
+from ..formats.manifest import Source
+from ..host import cpu, machine, toolchain
+from ..job import Request, Setup
 from ..profiles import Profile
-from . import machine
 from .project import Project
 from .settings import Settings
 
@@ -26,7 +26,7 @@ class Recipe:
     local_key: str
     source: Source | None
     source_bytes: int
-    compilation: Compilation | None
+    setup: Setup | None
     tinygrad_files: dict[str, str]
 
 
@@ -52,7 +52,7 @@ def make(
         shared |= {"graph": model["graph"], "weights": [source.sha256, source.external_data]}
     libraries = ("numpy", "onnx", "onnxruntime") if request.onnx else ("numpy",)
     host: dict[str, Any] = {}
-    compilation, files = None, {}
+    setup, files = None, {}
     if profile:
         host = {
             "python": sys.implementation.cache_tag,
@@ -83,14 +83,14 @@ def make(
         # A cross-build's twins are compiled for this machine.
         salt = sha256_json([tinygrad.digest, flags, host, cpu.identity(), project.own_code])
         clang = toolchain.find_clang(settings.clang)
-        compilation = Compilation(profile, flags, package, tinygrad, clang, label, settings.cache, salt, records)
+        setup = Setup(profile, flags, package, tinygrad, clang, label, settings.cache, salt, records)
     if settings.trusted_key and not settings.trusted_key.is_file():
         raise Error(f"{settings.trusted_key}: no such file. Mend TINYGRAD_TRUSTED_KEY.")
     # What was fetched before a key was trusted must not be taken on trust afterwards.
     trust = {"trusted key": settings.trusted_key and digests.of(settings.trusted_key)}
     parts = json.loads(json.dumps(shared | host | trust))
     shared_key = sha256_json(shared if profile is None or profile.cross else shared | host)
-    return Recipe(parts, shared_key, sha256_json(parts), source, source_bytes, compilation, files)
+    return Recipe(parts, shared_key, sha256_json(parts), source, source_bytes, setup, files)
 
 
 def _compiler(project: Project, profile: Profile, settings: Settings) -> tuple[list[Any], str]:

@@ -18,8 +18,8 @@ from urllib.parse import unquote, urlsplit, urlunsplit
 import requests
 import urllib3
 
-from ..artifact import signing
 from ..errors import Error
+from ..formats import signing
 from .process import PROGRESS_SECONDS
 from .project import Project
 from .settings import Settings

@@ -1,22 +1,22 @@
-"""One self-contained HTML page about the build, made from the steps' records."""
+"""One self-contained HTML page about the build, made from the tasks' records."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from ..artifact import manifest as manifests
-from ..artifact import verdict
-from ..artifact.files import replacing, sha256_json
-from .compile_step import CompileStep
+from ..formats import manifest as manifests
+from ..formats import verdict
+from ..formats.files import replacing, sha256_json
+from .compile_task import CompileTask
 from .project import Project
-from .step import Step
+from .task import BuildTask
 
 _ORIGINS = {"compiled": "built", "local": "CacheDir hit", "remote": "remote cache hit"}
 _KEY = {"working": "working", "gpu": "holding the GPU lock", "cached": "cache hit", "waiting": "waiting, or storing"}
 
 
-class ReportStep(Step):
+class ReportTask(BuildTask):
     verb = "report"
     record_name = "report.json"
     command_string = "TINYGRAD_REPORTCOMSTR"
@@ -24,10 +24,10 @@ class ReportStep(Step):
     def __init__(self, project: Project, env: Any, page: Path) -> None:
         super().__init__(project, env, page, project.folder / project.relative(page).lstrip("/"))
 
-    def _events(self) -> list[tuple[Step, dict[str, Any]]]:
-        steps = [getattr(node.attributes, "tinygrad_step", None) for node in self.sources]
-        wanted = dict.fromkeys(part for step in steps if step for part in (getattr(step, "whole", step), step))
-        return [(step, event) for step in wanted if (event := step.record().get("event"))]
+    def _events(self) -> list[tuple[BuildTask, dict[str, Any]]]:
+        tasks = [getattr(node.attributes, "tinygrad_task", None) for node in self.sources]
+        wanted = dict.fromkeys(part for task in tasks if task for part in (getattr(task, "whole", task), task))
+        return [(task, event) for task in wanted if (event := task.record().get("event"))]
 
     def recipe_parts(self) -> dict[str, Any]:
         return {"events": sha256_json([event for _, event in self._events()])}
@@ -38,7 +38,7 @@ class ReportStep(Step):
     def build(self, reason: str) -> dict[str, Any]:
         self.announce(self.verb, reason)
         events = self._events()
-        compiled = [(step, event) for step, event in events if isinstance(step, CompileStep)]
+        compiled = [(task, event) for task, event in events if isinstance(task, CompileTask)]
         style = Path(__file__).with_name("report.css").read_text(encoding="utf-8")
         page = (
             '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
@@ -62,7 +62,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequ
     return f'<table class="{kind}">{row("th", headings)}{"".join(row("td", cells) for cells in rows)}</table>'
 
 
-def _timeline(events: Sequence[tuple[Step, dict[str, Any]]]) -> str:
+def _timeline(events: Sequence[tuple[BuildTask, dict[str, Any]]]) -> str:
     run = max((event["run"] for _, event in events), default=0)
     latest = sorted(
         (pair for pair in events if pair[1]["run"] == run), key=lambda pair: pair[1].get("admitted", pair[1]["start"])
@@ -76,28 +76,28 @@ def _timeline(events: Sequence[tuple[Step, dict[str, Any]]]) -> str:
         )
 
     rows = []
-    for step, event in latest:
+    for task, event in latest:
         start, end = event.get("admitted", event["start"]), event.get("released", event["end"])
         bars = bar("waiting", event["start"], event["end"]) + bar(
             "cached" if event.get("origin") in ("local", "remote") else "working", start, end
         )
         if "gpu_locked" in event:
             bars += bar("gpu", event["gpu_locked"], event["gpu_unlocked"])
-        rows.append([escape(f"{step.verb} {step.label}"), f'<div class="track">{bars}</div>', f"{end - start:.1f} s"])
+        rows.append([escape(f"{task.verb} {task.label}"), f'<div class="track">{bars}</div>', f"{end - start:.1f} s"])
     key = "".join(f'<span class="{kind}"></span>{text}' for kind, text in _KEY.items())
     return f'<h2>The last run that built something: {length:.1f} s</h2><p class="key">{key}</p>' + _table(
         ["Step", "", "Time"], rows, [2], "timeline"
     )
 
 
-def _artifacts(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:
+def _artifacts(events: Sequence[tuple[CompileTask, dict[str, Any]]]) -> str:
     rows = []
-    for step, event in events:
-        checked = _verification(step)
+    for task, event in events:
+        checked = _verification(task)
         hits, misses = event.get("kernel_hits", 0), event.get("kernel_misses", 0)
-        size = step.artifact.stat().st_size
+        size = task.artifact.stat().st_size
         cells = [
-            step.label,
+            task.label,
             event["reason"],
             _ORIGINS[event["origin"]],
             *(_verification_cells(checked) if checked else [""] * 3),
@@ -108,8 +108,8 @@ def _artifacts(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:
     return "<h2>Artifacts</h2>" + _table(headings, rows, [6, 7])
 
 
-def _verification(step: CompileStep) -> dict[str, Any]:
-    return manifests.read(step.artifact).verification if step.has_manifest else {}
+def _verification(task: CompileTask) -> dict[str, Any]:
+    return manifests.read(task.artifact).verification if task.has_manifest else {}
 
 
 def _verification_cells(checked: dict[str, Any]) -> list[str]:
@@ -118,13 +118,13 @@ def _verification_cells(checked: dict[str, Any]) -> list[str]:
     return [reference, verdict.precision(checked), "; ".join(findings)]
 
 
-def _fp16_costs(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:
+def _fp16_costs(events: Sequence[tuple[CompileTask, dict[str, Any]]]) -> str:
     rows = []
-    for step, _ in events:
-        checked = _verification(step)
-        rows += [[step.label, name, f"{cost:.3%}"] for name, cost in checked.get("fp16_cost", {}).items()]
+    for task, _ in events:
+        checked = _verification(task)
+        rows += [[task.label, name, f"{cost:.3%}"] for name, cost in checked.get("fp16_cost", {}).items()]
         overflows = (pair for pair in checked.get("left_out", {}).items() if "fp16" in pair[1])
-        rows += [[step.label, f"{cause} on {title}", ""] for title, cause in overflows]
+        rows += [[task.label, f"{cause} on {title}", ""] for title, cause in overflows]
     if not rows:
         return ""
     return (
@@ -140,18 +140,18 @@ def _cards(title: str, cards: Sequence[tuple[str, str]]) -> str:
     return f"<h2>{title}</h2>" + (f'<div class="cards">{body}</div>' if cards else missing)
 
 
-def _slowest(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:
+def _slowest(events: Sequence[tuple[CompileTask, dict[str, Any]]]) -> str:
     cards = []
-    for step, event in events:
+    for task, event in events:
         if total := event.get("step_seconds"):
             rows = [
                 [escape(name), f"{seconds * 1e3:.3f}", f"{seconds / total:.0%}"] for name, seconds in event["slowest"]
             ]
-            cards.append((step.label, _table(["Kernel", "ms", "Share"], rows, [1, 2])))
+            cards.append((task.label, _table(["Kernel", "ms", "Share"], rows, [1, 2])))
     return _cards("Slowest kernels, timed during the build", cards)
 
 
-def _warps(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:
+def _warps(events: Sequence[tuple[CompileTask, dict[str, Any]]]) -> str:
     def images(pictures: Sequence[str]) -> str:
         return "".join(
             f'<img alt="{text}" src="data:image/png;base64,{escape(data)}">'
@@ -160,5 +160,5 @@ def _warps(events: Sequence[tuple[CompileStep, dict[str, Any]]]) -> str:
 
     return _cards(
         "Warps: a test card, and what the artifact makes of it",
-        [(step.label, images(event["pictures"])) for step, event in events if "pictures" in event],
+        [(task.label, images(event["pictures"])) for task, event in events if "pictures" in event],
     )

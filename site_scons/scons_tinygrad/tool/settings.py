@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..artifact import budget
+from ..cache import folder as cache_folder
 from ..errors import Error, whole_number
 
 MAX_BYTES = 1 << 50
@@ -79,8 +79,8 @@ def read(env: Any) -> Settings:
         clang=text("TINYGRAD_CC"),
         tuning=path("TINYGRAD_TUNING") or Path(env.Dir("#").abspath, "tuning.json"),
         tune=number("TINYGRAD_TUNE", 0, 0, 64),
-        cache=path("TINYGRAD_CACHE") or budget.user_cache_folder(),
-        cache_bytes=number("TINYGRAD_CACHE_BYTES", budget.DEFAULT_BYTES, 0, MAX_BYTES),
+        cache=path("TINYGRAD_CACHE") or cache_folder.user_cache_folder(),
+        cache_bytes=number("TINYGRAD_CACHE_BYTES", cache_folder.DEFAULT_BYTES, 0, MAX_BYTES),
         memory_bytes=number("TINYGRAD_MEMORY_BYTES", 0, 1, MAX_BYTES) or None,
         lock_folder=path("TINYGRAD_LOCK_DIR") or Path("/tmp"),
         remote=text("TINYGRAD_REMOTE_CACHE"),

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..artifact.manifest import Manifest, TensorSpec
-from ..artifact.warp import Warp
 from ..errors import Error
+from ..formats.manifest import Manifest, TensorSpec
+from ..formats.warp import Warp
 from . import limits, samples, warp_reference
 from .cases import Case, Origin
 from .compare import Bound, Expected

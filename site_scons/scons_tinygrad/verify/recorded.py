@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ..artifact import pinned
-from ..artifact.files import replacing
-from ..artifact.manifest import TensorSpec
-from ..artifact.parts import refuse_lfs_pointer
 from ..errors import Error, choices, first_line
+from ..formats import pinned
+from ..formats.files import replacing
+from ..formats.manifest import TensorSpec
+from ..formats.parts import refuse_lfs_pointer
 from .samples import Arrays
 
 FORMAT = 1

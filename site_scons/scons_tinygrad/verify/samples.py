@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..artifact.manifest import TensorSpec
+from ..formats.manifest import TensorSpec
 
 Arrays = dict[str, np.ndarray]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..artifact.manifest import Manifest
 from ..errors import Error
+from ..formats.manifest import Manifest
 from . import cases, limits
 from .cases import Case, Runnable
 from .compare import Bound

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..artifact.warp import NEUTRAL_CHROMA, Warp
+from ..formats.warp import NEUTRAL_CHROMA, Warp
 
 
 def run(warp: Warp, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

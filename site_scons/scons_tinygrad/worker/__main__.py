@@ -15,8 +15,8 @@ import sys
 import threading
 from pathlib import Path
 
-from .. import toolchain
-from ..artifact import fingerprint
+from ..formats import fingerprint
+from ..host import toolchain
 from ..job import REFERENCE_BESIDE_BYTES, Job
 from . import events, phases
 
@@ -24,7 +24,7 @@ from . import events, phases
 def main() -> int:
     job: Job = pickle.loads(Path(sys.argv[1]).read_bytes())
     threading.Thread(target=_die_with_scons, daemon=True).start()
-    if job.compilation:
+    if job.tinygrad_setup:
         _drop_stale_bytecode(job)
         # An import that fails here fails again in the first phase, which reports it.
         with contextlib.suppress(Exception):
@@ -58,10 +58,10 @@ def _die_with_scons() -> None:
 
 def _drop_stale_bytecode(job: Job) -> None:
     """Python takes an edit within one second that keeps a file's size for no edit."""
-    folder = job.how.tinygrad_folder
+    folder = job.setup.tinygrad_folder
     if toolchain.is_installed(folder):
         return
-    for name in fingerprint.source_files(folder, job.how.tinygrad.scope):
+    for name in fingerprint.source_files(folder, job.setup.tinygrad.scope):
         cached = Path(importlib.util.cache_from_source(str(folder / name)))
         with contextlib.suppress(OSError):
             if (folder / name).stat().st_ctime_ns >= cached.stat().st_mtime_ns:

@@ -6,10 +6,10 @@ import pickle
 from typing import Any
 
 from ..adapter import devices, launches, machine_code, pickling
-from ..artifact import cores
-from ..artifact.files import sha256_file
-from ..artifact.manifest import Manifest, Piece
 from ..errors import Error
+from ..formats.files import sha256_file
+from ..formats.manifest import Manifest, Piece
+from ..host import cores
 from ..job import Job
 from ..verify.plan import Interface
 from ..verify.precision import halves_on
@@ -23,24 +23,24 @@ REPORT_FORMAT = 1
 
 
 def run(job: Job) -> None:
-    request, how, session = job.request, job.how, Session(job)
+    request, setup, session = job.request, job.setup, Session(job)
     if session.missing:
         events.send(
-            note=f"{how.tinygrad} lacks the internals for {', and for '.join(session.missing)}; building without."
+            note=f"{setup.tinygrad} lacks the internals for {', and for '.join(session.missing)}; building without."
         )
     traced = _trace(job, session)
     calls = launches.of(traced.jit, list(traced.arguments.values()))
     kernels, stats = _describe(calls, traced, session)
     events.send(kernel_hits=session.cache.hits, kernel_misses=session.cache.misses, stats=stats)
-    if how.beam:
+    if setup.beam:
         _tune(job, session, calls)
         return
     for name, limit in request.budget.items():
         if stats[name] > limit:
             raise Error(f"{name} is {stats[name]}, over its budget of {limit}. Shrink the model, or raise the budget.")
-    if how.profile.compile_only:
+    if setup.profile.compile_only:
         job.output.write_text(
-            json.dumps({"format": REPORT_FORMAT, "target": how.flags["DEV"], **stats}, indent=1) + "\n"
+            json.dumps({"format": REPORT_FORMAT, "target": setup.flags["DEV"], **stats}, indent=1) + "\n"
         )
         return
     _write(job, session, traced, calls)
@@ -49,10 +49,10 @@ def run(job: Job) -> None:
         name=request.name,
         key=job.key,
         profile="",
-        flags=how.flags,
+        flags=setup.flags,
         target=session.target(),
-        tinygrad=how.tinygrad,
-        compiler=how.compiler,
+        tinygrad=setup.tinygrad,
+        compiler=setup.compiler,
         inputs=traced.inputs,
         outputs=traced.outputs,
         file=Piece(job.output.name, job.output.stat().st_size, sha256_file(job.output)),
@@ -77,7 +77,7 @@ def _trace(job: Job, session: Session) -> Traced:
     graph, traced = model.read(job, session.device)
     job.request.tolerances([spec.name for spec in traced.outputs])  # a wrong name is refused before the long part
     handover.give_interface(job, Interface(traced.inputs, traced.outputs, traced.state))
-    return model.trace(graph, traced, session, halves_on(session.device, job.how.flags))
+    return model.trace(graph, traced, session, halves_on(session.device, job.setup.flags))
 
 
 def _tune(job: Job, session: Session, calls: list[launches.Launch]) -> None:
@@ -86,7 +86,7 @@ def _tune(job: Job, session: Session, calls: list[launches.Launch]) -> None:
 
     kernels: dict[str, Any] = {name: {} for name in session.lowering.originals}
     with cores.borrow(job.lock_folder, cores.count()) as spare:
-        for done, (name, entry) in enumerate(search.best_options(session.lowering, calls, job.how.beam, spare + 1)):
+        for done, (name, entry) in enumerate(search.best_options(session.lowering, calls, job.setup.beam, spare + 1)):
             kernels[name] = entry
             events.progress(done + 1, len(kernels))
             events.send(tuning={"target": session.tuning_target, "kernels": kernels})

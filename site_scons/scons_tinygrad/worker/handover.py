@@ -3,7 +3,7 @@
 import pickle
 import time
 
-from ..artifact.files import replacing
+from ..formats.files import replacing
 from ..job import Job
 from ..verify.cases import Case
 from ..verify.plan import Interface, Plan

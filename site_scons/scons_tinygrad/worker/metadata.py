@@ -2,7 +2,7 @@
 
 import pickle
 
-from ..artifact.onnx_file import ModelFile
+from ..formats.onnx_file import ModelFile
 from ..job import Job
 from .graph import importer, source
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..adapter import tensors
-from ..artifact.onnx_file import ModelFile
 from ..errors import Error
+from ..formats.onnx_file import ModelFile
 from ..job import Job
 from ..verify.precision import Halves
 from .cpu import linker, planner, simplify, stages

@@ -8,8 +8,8 @@ import sys
 import traceback
 from pathlib import Path
 
-from ..artifact import fingerprint
 from ..errors import Error, first_line
+from ..formats import fingerprint
 from ..job import Job
 from . import events
 
@@ -17,7 +17,7 @@ from . import events
 def of(job: Job) -> list[str]:
     if job.request.kind == "metadata":
         return ["metadata"]
-    return ["compile"] if job.how.profile.compile_only or job.how.beam else ["compile", "reference", "verify"]
+    return ["compile"] if job.setup.profile.compile_only or job.setup.beam else ["compile", "reference", "verify"]
 
 
 def start_method() -> str:
@@ -32,7 +32,7 @@ def preload(job: Job) -> None:
     importlib.import_module(".session", __package__)
     if job.request.onnx:
         importlib.import_module("onnx")
-    if job.how.profile.device == "CPU":
+    if job.setup.profile.device == "CPU":
         importlib.import_module("..adapter.open_cpu", __package__)
     gc.freeze()
 
@@ -42,7 +42,7 @@ def run(phase: str, job: Job) -> None:
     gc.set_threshold(50_000)  # lowering makes millions of small objects, and few cycles
     try:
         importlib.import_module(f".{phase}", __package__).run(job)
-        if job.compilation:
+        if job.tinygrad_setup:
             _check_imports(job)
     except Exception as error:
         traceback.print_exc()
@@ -69,8 +69,8 @@ def _explain(error: Exception, phase: str) -> str:
 
 def _check_imports(job: Job) -> None:
     """A file outside the digest could change without a rebuild."""
-    folder = os.path.realpath(job.how.tinygrad_folder)
-    hashed = set(fingerprint.source_files(job.how.tinygrad_folder, job.how.tinygrad.scope))
+    folder = os.path.realpath(job.setup.tinygrad_folder)
+    hashed = set(fingerprint.source_files(job.setup.tinygrad_folder, job.setup.tinygrad.scope))
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "tinygrad" and (file := getattr(module, "__file__", None)):
             package = Path(file).parents[name.count(".") - (not file.endswith("__init__.py"))]

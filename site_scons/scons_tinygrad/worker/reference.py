@@ -2,8 +2,8 @@
 
 import contextlib
 
-from ..artifact.onnx_file import ModelFile
 from ..errors import Error
+from ..formats.onnx_file import ModelFile
 from ..job import Job
 from ..verify import plan as plans
 from ..verify import precision, recorded
@@ -37,7 +37,7 @@ def _of_model(job: Job, interface: Interface) -> Plan:
     if request.inputs:
         real = recorded.read_inputs(request.inputs, interface.inputs, interface.state, job.hashes.get("inputs"))
     graph = skeleton.read(ModelFile(request.onnx, job.source))
-    halves = precision.halves_on(job.how.profile.device, job.how.flags)
+    halves = precision.halves_on(job.setup.profile.device, job.setup.flags)
     tolerances = request.tolerances([spec.name for spec in interface.outputs])
     causes = []
     # The evaluator is slow, and has faults of its own, so known-good outputs come before it.

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..adapter import devices, lowering, machine_code, probe
-from ..artifact import cores, cpu, tuning
-from ..artifact.kernel_cache import KernelCache
-from ..artifact.manifest import Target
+from ..cache.kernels import KernelCache
 from ..errors import Error
+from ..formats import tuning
+from ..formats.manifest import Target
+from ..host import cores, cpu
 from ..job import Job
 from . import events
 from .cpu.clang import Clang
@@ -21,11 +22,11 @@ close = devices.close_all
 
 class Session:
     def __init__(self, job: Job, twins: dict[bytes, Any] | None = None) -> None:
-        how = job.how
-        self.profile, self.device = how.profile, how.profile.device
-        self.cache = KernelCache(how.kernel_cache, how.kernel_salt)
+        setup = job.setup
+        self.profile, self.device = setup.profile, setup.profile.device
+        self.cache = KernelCache(setup.kernel_cache, setup.kernel_salt)
         borrow = functools.partial(cores.borrow, job.lock_folder)
-        self.host_clang = Clang(how.clang, f"{cpu.machine()},native", self.cache, borrow, events.progress)
+        self.host_clang = Clang(setup.clang, f"{cpu.machine()},native", self.cache, borrow, events.progress)
         self.clang = (
             replace(self.host_clang, arch=self.profile.arch)
             if self.device == "CPU" and self.profile.cross
@@ -36,17 +37,17 @@ class Session:
         self.optimizes = self.profile.optimize and self.device == "CPU" and machine_code.is_supported()
         self.missing = ["the C kernels"] * (self.profile.optimize and not self.optimizes)
         if not lowering.is_supported():
-            if self.profile.cross or how.beam:
+            if self.profile.cross or setup.beam:
                 raise Error(
                     f"{'a cross-build' if self.profile.cross else 'tuning'} needs tinygrad 0.14, "
-                    f"and this is {how.tinygrad}. Install tinygrad==0.14.0."
+                    f"and this is {setup.tinygrad}. Install tinygrad==0.14.0."
                 )
             self.missing.append("the kernel cache and tuning")
-        self.arch = self._stand_in(job) if self.profile.cross else self._open(how.flags)
+        self.arch = self._stand_in(job) if self.profile.cross else self._open(setup.flags)
         self.tuning_target = tuning.target_key(self.device, self.arch)
         self.lowering = lowering.Lowering(
             self.cache,
-            how.tuning.get(self.tuning_target, {}),
+            setup.tuning.get(self.tuning_target, {}),
             borrow,
             events.progress,
             stands_in=self.profile.cross,

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..adapter import capture, tensors
 from ..adapter.launches import Launch
-from ..artifact import thneed
-from ..artifact.manifest import TensorSpec
 from ..errors import Error
+from ..formats import thneed
+from ..formats.manifest import TensorSpec
 from .traced import Traced
 
 _COPY = (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..adapter import capture, tensors
-from ..artifact.manifest import TensorSpec
+from ..formats.manifest import TensorSpec
 from .cpu import linker
 from .session import Session
 

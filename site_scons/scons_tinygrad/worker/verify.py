@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..adapter import capture, pickling, tensors
-from ..artifact import manifest as manifests
-from ..artifact.manifest import Manifest
 from ..errors import Error
+from ..formats import manifest as manifests
+from ..formats.manifest import Manifest
 from ..job import Job
 from ..runtime import loader, thneed_engine
 from ..runtime.jit_engine import JitEngine
@@ -66,7 +66,7 @@ def _load(job: Job, manifest: Manifest) -> tuple[Model, Any]:
         return thneed_engine.load(job.output), None
     with job.output.open("rb") as file:
         jit = pickling.load(file)
-    engine = JitEngine(jit, manifest) if job.how.profile.cross else loader.engine_for(jit, manifest, 1)
+    engine = JitEngine(jit, manifest) if job.setup.profile.cross else loader.engine_for(jit, manifest, 1)
     return loader.model_of(job.request.name, manifest, engine), jit
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..adapter import tensors
-from ..artifact.warp import NEUTRAL_CHROMA, Warp
+from ..formats.warp import NEUTRAL_CHROMA, Warp
 from .cpu import linker
 from .cpu import warp as cpu_warp
 from .session import Session

@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 
-from ..artifact.warp import Warp
+from ..formats.warp import Warp
 from ..runtime.model import Model
 
 _WIDTH = 240

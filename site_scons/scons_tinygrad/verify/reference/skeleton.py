@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from ...artifact.onnx_file import ModelFile
+from ...formats.onnx_file import ModelFile
 from . import editing
 
 _SMALL_ELEMENTS = 1024  # shapes and settings stay in the graph

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...adapter import machine_code
-from ...artifact import cpu
-from ...artifact.kernel_cache import KernelCache
+from ...cache.kernels import KernelCache
 from ...errors import Error
+from ...host import cpu
 
 _FLAGS = (
     "-x",

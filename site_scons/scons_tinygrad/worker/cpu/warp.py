@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...artifact.warp import NEUTRAL_CHROMA, Warp
+from ...formats.warp import NEUTRAL_CHROMA, Warp
 from .clang import Machine
 from .elementwise import map_elements
 from .formula import Formula

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ...artifact.onnx_file import ModelFile
 from ...errors import Error, first_line
+from ...formats.onnx_file import ModelFile
 from . import functions, rewrites, source
 from .ir import LATEST, Graph, Node, Type
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...artifact.manifest import TensorSpec
 from ...errors import Error, choices
+from ...formats.manifest import TensorSpec
 from .ir import Graph
 
 _PLAIN_TYPES = {"bool", "float32", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ...artifact.onnx_file import ModelFile
 from ...errors import Error, choices, first_line
+from ...formats.onnx_file import ModelFile
 from .ir import Type
 
 MAX_ELEMENTS = (1 << 31) - 1

@@ -6,9 +6,8 @@ import platform
 import sys
 from pathlib import Path
 
-from .. import toolchain
-from ..artifact import cpu
 from ..profiles import Profile
+from . import cpu, toolchain
 
 ROOT = Path("/")
 

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from pathlib import Path
 
-from .files import locked, read_state, write_json
+from ..formats.files import locked, read_state, write_json
 
 
 def read(folder: Path) -> Counter[str]:

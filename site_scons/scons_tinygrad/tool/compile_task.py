@@ -8,21 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .. import toolchain
-from ..artifact import counters, pinned, publish, tuning, verdict
-from ..artifact import manifest as manifests
-from ..artifact.files import sha256_file
+from ..cache import counters
+from ..cache import local as local_cache
 from ..errors import Error
+from ..formats import manifest as manifests
+from ..formats import pinned, publish, tuning, verdict
+from ..formats.files import sha256_file
+from ..host import toolchain
 from ..job import Job, Request
 from ..profiles import Profile
-from . import admission, local_cache, process, recipe
+from . import admission, process, recipe
 from .project import Project
 from .recipe import Recipe
 from .settings import Settings
-from .step import Step
+from .task import BuildTask
 
 
-class CompileStep(Step):
+class CompileTask(BuildTask):
     verb = "compile"
     record_name = "compile.json"
 
@@ -37,7 +39,7 @@ class CompileStep(Step):
         *,
         is_split: bool,
     ) -> None:
-        """`final` is where users find the artifact. One that is then split is first published in the step's folder."""
+        """`final` is where users find the artifact. One that is then split is first published in the task's folder."""
         folder = project.folder / project.relative(final).lstrip("/")
         super().__init__(project, env, folder / final.name if is_split else final, folder)
         self.request, self.profile, self.settings, self.final = request, profile, settings, final
@@ -132,7 +134,7 @@ class CompileStep(Step):
         digests = {role: sha256_file(path) for role, path in files.items()} if to_local or to_remote else {}
         if folder and to_local:
             local_cache.store(folder, self.recipe.local_key, files, digests)
-            self.project.budgets[folder] = self.settings.cache_bytes
+            self.project.cache_limits[folder] = self.settings.cache_bytes
         if to_remote and self._remote().store(
             self.recipe.shared_key, files, digests, self.label, replace=origin == "compiled"
         ):
@@ -169,21 +171,21 @@ class CompileStep(Step):
         self._recipe, self._wants_tuning = None, False
 
     def _work(self, output: Path, verb: str, reason: str, beam: int = 0) -> dict[str, Any]:
-        settings, how = self.settings, self.recipe.compilation
+        settings, setup = self.settings, self.recipe.setup
         job = Job(
             self.request,
             self.recipe.shared_key,
             self.recipe.source,
             output,
             settings.lock_folder,
-            how and replace(how, beam=beam),
+            setup and replace(setup, beam=beam),
             {key: digest for key in ("inputs", "known_good") if (digest := self.recipe.parts["arguments"][key])},
             self.recipe.source_bytes,
         )
-        if how:
-            toolchain.require(how.profile, settings.clang)
+        if setup:
+            toolchain.require(setup.profile, settings.clang)
         if settings.cache:
-            self.project.budgets[settings.cache] = settings.cache_bytes
+            self.project.cache_limits[settings.cache] = settings.cache_bytes
         with contextlib.ExitStack() as stack:
             held = []
             # The GPU comes first, so that a job that waits for it keeps no core from the CPU jobs.

@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from ..artifact import bundle, fingerprint
 from ..errors import Error
-from .compile_step import CompileStep
+from ..formats import bundle, fingerprint
+from .compile_task import CompileTask
 from .project import PACKAGE, Project
 from .settings import Settings
-from .step import Step
+from .task import BuildTask
 
 _BUILD_ONLY = ("tool", "worker")
 
 
-class BundleStep(Step):
+class BundleTask(BuildTask):
     verb = "bundle"
     record_name = "bundle.json"
     command_string = "TINYGRAD_BUNDLECOMSTR"
@@ -22,25 +22,25 @@ class BundleStep(Step):
         self, project: Project, env: Any, archive: Path, nodes: list[Any], extras: list[Any], settings: Settings
     ) -> None:
         super().__init__(project, env, archive, project.folder / project.relative(archive).lstrip("/"))
-        steps = [getattr(getattr(node, "attributes", None), "tinygrad_step", None) for node in nodes]
-        if None in steps:
+        tasks = [getattr(getattr(node, "attributes", None), "tinygrad_task", None) for node in nodes]
+        if None in tasks:
             raise Error(
-                f"{nodes[steps.index(None)]} is not the result of one of our builders. Pass other files as `extras`."
+                f"{nodes[tasks.index(None)]} is not the result of one of our builders. Pass other files as `extras`."
             )
-        self.members: list[Any] = list(dict.fromkeys(steps))
+        self.members: list[Any] = list(dict.fromkeys(tasks))
         self.extras, self.signing_key = [Path(node.abspath) for node in extras], settings.signing_key
 
     def _files(self) -> dict[str, Path]:
         files = {self.project.relative(path).lstrip("/"): path for path in self.extras}
         trees = set()
-        for step in self.members:
-            compiled: CompileStep = getattr(step, "whole", step)
+        for task in self.members:
+            compiled: CompileTask = getattr(task, "whole", task)
             folder = Path(compiled.request.name).parent
-            for name in step.record().get("files", ()):
-                if files.setdefault(str(folder / name), step.artifact.with_name(name)) != step.artifact.with_name(name):
+            for name in task.record().get("files", ()):
+                if files.setdefault(str(folder / name), task.artifact.with_name(name)) != task.artifact.with_name(name):
                     raise Error(f"two artifacts would both be {folder / name}. Make one bundle for each profile.")
-            if how := compiled.recipe.compilation:
-                trees.add(how.tinygrad_folder)
+            if setup := compiled.recipe.setup:
+                trees.add(setup.tinygrad_folder)
         if len(trees) > 1:
             raise Error("its artifacts were built with different tinygrads. Make one bundle for each.")
         for tree in trees:

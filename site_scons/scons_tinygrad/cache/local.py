@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..artifact import budget
-from ..artifact.files import copy_hashing, read_state, replacing, sha256_json, write_json
+from ..formats.files import copy_hashing, read_state, replacing, sha256_json, write_json
+from . import folder as cache_folder
 
 FORMAT = 1
 
@@ -28,8 +28,8 @@ def fetch(folder: Path, key: str, files: Mapping[str, Path]) -> bool:
         with source, destination.open("wb") as file:
             if copy_hashing(source, file, size + 1) != (size, digest):
                 raise ValueError("its content is damaged")
-        budget.touch(blob)
-    budget.touch(entry)
+        cache_folder.touch(blob)
+    cache_folder.touch(entry)
     return True
 
 

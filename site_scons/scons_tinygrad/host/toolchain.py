@@ -13,8 +13,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from .errors import Error
-from .profiles import Profile
+from ..errors import Error
+from ..profiles import Profile
 
 USB_GPU_IDS = ("add1:0001", "3801:0001")
 USB_DEVICES = Path("/sys/bus/usb/devices")

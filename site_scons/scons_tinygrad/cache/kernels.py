@@ -4,8 +4,8 @@ import contextlib
 import hashlib
 from pathlib import Path
 
-from . import budget
-from .files import replacing
+from ..formats.files import replacing
+from . import folder as cache_folder
 
 _HASH_BYTES = 32
 
@@ -27,7 +27,7 @@ class KernelCache:
             with contextlib.suppress(OSError):
                 stored = path.read_bytes()
                 if stored[:_HASH_BYTES] == self._seal(key, stored[_HASH_BYTES:]):
-                    budget.touch(path)
+                    cache_folder.touch(path)
                     self.hits += 1
                     return stored[_HASH_BYTES:]
         return None

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from ..artifact import manifest as manifests
-from ..artifact import parts, publish
-from .compile_step import CompileStep
-from .step import Step
+from ..formats import manifest as manifests
+from ..formats import parts, publish
+from .compile_task import CompileTask
+from .task import BuildTask
 
 
-class SplitStep(Step):
+class SplitTask(BuildTask):
     verb = "split"
     record_name = "split.json"
     command_string = "TINYGRAD_SPLITCOMSTR"
 
-    def __init__(self, whole: CompileStep, chunk_bytes: int, style: str) -> None:
+    def __init__(self, whole: CompileTask, chunk_bytes: int, style: str) -> None:
         super().__init__(whole.project, whole.env, whole.final, whole.folder)
         self.whole, self.chunk_bytes, self.style = whole, chunk_bytes, style
 

@@ -1,4 +1,4 @@
-"""A build step that decides for itself whether it is current, from a record of its recipe and of the files it wrote."""
+"""A build task that decides for itself whether it is current, from a record of its recipe and of the files it wrote."""
 
 import contextlib
 import shutil
@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..artifact import publish
-from ..artifact.files import locked, read_state, write_json
 from ..errors import Error
+from ..formats import publish
+from ..formats.files import locked, read_state, write_json
 from .project import Project
 
 
-class Step:
+class BuildTask:
     """SCons checks neither a target's content nor files that were not declared, and chunks are both."""
 
     verb = ""

@@ -31,12 +31,12 @@ def entries(folder: Path) -> list[tuple[float, int, Path]]:
     return sorted(found)
 
 
-def prune(folder: Path, budget: int) -> None:
+def prune(folder: Path, limit: int) -> None:
     """Remove the least recently used files until the rest fit."""
     files = entries(folder)
     total = sum(size for _, size, _ in files)
     for _, size, path in files:
-        if total <= budget:
+        if total <= limit:
             return
         with contextlib.suppress(OSError):
             path.unlink()

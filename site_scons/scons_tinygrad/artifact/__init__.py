@@ -1,1 +1,0 @@
-"""File formats and file handling. Standard library only."""

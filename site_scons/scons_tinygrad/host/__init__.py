@@ -1,0 +1,1 @@
+"""This machine: its processor, devices, locks and toolchains."""
