@@ -85,7 +85,9 @@ def print_models(rows):
         for row in rows
     ]
     means = [geometric_mean(row[column] for row in builds) for column in (3, 6)]
-    headings = ["Model", "Cold: stock s", "ours s", "faster", "New weights: stock s", "ours s", "faster"]
+    headings = ["Model"]
+    for kind in ("Cold", "New weights"):
+        headings += [f"{kind}, stock (s)", f"{kind}, ours (s)", "Times faster"]
     table("Builds, verification included", headings, [*builds, ["geometric mean", "", "", means[0], "", "", means[1]]])
     steps = [
         [
@@ -100,14 +102,8 @@ def print_models(rows):
     means = [geometric_mean(row[column] for row in steps if column == 6 or "go1" not in row[0]) for column in (6, 7, 8)]
     headings = [
         "Model",
-        "stock",
-        "ours, 1 thread",
-        "ORT, 1",
-        "ours, 2",
-        "ORT, 2",
-        "stock / ours, 1",
-        "ours / ORT, 1",
-        "ours / ORT, 2",
+        *("Stock", "Ours, 1 thread", "ORT, 1 thread", "Ours, 2 threads", "ORT, 2 threads"),
+        *("Stock / ours, 1 thread", "Ours / ORT, 1 thread", "Ours / ORT, 2 threads"),
     ]
     table("Steps, ms", headings, [*steps, ["geometric mean (against ORT, without go1)", *[""] * 5, *means]])
 
@@ -125,11 +121,8 @@ def measure_warps(work, monorepo):
                 for engine, threads in (("opencv", 1), ("ours", 2), ("opencv", 2))
             ]
             rows.append([f"{kind} {width}x{height}", plain, alone, *others, plain / alone])
-    table(
-        "Warps, ms",
-        ["Warp", "tensors", "ours, 1 thread", "OpenCV, 1", "ours, 2", "OpenCV, 2", "tensors / ours, 1"],
-        rows,
-    )
+    engines = ["Stock", "Ours, 1 thread", "OpenCV, 1 thread", "Ours, 2 threads", "OpenCV, 2 threads"]
+    table("Warps, ms", ["Warp", *engines, "Stock / ours, 1 thread"], rows)
     return seconds
 
 
@@ -155,7 +148,7 @@ def run(work):
     times = (cold, *(result.seconds for result in fetched))
     table(
         f"The monorepo; the stock recipe takes {stock:.0f} s",
-        ["Build", "s", "faster"],
+        ["Build", "Seconds", "Times faster than stock"],
         [[label, time, stock / time] for label, time in zip(labels, times)],
     )
     (work / "empty").mkdir()

@@ -79,7 +79,7 @@ def main():
         print(python("scons_tinygrad.cli", "verify", options.cross), end="")
         print(
             f"modeld on the cross-build: {loop(options.cross):.0f} frames a second\nArtifact "
-            "| native ms | cross ms | ratio"
+            "| Native (ms) | Cross-built (ms) | Cross / native"
         )
         for manifest in sorted(options.cross.glob("*.pkl.json")):
             native, cross = steps(Path("models", manifest.name), manifest)[:, 1]

@@ -13,4 +13,4 @@ def run(work):
         scons(folder)
         pickle, thneed = (step_ms("ours", folder / file, folder / file) for file in ("m_tinygrad.pkl", "m.thneed"))
         rows.append([name, pickle, thneed, thneed / pickle])
-    table("OpenCL steps, ms", ["Model", "pickle", "thneed", "ratio"], rows)
+    table("OpenCL steps, ms", ["Model", "Pickle", "Thneed", "Thneed / pickle"], rows)

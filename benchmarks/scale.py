@@ -57,7 +57,8 @@ def run(work):
         ]
         for label, (small, large) in pairs.items()
     ]
-    table("Ten times the work", ["Case", "s", "s", "ratio", "peak MB", "peak MB", "ratio"], rows)
+    measures = ["Small (s)", "Large (s)", "Large / small", "Small, peak MB", "Large, peak MB", "Large / small"]
+    table("Ten times the work", ["What grows tenfold", *measures], rows)
     large = work / "weights20"
     split = scons(large, TG_CHUNK_BYTES=40 << 20)
     assert split.output.startswith("split")

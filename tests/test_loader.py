@@ -63,20 +63,17 @@ def test_wrong_inputs_are_named(built):
 
 
 @pytest.mark.parametrize("artifact", ["m_tinygrad.pkl", "m.thneed"])
-def test_python_numbers_lists_and_declared_doubles(project, artifact):
+def test_python_numbers_and_lists(project, artifact):
     graph = graphs.Graph()
     kinds = {"byte": ((2, 2), np.uint8), "big": ((2,), np.int64), "flag": ((), bool), "real": ((), np.float32)}
     for name, (shape, dtype) in kinds.items():
         graph.output(graph.input(shape, name, dtype), f"same_{name}")
-    graph.output(graph.op("Neg", graph.input((2,), "double", np.float64)), "negated")
     if artifact == "m.thneed":
         needs.opencl()
     project.declare(f"env.{'Thneed' if artifact == 'm.thneed' else 'TinygradModel'}('m.onnx')", m=graph.model()).scons()
     model = project.load(artifact)
     good = {"byte": [[0, 255], (7.0, True)], "big": [2**53 + 1, -1.0], "flag": True, "real": 3}
-    for double in (np.array([0.5, -np.inf]), np.array([0.5, -np.inf], np.float32), [np.float64(0.5), -np.inf]):
-        results = [array.tolist() for array in model(good, double=double).values()]
-        assert results == [[[0, 255], [7, 1]], [2**53 + 1, -1], True, 3.0, [-0.5, np.inf]]
+    assert [array.tolist() for array in model(good).values()] == [[[0, 255], [7, 1]], [2**53 + 1, -1], True, 3.0]
     for name, value, message in (
         ("byte", [[0, 300], [0, 0]], "holds 300, which uint8 cannot hold"),
         ("byte", [[0, -1], [0, 0]], "holds -1, which uint8"),
@@ -92,11 +89,21 @@ def test_python_numbers_lists_and_declared_doubles(project, artifact):
         ("flag", 2, "holds 2, which bool"),
         ("real", 1e39, "holds 1e.39, which float32"),
         ("real", 1j, "is a complex"),
-        ("double", np.array([np.inf, 1e39]), "holds 1e.39, which float32"),
-        ("double", np.array([1, 2]), "is int64"),
+        ("real", np.array(1.0), "is float64"),
     ):
         with pytest.raises(Error, match=f"{artifact}: input '{name}' {message}"):
-            model({**good, "double": [0, 0], name: value})
+            model({**good, name: value})
+
+
+def test_doubles_stay_doubles(project):
+    graph = graphs.Graph()
+    graph.output(graph.op("Neg", graph.input((2,), "x", np.float64)), "y")
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
+    model = project.load()
+    for given in (np.array([1e300, 1 + 2**-40]), np.array([0.5, -np.inf], np.float32), [np.float64(0.1), -np.inf]):
+        assert model(x=given)["y"].tolist() == [-number for number in given]
+    with pytest.raises(Error, match="input 'x' is int64"):
+        model(x=np.array([1, 2]))
 
 
 def test_results_stay_valid_and_two_loads_are_independent(built):

@@ -47,7 +47,7 @@ def run(project, code, *arguments, prelude="", **options):
 
 @pytest.fixture(scope="module")
 def built(module_project):
-    module_project.declare(CPU_MODELS, m=graphs.with_state(side=64), vision=graphs.small_vision()).scons("-j2")
+    module_project.declare(CPU_MODELS, m=graphs.with_state(side=96), vision=graphs.small_vision()).scons("-j2")
     return module_project
 
 

@@ -36,7 +36,7 @@ def test_real_models_on_both_cpu_profiles(project, name):
     for artifact in ("cpu.pkl", "cpu-llvm.pkl"):
         assert_matches(project.load(artifact), path, 1e-2 if "fp16" in name else 1e-3 if name == "yolox_nano" else 1e-4)
         manifest = project.manifest(artifact)
-        assert manifest["stats"]["c_kernels"] == manifest["stats"]["kernels"] or name == "ppocr_det"
+        assert manifest["stats"]["c_kernels"] == manifest["stats"]["kernels"]
         assert not manifest["verification"]["unseen"]
         assert manifest["file"]["size"] <= 1.1 * path.stat().st_size + (1 << 20)
         assert len(manifest["chunks"]) == (2 if name == "minilm" else 1)
@@ -44,14 +44,14 @@ def test_real_models_on_both_cpu_profiles(project, name):
 
 @pytest.mark.parametrize("profile", ["cpu", "cpu-llvm"])
 @pytest.mark.parametrize("optimize", [0, 1])
-def test_tinygrads_kernels_alone_and_mixed_with_ours(project, profile, optimize):
+def test_the_kernels_are_all_ours_or_all_tinygrads(project, profile, optimize):
     if profile == "cpu-llvm":
         needs.llvm()
     project.declare(f"env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE={optimize})", m=graphs.small_vision())
     project.scons(f"profile={profile}")
     assert_matches(project.load(), project / "m.onnx")
     stats = project.manifest()["stats"]
-    assert bool(stats["c_kernels"]) == bool(optimize) and stats["kernels"] > stats["c_kernels"]
+    assert stats["c_kernels"] == stats["kernels"] * optimize
 
 
 @pytest.mark.parametrize("optimize", [0, 1])

@@ -43,7 +43,7 @@ def stored(release, tmp_path_factory):
     key_pair(project.path, "team")
     random = np.random.default_rng(0)
     np.savez(project / "real.npz", img=random.integers(0, 256, (2, 1, 4, 8, 8)), offset=random.normal(size=(1, 8)))
-    project.declare("env.TinygradModel('tuned.onnx', TINYGRAD_OPTIMIZE=0)", tuned=graphs.dense(2))
+    project.declare("env.TinygradModel('tuned.onnx', TINYGRAD_OPTIMIZE=0)", tuned=graphs.dense(2, 16, "Identity"))
     release.scons(project, env={"TINYGRAD_TUNE": 1})
     assert project.manifest("tuned_tinygrad.pkl")["kernels"][0]["id"] in (project / "tuning.json").read_text()
     # What a search finds depends on timing, so the record gets a result that shows in the kernel's name.
@@ -121,6 +121,18 @@ def test_the_same_build_file_rebuilds_in_the_same_folder(old):
     assert_all_right(old, "robot/current")
     old.save("vision", graphs.small_vision(1))
     assert "known-good" in old.refusal()
+
+
+def test_a_tuned_kernel_that_we_now_write_differently_is_reported(release, project):
+    """The first release's Relu turned NaN into 0."""
+    project.declare("env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)", m=graphs.dense())
+    release.scons(project, env={"TINYGRAD_TUNE": 1})
+    record = json.loads((project / "tuning.json").read_text())
+    (kernels,) = record["artifacts"]["m_tinygrad.pkl"].values()
+    next(iter(kernels.values()))["opts"] = [["UPCAST", 0, 2]]
+    (project / "tuning.json").write_text(json.dumps(record))
+    assert "no longer has 1 of its 1 tuned kernels. Tune it again." in project.scons().output
+    graphs.assert_matches(project.load(), project / "m.onnx")
 
 
 def test_a_thneed(release, project):

@@ -29,17 +29,17 @@ def test_a_tolerance_can_be_set_per_model(project):
     assert 1e-3 < project.manifest()["verification"]["errors"]["y"] < 1e-2
 
 
-def test_a_warp_with_u_and_v_swapped_fails(project):
+def test_a_warp_that_takes_the_neighbouring_byte_fails(project):
     project.declare("env.DrivingWarp('w.pkl', camera=(64, 48), size=(16, 8))")
-    env = faulty_compiler(project, "s/places.column. + \\([01]\\)/places[column] + 1 - \\1/")
+    env = faulty_compiler(project, "s/(table).(places).lane../(table)[(places)[lane] ^ 1]/")
     assert "verification against numpy failed: output 'new_queue'" in project.refusal(env=env)
 
 
 @pytest.mark.parametrize(
-    "fault", ["Tensor.softplus = lambda self, **_: self * 0", "Tensor.softplus = lambda self, **_: self * float('nan')"]
+    "fault", ["Tensor.log = lambda self: self * 0", "Tensor.log = lambda self: self * float('nan')"]
 )
 def test_a_wrong_tinygrad_fails(project, fault):
-    tinygrad = project.declare(MODEL.format(""), m=graphs.small_vision()).copy_tinygrad()
+    tinygrad = project.declare(MODEL.format(", TINYGRAD_OPTIMIZE=0"), m=graphs.small_vision()).copy_tinygrad()
     with (tinygrad / "__init__.py").open("a") as file:
         file.write(f"\n{fault}\n")
     assert "output 'scores' differs in" in project.refusal()
@@ -117,7 +117,12 @@ def test_a_scatter_never_keeps_the_frames_before(project):
     position = graph.op("Clip", graph.input((1, 1), "x"), *(graph.constant(bound, np.float32) for bound in (0, 15)))
     zeros = graph.constant(np.zeros((16, 2)), np.float32)
     graph.output(graph.op("ScatterND", zeros, graph.op("Cast", position, to=7), graph.input((1, 2), "feature")), "grid")
-    assert "failed: output 'grid' " in project.declare(MODEL.format(""), m=graph.model()).refusal()
+    # Without its first kernel, which copies the zeros in, each frame's writes stay.
+    env = faulty_compiler(project, "/^long column = MIN(vector/s/$/ continue;/")
+    assert "failed: output 'grid' " in project.declare(MODEL.format(""), m=graph.model()).refusal(env=env)
+    project.scons()
+    model = project.load()
+    assert [np.flatnonzero(model(x=[[x]], feature=[[1, 1]])["grid"][:, 0]).tolist() for x in (7, 3)] == [[7], [3]]
 
 
 @pytest.mark.parametrize("builder", [MODEL.format(""), "env.DrivingWarp('w.pkl', camera=(64, 48), size=(16, 8))"])

@@ -6,13 +6,14 @@ import random
 import numpy as np
 import onnx
 
+from scons_tinygrad.compiler import interface
+from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.formats.onnx_file import ModelFile
 from scons_tinygrad.verify import cases
-from scons_tinygrad.verify.plan import Interface, ModelPlanner
+from scons_tinygrad.verify.plan import ModelPlanner
 from scons_tinygrad.verify.precision import Halves
 from scons_tinygrad.verify.reference import engines, skeleton
 from scons_tinygrad.verify.reference.model import Reference
-from scons_tinygrad.worker.graph import importer, interface
 
 from ..harness import SHAPES
 from . import faults, inputs
@@ -47,8 +48,8 @@ class Subject:
     def __init__(self, name, path, scratch):
         self.path, self.model, self.mutant_path = path, onnx.load(path), scratch / f"{name}-mutant.onnx"
         self.shapes = SHAPES.get(name, {})
-        graph = importer.load(onnx.load(path), ModelFile(path), self.shapes)
-        self.interface = Interface(*interface.specs(graph, "CPU", {}), {})
+        imported = onnx_model.load(self.model, ModelFile(path), self.shapes)
+        self.interface = interface.of_model(imported.graph, imported.index_limits, {}, "CPU")
         self.sound = self._exact(path)
         self.realistic = inputs.OF_MODEL[name]({spec.name: spec for spec in self.interface.inputs})
         self.truth = self._results(self.sound)

@@ -7,7 +7,7 @@ from typing import Any
 
 from .errors import Error, choices
 from .formats.fingerprint import Fingerprint
-from .formats.manifest import Source
+from .formats.manifest import Kind, Source
 from .formats.warp import Warp
 from .profiles import Profile
 
@@ -16,7 +16,7 @@ from .profiles import Profile
 class Request:
     """A builder's arguments, checked."""
 
-    kind: str  # metadata, model, thneed or warp
+    kind: Kind
     name: str  # the target's path in the project, the same in every checkout and variant
     onnx: Path | None = None
     warp: Warp | None = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from .errors import Error, choices, whole_number
+from .formats.manifest import Device
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,7 @@ class Profile:
     @property
     def needs_clang(self) -> bool:
         """A cross-build is checked through host builds of its kernels."""
-        return self.device == "CPU" or (self.cross and not self.compile_only)
-
-    @property
-    def half_precision(self) -> bool:
-        return self.images and self.flags.get("FLOAT16", "0") != "0"
+        return self.device == Device.CPU or (self.cross and not self.compile_only)
 
 
 _ADRENO = {"FLOAT16": "1", "NOLOCALS": "1", "JIT_BATCH_SIZE": "0"}
@@ -85,7 +82,7 @@ def resolve(name: str, derived: Mapping[str, Mapping[str, Any]], _children: tupl
     parent = resolve(base, derived, _children)
     machine = parent.arch.partition(",")[0]
     # A command line joins profiles with commas, so there a CPU's features follow plus signs, as they do for clang.
-    arch = f"{machine},{variant.replace('+', ',')}" if parent.device == "CPU" else variant
+    arch = f"{machine},{variant.replace('+', ',')}" if parent.device == Device.CPU else variant
     return _derive(parent, name, {"arch": arch})
 
 
@@ -101,7 +98,7 @@ def _derive(base: Profile, name: str, settings: dict[str, Any]) -> Profile:
         raise Error(f"profile {name!r} sets the flag DEV. Set device, renderer, interface and arch instead.")
     profile = replace(base, **{**settings, "name": name, "flags": {**base.flags, **flags}})
     whole_number(f"profile {name!r}: threads", profile.threads, 1, 256)
-    if profile.device == "CPU" and profile.arch:
+    if profile.device == Device.CPU and profile.arch:
         profile = replace(profile, cross=True)
     if (profile.arch or profile.compile_only) and not profile.cross:
         raise Error(f"profile {name!r}: {base.name} builds for this machine only. Start from a cross- profile.")
@@ -115,15 +112,13 @@ def spell(profile: Profile, *, legacy: bool, for_model: bool) -> dict[str, str]:
     """The environment flags that select a profile. `legacy` is tinygrad 0.12, which rejects the later spelling."""
     images = profile.images and for_model
     flags = {"IMAGE": ("2" if legacy else "1") if images else "0"}
-    if not for_model:
-        flags["SPLIT_REDUCEOP"] = "0"  # tinygrad indexes by a sum, and a split one no longer folds into one load
     if legacy:
         flags["DEV"] = profile.device
         if profile.renderer:
             flags[f"{profile.device}_{profile.renderer}"] = "1"
         if profile.interface:
             flags |= {f"{profile.device}_IFACE": profile.interface, "NOLOCALS": "0"}
-        if profile.device == "CPU":
+        if profile.device == Device.CPU:
             flags["THREADS"] = "0"
     else:
         arch = f"{profile.arch},{_IMAGE_PITCH}" if images and profile.cross else profile.arch
@@ -133,6 +128,6 @@ def spell(profile: Profile, *, legacy: bool, for_model: bool) -> dict[str, str]:
             flags["OPENPILOT_HACKS"] = "1"
         if profile.interface == "USB":
             flags |= {"FLOAT16": "1", "JIT_BATCH_SIZE": "0", "GMMU": "0"}
-        if profile.device == "CPU":
+        if profile.device == Device.CPU:
             flags["NUM_CPU_THREADS"] = str(profile.threads)
     return dict(sorted({**flags, **profile.flags}.items()))

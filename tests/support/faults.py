@@ -20,6 +20,7 @@ def miscompiled_as(project, mutant, also=""):
     """The compiler gets this model in place of the real one, which only the reference sees."""
     project.save("mutant", mutant)
     swap = (
-        "import onnx; from scons_tinygrad.worker.graph import source; source.parse = lambda _: onnx.load('mutant.onnx')"
+        "import onnx; from scons_tinygrad.compiler.frontend import onnx_source; "
+        "onnx_source.parse = lambda _: onnx.load('mutant.onnx')"
     )
     return project.hook(also + IN_WORKER + swap)

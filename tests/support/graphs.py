@@ -60,7 +60,7 @@ def dense(seed=0, width=16, activation="Relu"):
 
 
 def small_vision(seed=0):
-    """Convolutions that suit images, an operator that has no C kernel, two kinds of input and two outputs."""
+    """Convolutions that suit images, two kinds of input and two outputs."""
     graph = Graph(seed)
     x = graph.op(
         "Mul", graph.op("Cast", graph.input((1, 4, 8, 8), "img", np.uint8), to=1), graph.constant(1 / 255, np.float32)

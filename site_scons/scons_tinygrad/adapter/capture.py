@@ -1,6 +1,6 @@
 """Tracing a function into a TinyJit with one call, and calling the result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tinygrad import Context, Tensor, TinyJit
@@ -8,16 +8,16 @@ from tinygrad.engine.jit import CapturedJit
 
 
 def capture(
-    function: Callable[..., Any], inputs: Sequence[Tensor], names: Sequence[str] | None, *, offsets: bool
+    function: Callable[..., Any], inputs: Sequence[Tensor], names: Sequence[str] | None, flags: Mapping[str, int]
 ) -> Any:
-    """`names`, sorted, make it a JIT that is called by keyword. Without `offsets`, no two tensors share a buffer."""
+    """`names`, sorted, make it a JIT that is called by keyword. `flags` are tinygrad's, for the trace alone."""
     jit = TinyJit(function, prune=True)
     jit.cnt = 1
     run = CapturedJit.__call__
     # Never running it leaves scratch memory and outputs unallocated, and so out of the pickle.
     CapturedJit.__call__ = lambda self, *_: self.ret
     try:
-        with Context(**({} if offsets else {"NO_MEMORY_PLANNER": 1})):
+        with Context(**flags):
             jit(*inputs)
     finally:
         CapturedJit.__call__ = run

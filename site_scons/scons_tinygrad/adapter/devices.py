@@ -104,9 +104,14 @@ def reading_binaries_of(device: Any, flags: Mapping[str, str]) -> Iterator[None]
         del device._select_renderer
 
 
-def use_cache_flush(program: Any) -> None:
+def attach_cache_flush(jit: Any, program: Any) -> None:
     """QCOM compiles this helper the first time that it maps a camera frame. A cross-build brings its own."""
-    from tinygrad.runtime import ops_qcom
+    jit.extras = {"cache_flush": program}
 
-    runtime = Device["CPU"].runtime(program.to_elf())
-    ops_qcom.dcache_flush = lambda: runtime
+
+def use_cache_flush(jit: Any) -> None:
+    if (program := getattr(jit, "extras", {}).get("cache_flush")) is not None:
+        from tinygrad.runtime import ops_qcom
+
+        runtime = Device["CPU"].runtime(program.to_elf())
+        ops_qcom.dcache_flush = lambda: runtime

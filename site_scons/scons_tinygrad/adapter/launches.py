@@ -23,6 +23,7 @@ class Launch:
     local_size: tuple[int, ...] | None = None
     flops: int = 0
     runtime: Callable[[], Any] = lambda: None
+    origins: tuple[str, ...] = ()
 
     @property
     def work_items(self) -> tuple[int, ...]:
@@ -34,11 +35,17 @@ class Launch:
 
     @property
     def takes_any_workgroup(self) -> bool:
-        return self.program.src[0].arg.dont_use_locals
+        return hasattr(self.program, "op") and self.program.src[0].arg.dont_use_locals
+
+    @property
+    def needs_its_workgroup(self) -> bool:
+        return not self.takes_any_workgroup and ("_local" in self.source or "get_group_id" in self.source)
 
     @property
     def source(self) -> str:
-        return next(part.arg for part in self.program.src if part.op is Ops.SOURCE)
+        if not hasattr(self.program, "op"):
+            return self.program.src
+        return next((part.arg for part in self.program.src if part.op is Ops.SOURCE), "")
 
     @property
     def image_reads(self) -> int:

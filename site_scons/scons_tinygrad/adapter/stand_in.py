@@ -65,7 +65,9 @@ _TARGETS = {
 
 
 def install(name: str, twins: Mapping[bytes, Any] | None, *, portable: bool = False) -> None:
-    """`twins` maps a program's key, or a stage's binary, to its slots, its twin's slots, and its twin.
+    """`twins` maps a program's key, to its slots, its twin's slots, and its twin.
+
+    Our own machine code is its own key, and its twin takes the same slots, which are given as None.
 
     Without it, kernels do nothing.
     """
@@ -80,6 +82,8 @@ def install(name: str, twins: Mapping[bytes, Any] | None, *, portable: bool = Fa
         def __call__(self, *memory: _Memory, **launch: Any) -> float:
             if twins is None:
                 return 0.0
+            if self.slots is None:
+                return self.program(*memory, wait=True)
             by_slot = dict(zip(self.slots, memory))
             return self.program(*(by_slot[slot] for slot in self.host_slots), wait=True)
 

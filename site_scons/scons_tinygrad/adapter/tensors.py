@@ -5,8 +5,10 @@ import mmap
 from typing import Any
 
 import numpy as np
-from tinygrad import Device, Tensor, dtypes
+import tinygrad
+from tinygrad import Context, Device, Tensor, dtypes
 from tinygrad.dtype import _from_np_dtype, _to_np_dtype
+from tinygrad.uop.ops import Ops
 
 __all__ = ["Tensor", "dtypes"]
 
@@ -28,6 +30,35 @@ def from_numpy(array: np.ndarray, device: str) -> Tensor:
     tensor = empty(array.shape, array.dtype, device)
     write(buffer_of(tensor), flat)
     return tensor
+
+
+def number(value: Any, dtype: Any, device: str) -> Tensor:
+    return Tensor(value, device=device, dtype=dtype_for(dtype))
+
+
+def shift_left(x: Tensor, count: Tensor) -> Tensor:
+    """Up to 0.13, the operators take only unsigned numbers, and a count that is a Python integer."""
+    return _shifted(Ops.SHL, x, count)
+
+
+def shift_right(x: Tensor, count: Tensor) -> Tensor:
+    return _shifted(Ops.SHR, x, count)
+
+
+def _shifted(op: Ops, x: Tensor, count: Tensor) -> Tensor:
+    x, count = x._broadcasted(count)
+    return x._apply_uop(lambda left, right: left.alu(op, right), count)
+
+
+def without_images() -> Context:
+    return Context(IMAGE=0)
+
+
+def has_doubles(device: str) -> bool:
+    renderer = Device[device].renderer
+    if hasattr(renderer, "supported_dtypes"):
+        return dtypes.double in renderer.supported_dtypes()
+    return tinygrad.device.is_dtype_supported(dtypes.double, device)
 
 
 def empty(shape: tuple[int, ...], dtype: Any, device: str) -> Tensor:

@@ -10,7 +10,7 @@ from ..formats import onnx_file
 from ..formats.manifest import Manifest
 from ..verify import cases, limits, precision
 from ..verify.cases import Case
-from ..verify.plan import Interface, ModelPlanner, Plan
+from ..verify.plan import ModelPlanner, Plan
 from ..verify.reference import engines, skeleton
 from ..verify.reference.model import Reference
 from .opened import Opened
@@ -55,7 +55,7 @@ def _of_ours(reference: Reference, manifest: Manifest) -> Plan:
     checked = manifest.verification
     # Version 0.1.0 took one tolerance for all outputs.
     for_all = {spec.name: checked["tolerance"] for spec in manifest.outputs if checked["rule"] == "given"}
-    return ModelPlanner(reference, Interface.of(manifest), checked.get("given", for_all)).plan(first_seed=_FIRST_SEED)
+    return ModelPlanner(reference, manifest.interface, checked.get("given", for_all)).plan(first_seed=_FIRST_SEED)
 
 
 def _of_foreign_thneed(reference: Reference, opened: Opened) -> Plan:

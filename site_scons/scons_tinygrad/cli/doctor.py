@@ -10,6 +10,7 @@ from .. import profiles
 from ..adapter import probe
 from ..errors import Error
 from ..formats import fingerprint
+from ..formats.manifest import Device
 from ..host import cpu, toolchain
 from ..profiles import Profile
 from . import text
@@ -38,7 +39,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
                 "detail": profile.arch
                 if profile.cross
                 else cpu.name()
-                if profile.device == "CPU"
+                if profile.device == Device.CPU
                 else _probe(profile, package),
             }
         except Error as error:

@@ -47,6 +47,6 @@ class Opened:
             self.model._start(inputs, {})
             enqueued.append(time.perf_counter() - start)
             for name in self.model.outputs:
-                self.engine.get(name)
+                self.model._output(name)
             finished.append(time.perf_counter() - start)
         return enqueued, finished

@@ -20,7 +20,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         not manifest
         or manifest.kind == "thneed"
         or manifest.flags.get("NOLOCALS") != "1"
-        or not all(kernel["id"] for kernel in manifest.kernels)
+        or not all(kernel.id for kernel in manifest.kernels)
     ):
         raise Error(
             f"{opened.path}: its kernels fix their own workgroups. This is for qcom and cross-qcom, with tinygrad 0.14."
@@ -28,15 +28,15 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     tuning.read(options.record)
     opened.model(opened.sample(1))
     launches = [launch for launch in opened.engine.launches if launch.program is not None]  # type: ignore[attr-defined]
-    best: dict[str, tuple[float, float, tuple[int, ...] | None]] = {}
+    best: dict[str | None, tuple[float, float, tuple[int, ...] | None]] = {}
     for launch, kernel in zip(launches, manifest.kernels):
-        if kernel["id"] not in best:
-            best[kernel["id"]] = _search(launch)
-    entries = {name: {"workgroup": list(size)} if size else {} for name, (_, _, size) in best.items()}
+        if kernel.id not in best:
+            best[kernel.id] = _search(launch)
+    entries = {name: {"workgroup": list(size)} if size else {} for name, (_, _, size) in best.items() if name}
     tuning.merge(
         options.record, manifest.name, tuning.target_key(manifest.target.device, manifest.target.arch), entries
     )
-    results = [best[kernel["id"]] for kernel in manifest.kernels]
+    results = [best[kernel.id] for kernel in manifest.kernels]
     before, after = 1e3 * sum(result[0] for result in results), 1e3 * sum(result[1] for result in results)
     return {"record": str(options.record), "kernels": len(best), "before_ms": before, "after_ms": after}
 

@@ -1,5 +1,8 @@
 """`X.pkl.json`: everything known about an artifact, readable without running anything."""
 
+import enum
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,25 @@ from .fingerprint import Fingerprint
 FORMAT = 1
 REBUILD = "Run scons, or copy the artifact again."
 # The first release refuses keys that it does not know, so these are written only where they say something.
-_LATER_KEYS = ("declared_dtype",)
+_LATER_KEYS = ("runtime", "nodes", "flops")
+
+
+class Kind(enum.StrEnum):
+    METADATA = "metadata"
+    MODEL = "model"
+    THNEED = "thneed"
+    WARP = "warp"
+
+
+class Device(enum.StrEnum):
+    """Those of tinygrad's devices that we treat in ways of their own. A profile may name any other."""
+
+    AMD = "AMD"
+    CL = "CL"
+    CPU = "CPU"
+    CUDA = "CUDA"
+    NPY = "NPY"
+    QCOM = "QCOM"
 
 
 @dataclass(frozen=True)
@@ -22,7 +43,34 @@ class TensorSpec:
     dtype: str
     device: str = ""
     index_limit: int | None = None  # the model uses the values to index a table with this many rows
-    declared_dtype: str | None = None  # the model's own type, where that is wider than `dtype`
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """An artifact as its callers see it."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    state: Mapping[str, str]  # an input, and the output that feeds it
+
+    def without_empty(self) -> "Interface":
+        """As its pickle has it. tinygrad has no buffers of no size."""
+        inputs, outputs = (tuple(spec for spec in side if spec.size) for side in (self.inputs, self.outputs))
+        return Interface(
+            inputs, outputs, {spec.name: self.state[spec.name] for spec in inputs if spec.name in self.state}
+        )
+
+
+@dataclass(frozen=True)
+class KernelRecord:
+    name: str
+    id: str | None = None  # in the tuning record
+    nodes: tuple[str, ...] = ()  # of the ONNX model, which it came from
+    flops: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,9 +116,14 @@ class Manifest:
     warp: dict[str, Any] | None = None
     stats: dict[str, int] = field(default_factory=dict)
     verification: dict[str, Any] = field(default_factory=dict)
-    kernels: tuple[dict[str, Any], ...] = ()
+    kernels: tuple[KernelRecord, ...] = ()
+    runtime: int | None = None  # the version of the C runtime that runs all its kernels, if one does
     vectors: tuple[dict[str, Any], ...] = ()
     stored: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as read, unknown keys and all
+
+    @property
+    def interface(self) -> Interface:
+        return Interface(self.inputs, self.outputs, self.state)
 
     @property
     def pieces(self) -> tuple[Piece, ...]:
@@ -94,10 +147,11 @@ def _encoded(value: Any, stored: Any) -> Any:
     if is_dataclass(value):
         stored = stored or {}
         known = {key: _encoded(getattr(value, key), stored.get(key)) for key in _keys_of(value)}
-        return {key: item for key, item in (stored | known).items() if item is not None or key not in _LATER_KEYS}
+        return {key: item for key, item in (stored | known).items() if item or key not in _LATER_KEYS}
     if isinstance(value, tuple) and value and is_dataclass(value[0]):
-        by_name = {item["name"]: item for item in stored or ()}
-        return tuple(_encoded(item, by_name.get(item.name)) for item in value)
+        # Kernels may share a name, and chunks get new ones when they are cut again.
+        earlier = {(place, item["name"]): item for place, item in enumerate(stored or ())}
+        return tuple(_encoded(item, earlier.get((place, item.name))) for place, item in enumerate(value))
     return value
 
 
@@ -145,7 +199,7 @@ def _from_body(body: dict[str, Any]) -> Manifest:
         file=_decoded(Piece, body["file"]),
         chunks=tuple(_decoded(Piece, item) for item in body["chunks"]),
         source=body["source"] and _decoded(Source, body["source"]),
-        kernels=tuple(body["kernels"]),
+        kernels=tuple(_decoded(KernelRecord, item, nodes=tuple(item.get("nodes", ()))) for item in body["kernels"]),
         vectors=tuple(body["vectors"]),
         stored=body,
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import Error, whole_number
-from .manifest import TensorSpec
+from .manifest import Interface, TensorSpec
 
 MAX_SIDE = 16384
 MAX_FRAME_BYTES = 1 << 30
@@ -33,8 +33,8 @@ class Warp:
     def planes_shape(self) -> tuple[int, int, int]:
         return 6, self.height // 2, self.width // 2
 
-    def tensors(self, device: str) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...], dict[str, str]]:
-        """Inputs and outputs in call order, and the outputs that feed the next call."""
+    def interface(self, device: str) -> Interface:
+        """The inputs and the outputs are in call order."""
 
         def pixels(name: str, *shape: int) -> TensorSpec:
             return TensorSpec(name, shape, "uint8", device)
@@ -43,7 +43,7 @@ class Warp:
             return pixels(f"{prefix}frame", self.frame.size), TensorSpec(f"{prefix}M", (3, 3), "float32", "NPY")
 
         if self.frame_skip is None:
-            return view(""), (pixels("luma", 1, self.width * self.height),), {}
+            return Interface(view(""), (pixels("luma", 1, self.width * self.height),), {})
         planes, *plane = self.planes_shape
         queue = (planes * (self.frame_skip + 1), *plane)
         inputs: list[TensorSpec] = []
@@ -51,7 +51,7 @@ class Warp:
         for prefix in ("", "big_"):
             inputs += [pixels(f"{prefix}queue", *queue), *view(prefix)]
             outputs += [pixels(f"new_{prefix}queue", *queue), pixels(f"{prefix}pair", 1, 2 * planes, *plane)]
-        return tuple(inputs), tuple(outputs), {"queue": "new_queue", "big_queue": "new_big_queue"}
+        return Interface(tuple(inputs), tuple(outputs), {"queue": "new_queue", "big_queue": "new_big_queue"})
 
 
 def sides(what: str, value: Any, *, even: bool) -> tuple[int, int]:

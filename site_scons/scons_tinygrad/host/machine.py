@@ -6,6 +6,7 @@ import platform
 import sys
 from pathlib import Path
 
+from ..formats.manifest import Device
 from ..profiles import Profile
 from . import cpu, toolchain
 
@@ -43,9 +44,9 @@ def _contents(pattern: str) -> list[str]:
 
 def identity(profile: Profile) -> object:
     """The hardware and drivers behind a native profile."""
-    if profile.device == "CPU":
+    if profile.device == Device.CPU:
         return cpu.identity()
-    if profile.device == "CUDA":
+    if profile.device == Device.CUDA:
         libraries = {
             path.resolve().name
             for folder in (*toolchain.library_folders(), ROOT / "usr/local/cuda/lib64")
@@ -53,7 +54,7 @@ def identity(profile: Profile) -> object:
         }
         gpus = toolchain.output_of("nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader")
         return [gpus, sorted(libraries), _contents("etc/nv_tegra_release"), os.environ.get("CUDA_VISIBLE_DEVICES")]
-    if profile.device == "QCOM":
+    if profile.device == Device.QCOM:
         return _contents("sys/class/kgsl/*/gpu_model") + _contents("VERSION")
     if profile.interface == "USB":
         return "USB"  # which GPU sits behind the bridge is known only once it is open, and checked at load

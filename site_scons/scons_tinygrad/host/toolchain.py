@@ -14,6 +14,7 @@ import sysconfig
 from pathlib import Path
 
 from ..errors import Error
+from ..formats.manifest import Device
 from ..profiles import Profile
 
 USB_GPU_IDS = ("add1:0001", "3801:0001")
@@ -152,7 +153,7 @@ def require(profile: Profile, named_clang: str | None) -> None:
 
 
 def _require_llvm(profile: Profile) -> None:
-    is_amd, llvm = profile.device == "AMD", find_llvm()
+    is_amd, llvm = profile.device == Device.AMD, find_llvm()
     versions = f"{OLDEST_LLVM} to {NEWEST_LLVM_FOR_AMD}" if is_amd else f"{OLDEST_LLVM} or later"
     if not llvm:
         raise Error(f"profile {profile.name} needs libLLVM {versions}. {LLVM_REMEDY}")

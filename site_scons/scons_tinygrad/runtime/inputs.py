@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
-from ..formats.manifest import TensorSpec
+from ..formats.manifest import Device, TensorSpec
 from . import turns
+
+_NARROWER = {"float32": ("float16",), "float64": ("float16", "float32")}
 
 
 def checked_input(spec: TensorSpec, value: Any) -> Any:
@@ -20,13 +22,10 @@ def checked_input(spec: TensorSpec, value: Any) -> Any:
         value = _from_python(spec, value)
     if value.shape != spec.shape or value.dtype != spec.dtype:
         _check_form(spec, value.shape, value.dtype.name)
-        if value.dtype.name == spec.declared_dtype:
-            largest = np.abs(value).max(initial=0, where=np.isfinite(value))
-            if largest > _range_of(np.dtype(spec.dtype))[1]:
-                raise _does_not_fit(spec, largest)
     array = np.asarray(value, spec.dtype)
     if (
         spec.index_limit is not None
+        and array.size
         and not -spec.index_limit <= int(array.min()) <= int(array.max()) < spec.index_limit
     ):
         raise Error(
@@ -42,13 +41,18 @@ def _from_tensor(spec: TensorSpec, tensor: Any) -> Any:
 
         dtype = tensors.dtype_name(tensor)
         _check_form(spec, tuple(tensor.shape), dtype)
-        if tensor.device != "CPU":
+        if tensor.device != Device.CPU:
             turns.refuse_inherited(tensor.device, f"input {spec.name!r}")
         tensor = tensors.whole(tensor)
         buffer = tensors.buffer_of(tensor)
-        if tensor.device != spec.device or spec.device == "NPY" or spec.index_limit is not None or dtype != spec.dtype:
+        if (
+            tensor.device != spec.device
+            or spec.device == Device.NPY
+            or spec.index_limit is not None
+            or dtype != spec.dtype
+        ):
             return tensors.read(buffer, spec.shape, dtype)
-        if tensor.device == "CPU":
+        if tensor.device == Device.CPU:
             tensors.synchronize("CPU")  # up to 0.13, a thread of tinygrad's may still be computing it
         return tensor
 
@@ -103,5 +107,5 @@ def _check_form(spec: TensorSpec, shape: tuple[int, ...], dtype: str) -> None:
             else "Reshape it, or build for that shape."
         )
         raise Error(f"input {spec.name!r} has shape {shape}, and should have {spec.shape}. {remedy}")
-    if dtype not in (spec.dtype, spec.declared_dtype) and (dtype, spec.dtype) != ("float16", "float32"):
+    if dtype != spec.dtype and dtype not in _NARROWER.get(spec.dtype, ()):
         raise Error(f"input {spec.name!r} is {dtype}, and should be {spec.dtype}. Convert it with astype.")

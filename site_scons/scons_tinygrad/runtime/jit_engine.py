@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..adapter import alternate, capture, devices, launches, tensors
-from ..formats.manifest import Manifest
+from ..formats.manifest import Device, Manifest
 from . import turns
 from .engine import KernelTime
 
@@ -15,13 +15,14 @@ class JitEngine:
         self.jit, self.device = jit, manifest.target.device
         self.turn = turns.TINYGRAD
         self.driver = None if devices.survives_fork(self.device) else self.device
-        specs = {spec.name: spec for spec in manifest.inputs}
+        interface = manifest.interface.without_empty()
+        self.input_specs = specs = {spec.name: spec for spec in interface.inputs}
         self.own = {
             name: tensors.private_zeros(specs[name].shape, specs[name].dtype, specs[name].device)
             for name in capture.input_order(jit, list(specs))
         }
         self.current = dict(self.own)
-        self.specs = {spec.name: spec for spec in manifest.outputs}
+        self.specs = {spec.name: spec for spec in interface.outputs}
         self.results = dict(zip(self.specs, capture.results(jit)))
         self.own_buffers = {name: tensors.buffer_of(tensor) for name, tensor in self.own.items()}
         self.launches = launches.of(jit, list(self.own.values()))
@@ -32,16 +33,16 @@ class JitEngine:
         self.result_buffers = {name: tensors.buffer_of(tensor) for name, tensor in self.results.items()}
         # QCOM copies only with the CPU. So two JITs take turns, each reading the state that the other wrote.
         self._alternating: list[tuple[Any, dict[str, Any]]] = []
-        if manifest.state and self.device == "QCOM" and not capture.is_legacy(jit):
-            first = {name: self.results[name] for name in manifest.state.values()}
+        if interface.state and self.device == Device.QCOM and not capture.is_legacy(jit):
+            first = {name: self.results[name] for name in interface.state.values()}
             other, second = alternate.writing_elsewhere(jit, list(first.values()))
             self._alternating = [(other, dict(zip(first, second))), (jit, first)]
             self.results |= {name: tensors.Tensor(tensor.uop) for name, tensor in first.items()}
 
     def put(self, name: str, array: np.ndarray, *, keep: bool = False) -> None:
-        if self.own_buffers[name].device == "NPY":
+        if self.own_buffers[name].device == Device.NPY:
             self.wait()  # the last run may still be copying from it
-        elif self.device == "CL":
+        elif self.device == Device.CL:
             array = array.copy()  # the driver reads it later, when the caller may have changed it
         tensors.write(self.own_buffers[name], array)
         self.current[name] = self.own[name]

@@ -8,10 +8,10 @@ from typing import Any
 from ..errors import Error, first_line, whole_number
 from ..formats import fingerprint, parts, publish
 from ..formats import manifest as manifests
-from ..formats.manifest import Manifest
+from ..formats.manifest import Device, Manifest
 from ..host import cores, cpu
 from ..verify import vectors
-from . import turns
+from . import native, turns
 from .engine import Engine
 from .model import Model
 
@@ -73,7 +73,7 @@ def installed_tinygrad(scope: str) -> fingerprint.Fingerprint:
 
 
 def check_cpu(artifact: Path, manifest: Manifest) -> None:
-    if manifest.target.device != "CPU":
+    if manifest.target.device != Device.CPU:
         return
     wanted, here = manifest.target.arch, f"{cpu.machine()} ({cpu.name()})"
     if wanted.partition(",")[0] != cpu.machine():
@@ -92,7 +92,7 @@ def _open(artifact: Path, manifest: Manifest, paths: list[Path], threads: int) -
 
     target = manifest.target
     wanted = target.arch.partition(",")[0]
-    if target.device != "CPU":
+    if target.device != Device.CPU:
         turns.refuse_inherited(target.device, artifact)
     devices.allow_use_when(turns.holds_tinygrad)
     try:
@@ -100,20 +100,25 @@ def _open(artifact: Path, manifest: Manifest, paths: list[Path], threads: int) -
     except Error as error:
         raise Error(f"{artifact}: built for {target.device} {wanted}, and this machine {error}") from None
     turns.note_open(target.device)
-    if target.device != "CPU" and (found := devices.generation(device)) != wanted:
+    if target.device != Device.CPU and (found := devices.generation(device)) != wanted:
         raise Error(f"{artifact}: built for {target.device} {wanted}, and this GPU is {found}. Build it for {found}.")
     with parts.joined(paths) as stream, devices.reading_binaries_of(device, manifest.flags), devices.from_any_thread():
         jit = pickling.load(stream)
-        if "cache_flush" in getattr(jit, "extras", ()) and cpu.machine() == "arm64":
-            devices.use_cache_flush(jit.extras["cache_flush"])
+        if cpu.machine() == "arm64":
+            devices.use_cache_flush(jit)
         return model_of(str(artifact), manifest, engine_for(jit, manifest, threads))
 
 
 def engine_for(jit: Any, manifest: Manifest, threads: int) -> Engine:
-    from .cpu_engine import CpuEngine
     from .jit_engine import JitEngine
+    from .program_engine import ProgramEngine
+    from .staged_engine import StagedEngine
 
-    return CpuEngine(jit, manifest, threads) if "dispatcher" in getattr(jit, "extras", ()) else JitEngine(jit, manifest)
+    if manifest.runtime == native.VERSION:
+        return ProgramEngine(jit, manifest, threads)
+    if "dispatcher" in getattr(jit, "extras", ()):
+        return StagedEngine(jit, manifest, threads)
+    return JitEngine(jit, manifest)  # which runs any pickle, though on one thread
 
 
 def model_of(label: str, manifest: Manifest, engine: Engine) -> Model:

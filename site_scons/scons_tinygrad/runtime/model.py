@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error, choices
-from ..formats.manifest import TensorSpec
+from ..formats.manifest import Interface, TensorSpec
 from . import turns
 from .engine import Engine
 from .inputs import checked_input
@@ -30,27 +30,34 @@ class Model:
         self.slices = {name: slice(*bounds) for name, bounds in slices.items()}
         self._label, self._engine = label, engine
         self._required = self.inputs.keys() - self.state.keys()
+        self._carried = Interface(tuple(inputs), tuple(outputs), state).without_empty().state
+        self._empty_outputs = {spec.name for spec in outputs if not spec.size}
         self.reset()
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, np.ndarray]:
         checked = self._checked(inputs, named)
         with self._engine.turn:
             self._run(checked)
-            return {name: self._engine.get(name) for name in self.outputs}
+            return {name: self._output(name) for name in self.outputs}
 
     def tensors(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         """Like a call, but returns the tinygrad Tensors on the device. The next call overwrites them."""
         checked = self._checked(inputs, named)
         with self._engine.turn:
             self._run(checked)
-            return {name: self._engine.tensor(name) for name in self.outputs}
+            return {name: self._engine.tensor(name) for name in self.outputs if name not in self._empty_outputs}
 
     def reset(self) -> None:
         """Set the state to zeros."""
         self._check_process()
         with self._engine.turn:
-            for name in self.state:
+            for name in self._carried:
                 self._engine.put(name, np.zeros(self.inputs[name].shape, self.inputs[name].dtype), keep=True)
+
+    def _output(self, name: str) -> np.ndarray:
+        if name in self._empty_outputs:
+            return np.empty(self.outputs[name].shape, self.outputs[name].dtype)
+        return self._engine.get(name)
 
     def _start(self, inputs: Mapping[str, Any] | None, named: dict[str, Any]) -> None:
         """A call that fetches no outputs, for timing."""
@@ -58,12 +65,12 @@ class Model:
 
     def _run(self, checked: dict[str, Any]) -> None:
         for name, value in checked.items():
-            if isinstance(value, np.ndarray):
-                self._engine.put(name, value)
-            else:
+            if not isinstance(value, np.ndarray):
                 self._engine.bind(name, value)
+            elif value.size:
+                self._engine.put(name, value)
         self._engine.enqueue()
-        for input_name, output_name in self.state.items():
+        for input_name, output_name in self._carried.items():
             self._engine.feed(input_name, output_name)
 
     def _check_process(self) -> None:

@@ -57,7 +57,6 @@ def spec_of(port: dict[str, Any]) -> TensorSpec:
         dtype,
         "CL",
         port.get("index_limit"),
-        port.get("declared_dtype"),
     )
 
 

@@ -25,7 +25,7 @@ def shapes(value: Any) -> dict[str, tuple[int, ...]]:
     ):
         if not isinstance(shape, tuple | list):
             raise Error(f"the shape of {name!r} is {shape!r}. Give a tuple of sizes.")
-        checked[name] = tuple(whole_number(f"a size of {name!r}", size, 1, MAX_DIMENSION) for size in shape)
+        checked[name] = tuple(whole_number(f"a size of {name!r}", size, 0, MAX_DIMENSION) for size in shape)
     return checked
 
 

@@ -14,6 +14,7 @@ from .. import profiles
 from ..errors import Error, choices, print_any_name, whole_number
 from ..formats import manifest as manifests
 from ..formats import onnx_file, warp
+from ..formats.manifest import Kind
 from ..host import machine, toolchain
 from ..job import Request
 from ..profiles import Profile
@@ -119,13 +120,13 @@ def _declare(
 
 def _metadata(env: Any, target: Any = None, source: Any = None, *, shapes: Any = None) -> list[Any]:
     final, node, onnx = _target_and_source(env, target, source, "_metadata.pkl")
-    request = Request("metadata", _name(env, final), onnx, shapes=arguments.shapes(shapes))
+    request = Request(Kind.METADATA, _name(env, final), onnx, shapes=arguments.shapes(shapes))
     return _declare(env, request, None, Path(final.abspath), [node]).targets
 
 
 def _model_request(
     env: Any,
-    kind: str,
+    kind: Kind,
     final: Any,
     onnx: Path,
     *,
@@ -167,7 +168,7 @@ def _model(
     **options: Any,
 ) -> list[Any]:
     final, node, onnx = _target_and_source(env, target, source, "_tinygrad.pkl")
-    chosen, request = _profile(env, profile), _model_request(env, "model", final, onnx, **options)
+    chosen, request = _profile(env, profile), _model_request(env, Kind.MODEL, final, onnx, **options)
     chunking = arguments.chunk_bytes(env, chunk_bytes), arguments.chunk_style(chunk_style)
     if (
         optional
@@ -190,7 +191,7 @@ def _thneed(env: Any, target: Any = None, source: Any = None, **options: Any) ->
     if not final.name.endswith(".thneed"):
         raise Error(f"the target is {final.name}. The loader knows the format by its ending, so end it with .thneed.")
     return _declare(
-        env, _model_request(env, "thneed", final, onnx, **options), profiles.THNEED, Path(final.abspath), [node]
+        env, _model_request(env, Kind.THNEED, final, onnx, **options), profiles.THNEED, Path(final.abspath), [node]
     ).targets
 
 
@@ -199,7 +200,7 @@ def _warp(env: Any, target: Any, geometry: warp.Warp, border: Any, profile: Any)
         geometry = replace(geometry, border=whole_number("border", border, 0, 255))
     final = arguments.file_node(env, target)
     return _declare(
-        env, Request("warp", _name(env, final), warp=geometry), _profile(env, profile), Path(final.abspath), []
+        env, Request(Kind.WARP, _name(env, final), warp=geometry), _profile(env, profile), Path(final.abspath), []
     ).targets
 
 

@@ -10,7 +10,7 @@ from .project import PACKAGE, Project
 from .settings import Settings
 from .task import BuildTask
 
-_BUILD_ONLY = ("tool", "worker")
+_BUILD_ONLY = ("compiler", "tool", "worker")
 
 
 class BundleTask(BuildTask):

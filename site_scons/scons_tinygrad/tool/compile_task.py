@@ -14,6 +14,7 @@ from ..errors import Error
 from ..formats import manifest as manifests
 from ..formats import pinned, publish, tuning, verdict
 from ..formats.files import sha256_file
+from ..formats.manifest import Kind
 from ..host import toolchain
 from ..job import Job, Request
 from ..profiles import Profile
@@ -47,8 +48,10 @@ class CompileTask(BuildTask):
         self.label = project.relative(final) + (f" [{profile.name}]" if profile else "")
         self.verb = "compile" if profile else "describe"
         self.command_string = f"TINYGRAD_{request.kind.upper()}COMSTR"
-        self.uses_gpu = profile is not None and ((profile.exclusive and not profile.cross) or request.kind == "thneed")
-        self._wants_tuning = bool(settings.tune and self.has_manifest and request.kind != "thneed")
+        self.uses_gpu = profile is not None and (
+            (profile.exclusive and not profile.cross) or request.kind is Kind.THNEED
+        )
+        self._wants_tuning = bool(settings.tune and self.has_manifest and request.kind is not Kind.THNEED)
         self._recipe: Recipe | None = None
 
     @property

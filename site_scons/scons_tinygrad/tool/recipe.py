@@ -11,7 +11,7 @@ from .. import profiles
 from ..errors import Error
 from ..formats import fingerprint, onnx_file, tuning
 from ..formats.files import sha256_json
-from ..formats.manifest import Source
+from ..formats.manifest import Device, Source
 from ..host import cpu, machine, toolchain
 from ..job import Request, Setup
 from ..profiles import Profile
@@ -107,7 +107,7 @@ def _compiler(project: Project, profile: Profile, settings: Settings) -> tuple[l
         hashes.append(project.digests.of(llvm))
     if profile.renderer == "IR3":
         names.append(f"tinymesa {toolchain.package_version('tinymesa')}")
-    if profile.device != "CPU" and profile.renderer not in ("LLVM", "IR3"):
+    if profile.device != Device.CPU and profile.renderer not in ("LLVM", "IR3"):
         names.append(f"the {profile.device} driver's compiler")
     return [names, hashes], ", ".join(names)
 

@@ -21,6 +21,7 @@ _LOPSIDED = 0.75
 _MISSED_TIES = {Precision.FP32: 0, Precision.FP16: 1 / 8, Precision.INT8: 1}
 _MOST_POOLING = 64  # a quiet element among loud ones, such as a score among boxes, keeps a limit near its own
 _SMALLEST_GROUP = 8
+_LARGEST_FLOAT32 = 1e38
 _OWN_ROUNDING = 2.0**-15
 _FLUSHED_TO_ZERO = 1e-18  # the root of what an engine may flush
 _STEPS_IN_A_MEAN = 0.05
@@ -61,7 +62,7 @@ def by_noise(
     if values.dtype.kind != "f" and not (precision is Precision.INT8 and is_quantised(values)):
         return [_by_ties(values, trials, stepped, lineage)]
     moved, left_domain = _movement(values, trials)
-    size = np.nan_to_num(np.abs(values, dtype=np.float32), posinf=0)
+    size = np.nan_to_num(np.abs(values, dtype=_real_type(values)), posinf=0)
     floor = _OWN_ROUNDING * size + np.float32(_FLUSHED_TO_ZERO)
     if left_domain.any():
         floor = floor + left_domain * np.float32(PLAIN_TOLERANCES[precision] * compare.scale_of(values))
@@ -82,14 +83,20 @@ def by_noise(
     return bounds
 
 
+def _real_type(values: np.ndarray) -> np.dtype:
+    return np.result_type(values, np.float32)
+
+
 def _finite(limits: np.ndarray) -> np.ndarray:
     """No limit lets a NaN or an infinity pass for a number."""
-    return np.minimum(limits, np.finfo(np.float32).max / 2).astype(np.float32).reshape(-1)
+    if np.max(limits, initial=0) > _LARGEST_FLOAT32:
+        return np.minimum(limits, np.finfo(np.float64).max / 2, dtype=np.float64).reshape(-1)
+    return np.asarray(limits, np.float32).reshape(-1)
 
 
 def _movement(values: np.ndarray, trials: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The furthest that each element moved, and whether noise took it to NaN or infinity, which measures nothing."""
-    moved, left_domain = np.zeros(values.shape, np.float32), np.zeros(values.shape, bool)
+    moved, left_domain = np.zeros(values.shape, _real_type(values)), np.zeros(values.shape, bool)
     for trial in trials:
         apart = compare.distance(trial, values)
         measured = np.isfinite(apart)

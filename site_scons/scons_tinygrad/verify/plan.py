@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import Error
-from ..formats.manifest import Manifest, TensorSpec
+from ..formats.manifest import Interface
 from ..formats.warp import Warp
 from . import limits, samples, warp_reference
 from .cases import Case, Origin
@@ -24,27 +24,21 @@ STEPS = 3  # of a sequence, for what has state
 _MOST_ROUNDS, _CHEAP_ELEMENTS = 12, 4_000_000
 
 
-@dataclass(frozen=True)
-class Interface:
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    state: Mapping[str, str]
+def _zero_state(interface: Interface) -> Arrays:
+    return {spec.name: np.zeros(spec.shape, spec.dtype) for spec in interface.inputs if spec.name in interface.state}
 
-    @classmethod
-    def of(cls, manifest: Manifest) -> Interface:
-        return cls(manifest.inputs, manifest.outputs, manifest.state)
 
-    def zero_state(self) -> Arrays:
-        return {spec.name: np.zeros(spec.shape, spec.dtype) for spec in self.inputs if spec.name in self.state}
+def _next_state(interface: Interface, outputs: Arrays) -> Arrays:
+    return _zero_state(interface) | {
+        name: outputs[output] for name, output in interface.state.items() if output in outputs
+    }
 
-    def next_state(self, outputs: Arrays) -> Arrays:
-        return {name: outputs[output] for name, output in self.state.items()}
 
-    def steps(self, seed: int, warp: Warp | None = None) -> Iterator[tuple[str, Arrays]]:
-        given = [spec for spec in self.inputs if spec.name not in self.state]
-        for step in range(STEPS if self.state else 0):
-            sample = Sample(seed + 100 * (step + 1))
-            yield f"step {step + 1} of a sequence", sample.inputs(given, asdict(warp) if warp else None)
+def _steps(interface: Interface, seed: int, warp: Warp | None = None) -> Iterator[tuple[str, Arrays]]:
+    given = [spec for spec in interface.inputs if spec.name not in interface.state]
+    for step in range(STEPS if interface.state else 0):
+        sample = Sample(seed + 100 * (step + 1))
+        yield f"step {step + 1} of a sequence", sample.inputs(given, asdict(warp) if warp else None)
 
 
 @dataclass
@@ -65,11 +59,11 @@ def of_warp(warp: Warp, interface: Interface) -> Plan:
         expected = {name: [limits.by_tolerance(array, limits.WARP_TOLERANCE)] for name, array in outputs.items()}
         return Case(title, given, expected, sample)
 
-    plan, state = Plan("numpy"), interface.zero_state()
-    for title, given in interface.steps(1, warp):
+    plan, state = Plan("numpy"), _zero_state(interface)
+    for title, given in _steps(interface, 1, warp):
         outputs = warp_reference.run(warp, given | state)
         plan.cases.append(case(title, given, outputs))
-        state = interface.next_state(outputs)
+        state = _next_state(interface, outputs)
     for sample in (Sample(1), Sample(2)):
         given = sample.inputs(interface.inputs, asdict(warp))
         plan.cases.append(case(sample.title, given, warp_reference.run(warp, given), sample))
@@ -125,9 +119,9 @@ class ModelPlanner:
     def _add_sequence(self, seed: int) -> bool:
         """Each trial carries a state of its own, so that the limits grow as rounding errors do."""
         interface, steps = self._interface, []
-        state = interface.zero_state()
+        state = _zero_state(interface)
         states = [state] * self._trials
-        for step, (title, given) in enumerate(interface.steps(seed)):
+        for step, (title, given) in enumerate(_steps(interface, seed)):
             outputs = self._exact(title, given | state, must_fit=True)
             if not outputs:
                 return False
@@ -137,7 +131,7 @@ class ModelPlanner:
                 return False
             expected = self._bounds(outputs, trials, self._reference.stepped(given | state), tolerance_alone=False)
             steps.append(Case(title, given, expected))
-            state, states = interface.next_state(outputs), [interface.next_state(trial) for trial in trials]
+            state, states = _next_state(interface, outputs), [_next_state(interface, trial) for trial in trials]
         self._plan.cases += steps
         return True
 
@@ -203,7 +197,7 @@ def known_good_cases(pairs: Sequence[tuple[Arrays, Arrays]], tolerance: float) -
         Case(
             f"known-good sample {number}",
             inputs,
-            {name: [limits.by_element(array, tolerance, plus=1)] for name, array in outputs.items()},
+            {name: [limits.by_element(array, tolerance, plus=1)] for name, array in outputs.items() if array.size},
             origin=Origin.KNOWN_GOOD,
         )
         for number, (inputs, outputs) in enumerate(pairs)
@@ -215,6 +209,8 @@ def own_cases(model: Callable[[Arrays], Arrays], interface: Interface, tolerance
     found = []
     for sample in (Sample(1), Sample(2)):
         inputs = sample.inputs(interface.inputs)
-        expected = {name: [limits.by_tolerance(array, tolerances[name])] for name, array in model(inputs).items()}
+        expected = {
+            name: [limits.by_tolerance(array, tolerances[name])] for name, array in model(inputs).items() if array.size
+        }
         found.append(Case(sample.title, inputs, expected, sample))
     return found

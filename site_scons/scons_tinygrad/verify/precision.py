@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..formats.manifest import Device
+
 _FP32_TRIALS = 4
 QUIET_TRIALS = 8  # those after them have louder noise, which finds the ties of fp16
 
@@ -56,4 +58,4 @@ def halves_on(device: str, flags: Mapping[str, str]) -> Halves:
     """Half precision is slow on a CPU and optional in OpenCL, and images hold halves but are read as floats."""
     if flags.get("IMAGE", "0") != "0":
         return Halves.IN_PRODUCTS if flags.get("FLOAT16", "0") != "0" else Halves.NOWHERE
-    return Halves.NOWHERE if device in ("CPU", "CL") else Halves.AS_DECLARED
+    return Halves.NOWHERE if device in (Device.CPU, Device.CL) else Halves.AS_DECLARED

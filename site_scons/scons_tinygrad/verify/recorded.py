@@ -67,10 +67,10 @@ def read_inputs(
     stacks = {}
     for spec in specs:
         array = arrays.get(spec.name, np.zeros(spec.shape) if spec.name in state else None)
-        if array is None or spec.shape not in (array.shape, array.shape[1:]) or not array.size:
+        if array is None or spec.shape not in (array.shape, array.shape[1:]) or (spec.size and not array.size):
             found = "is missing" if array is None else f"has shape {array.shape}"
             raise Error(f"{path}: input {spec.name!r} {found}. Save it with shape {spec.shape}, or a stack of those.")
-        stacks[spec.name] = _converted(path, spec, array).reshape(-1, *spec.shape)
+        stacks[spec.name] = _converted(path, spec, array).reshape(-1 if spec.size else 1, *spec.shape)
     count = max(map(len, stacks.values()))
     if any(len(stack) not in (1, count) for stack in stacks.values()):
         raise Error(f"{path}: the inputs hold different numbers of samples. Save {count} of each.")

@@ -80,7 +80,12 @@ def _has_channels_last(shape: tuple[int, ...]) -> bool:
 
 
 def is_picture(spec: TensorSpec) -> bool:
-    if len(spec.shape) < 3 or spec.dtype not in ("float32", "uint8") or spec.index_limit is not None:
+    if (
+        len(spec.shape) < 3
+        or spec.dtype not in ("float32", "float64", "uint8")
+        or not spec.size
+        or spec.index_limit is not None
+    ):
         return False
     channels, *sides = np.roll(spec.shape[-3:], 1) if _has_channels_last(spec.shape) else spec.shape[-3:]
     return bool(channels <= _MOST_CHANNELS and min(sides) >= _SHORTEST_SIDE)

@@ -78,7 +78,8 @@ def _stored(bound: Bound) -> dict[str, Any]:
 
 def _upper_halves(widths: np.ndarray) -> np.ndarray:
     """Of each float32, rounded up. A limit needs its range, and few digits."""
-    return (widths.astype("<f4").view("<u4") + 0xFFFF >> 16).astype("<u2")
+    with np.errstate(over="ignore"):
+        return (widths.astype("<f4").view("<u4") + 0xFFFF >> 16).astype("<u2")
 
 
 def _restored(item: dict[str, Any]) -> Bound:

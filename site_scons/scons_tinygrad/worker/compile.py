@@ -1,4 +1,4 @@
-"""The compile phase: trace, then write the artifact and a manifest that is not yet verified."""
+"""The compile phase: from the source to the artifact, and a manifest that is not yet verified."""
 
 import dataclasses
 import json
@@ -6,17 +6,19 @@ import pickle
 from typing import Any
 
 from ..adapter import devices, launches, machine_code, pickling
+from ..compiler import pipeline
+from ..compiler.ir.graph import Graph
+from ..compiler.program import Program
+from ..compiler.tracing import Traced
 from ..errors import Error
 from ..formats.files import sha256_file
-from ..formats.manifest import Manifest, Piece
+from ..formats.manifest import Device, Interface, KernelRecord, Kind, Manifest, Piece
 from ..host import cores
 from ..job import Job
-from ..verify.plan import Interface
-from ..verify.precision import halves_on
-from . import events, handover
-from .cpu.clang import source_of
+from ..runtime import native
+from ..verify.precision import Halves, halves_on
+from . import events, handover, source
 from .session import Session
-from .traced import Traced
 
 TWINS_FILE = "twins"
 REPORT_FORMAT = 1
@@ -28,13 +30,19 @@ def run(job: Job) -> None:
         events.send(
             note=f"{setup.tinygrad} lacks the internals for {', and for '.join(session.missing)}; building without."
         )
-    traced = _trace(job, session)
-    calls = launches.of(traced.jit, list(traced.arguments.values()))
-    kernels, stats = _describe(calls, traced, session)
+    found = source.read(job)
+    interface, checkpoint, slices = found.interface, found.checkpoint, found.slices
+    request.tolerances([spec.name for spec in interface.outputs])  # a wrong name is refused before the long part
+    handover.give_interface(job, interface)
+    graph = pipeline.optimised(found.graph, keeps_halves=halves_on(session.device, setup.flags) is Halves.AS_DECLARED)
+    del found  # and with it the weights that the passes replaced
+    program, traced = (_with_our_kernels if session.optimizes else _with_tinygrads)(graph, interface, job, session)
+    stats = _stats(program, session)
     events.send(kernel_hits=session.cache.hits, kernel_misses=session.cache.misses, stats=stats)
     if setup.beam:
-        _tune(job, session, calls)
+        _tune(job, session, launches.of(traced.jit, list(traced.arguments.values())))
         return
+    _note_stale_tuning(job, session)
     for name, limit in request.budget.items():
         if stats[name] > limit:
             raise Error(f"{name} is {stats[name]}, over its budget of {limit}. Shrink the model, or raise the budget.")
@@ -43,7 +51,14 @@ def run(job: Job) -> None:
             json.dumps({"format": REPORT_FORMAT, "target": setup.flags["DEV"], **stats}, indent=1) + "\n"
         )
         return
-    _write(job, session, traced, calls)
+    kernels = tuple(KernelRecord(item.name, item.tuning_id, item.origins, item.flops) for item in program.kernels)
+    if request.kind is Kind.THNEED:
+        from ..compiler.emit import thneed
+
+        thneed.write(job.output, program)
+    else:
+        del graph, program  # the pickle has its own copy of the weights
+        _write_pickle(job, session, traced)
     Manifest(
         kind=request.kind,
         name=request.name,
@@ -53,31 +68,50 @@ def run(job: Job) -> None:
         target=session.target(),
         tinygrad=setup.tinygrad,
         compiler=setup.compiler,
-        inputs=traced.inputs,
-        outputs=traced.outputs,
+        inputs=interface.inputs,
+        outputs=interface.outputs,
         file=Piece(job.output.name, job.output.stat().st_size, sha256_file(job.output)),
         source=job.source,
-        checkpoint=traced.checkpoint,
-        slices={name: [part.start, part.stop, part.step] for name, part in traced.slices.items()},
-        state=traced.state,
+        checkpoint=checkpoint,
+        slices={name: [part.start, part.stop, part.step] for name, part in slices.items()},
+        state=dict(interface.state),
         warp=dataclasses.asdict(request.warp) if request.warp else None,
         stats=stats,
-        kernels=tuple(kernels),
+        kernels=kernels,
+        runtime=native.VERSION if session.optimizes else None,
     ).write(job.output)
 
 
-def _trace(job: Job, session: Session) -> Traced:
-    if job.request.warp:
-        from . import warp
+def _with_our_kernels(graph: Graph, interface: Interface, job: Job, session: Session) -> tuple[Program, Traced]:
+    from ..compiler.backends import cpu
+    from ..compiler.emit import jit
+    from ..compiler.emit.native import code_of
 
-        handover.give_interface(job, Interface(*job.request.warp.tensors(session.device)))
-        return warp.trace(job.request.warp, session)
-    from . import model
+    program = cpu.compile_graph(graph, interface, session.clang.machine)
+    code = code_of(program, session.clang)
+    if session.checks_on_host:
+        session.twins[code] = None, None, machine_code.program(jit.KERNEL_NAME, code_of(program, session.host_clang))
+    return program, jit.traced(program, code, by_keyword=job.request.kind is not Kind.WARP)
 
-    graph, traced = model.read(job, session.device)
-    job.request.tolerances([spec.name for spec in traced.outputs])  # a wrong name is refused before the long part
-    handover.give_interface(job, Interface(traced.inputs, traced.outputs, traced.state))
-    return model.trace(graph, traced, session, halves_on(session.device, job.setup.flags))
+
+def _with_tinygrads(graph: Graph, interface: Interface, job: Job, session: Session) -> tuple[Program, Traced]:
+    from ..compiler.backends import tinygrad
+
+    target = tinygrad.Target(
+        session.device,
+        stores_halves=session.device != Device.CL or session.profile.images,
+        takes_offsets=job.request.kind is not Kind.THNEED,
+        tuning_id=session.lowering.id_of,
+    )
+    return tinygrad.compile_graph(graph, interface, target, by_keyword=job.request.kind is not Kind.WARP)
+
+
+def _note_stale_tuning(job: Job, session: Session) -> None:
+    tuned = {name for name, entry in session.lowering.tuning.items() if entry.keys() - {"beam"}}
+    if stale := tuned - session.lowering.originals.keys():
+        events.send(
+            note=f"{job.request.name} no longer has {len(stale)} of its {len(tuned)} tuned kernels. Tune it again."
+        )
 
 
 def _tune(job: Job, session: Session, calls: list[launches.Launch]) -> None:
@@ -92,34 +126,23 @@ def _tune(job: Job, session: Session, calls: list[launches.Launch]) -> None:
             events.send(tuning={"target": session.tuning_target, "kernels": kernels})
 
 
-def _write(job: Job, session: Session, traced: Traced, calls: list[launches.Launch]) -> None:
-    if job.request.kind == "thneed":
-        from . import thneed
-
-        thneed.write(job.output, traced, calls)
-        return
+def _write_pickle(job: Job, session: Session, traced: Traced) -> None:
     if session.checks_on_host:
         (job.scratch / TWINS_FILE).write_bytes(pickle.dumps(session.twins))
-    if session.device == "QCOM" and session.profile.cross:
-        source = source_of("cache_flush.c")
-        code = dataclasses.replace(session.host_clang, arch="arm64,generic").compile_all([source])[source]
-        traced.jit.extras = {"cache_flush": machine_code.program("cache_flush", code)}
+    if session.device == Device.QCOM and session.profile.cross:
+        text = native.source_of("cache_flush.c")
+        code = dataclasses.replace(session.host_clang, arch="arm64,generic").compile_all([text])[text]
+        devices.attach_cache_flush(traced.jit, machine_code.program("cache_flush", code))
     # Each artifact numbers its buffers from a place of its own, far from any that a process counts up to.
     first_number = (int(job.key[:9], 16) + 1 << 24) + (1 << 60)
     pickling.dump(traced.jit, job.output, first_number, opens_cpu=session.device in devices.NEEDS_CPU)
 
 
-def _describe(
-    calls: list[launches.Launch], traced: Traced, session: Session
-) -> tuple[list[dict[str, Any]], dict[str, int]]:
-    ours = getattr(traced.jit, "extras", {}).get("steps", {})
-    programs = [call for call in calls if call.program is not None]
-    kernels = [{"name": call.name, "id": session.lowering.id_of(call.program)} for call in programs]
-    buffers = {id(buffer.base): buffer.base for call in calls for buffer in call.buffers}
-    return kernels, {
-        "kernels": sum(len(ours.get(call.name, [call])) for call in programs),
-        "c_kernels": sum(map(len, ours.values())),
-        "image_reads": sum(call.image_reads for call in programs),
-        "memory_bytes": sum(buffer.nbytes for buffer in buffers.values()),
-        "flops": sum(call.flops for call in programs),
+def _stats(program: Program, session: Session) -> dict[str, int]:
+    return {
+        "kernels": len(program.kernels),
+        "c_kernels": len(program.kernels) if session.optimizes else 0,
+        "image_reads": sum(launch.image_reads for launch in program.launches),
+        "memory_bytes": sum(buffer.size for buffer in program.buffers),
+        "flops": sum(launch.flops for launch in program.launches),
     }

@@ -4,9 +4,10 @@ import pickle
 import time
 
 from ..formats.files import replacing
+from ..formats.manifest import Interface
 from ..job import Job
 from ..verify.cases import Case
-from ..verify.plan import Interface, Plan
+from ..verify.plan import Plan
 
 _INTERFACE_FILE, _PLAN_FILE = "interface", "plan"
 _POLL_SECONDS = 0.005

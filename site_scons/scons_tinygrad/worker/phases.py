@@ -10,12 +10,13 @@ from pathlib import Path
 
 from ..errors import Error, first_line
 from ..formats import fingerprint
+from ..formats.manifest import Device, Kind
 from ..job import Job
 from . import events
 
 
 def of(job: Job) -> list[str]:
-    if job.request.kind == "metadata":
+    if job.request.kind is Kind.METADATA:
         return ["metadata"]
     return ["compile"] if job.setup.profile.compile_only or job.setup.beam else ["compile", "reference", "verify"]
 
@@ -32,7 +33,7 @@ def preload(job: Job) -> None:
     importlib.import_module(".session", __package__)
     if job.request.onnx:
         importlib.import_module("onnx")
-    if job.setup.profile.device == "CPU":
+    if job.setup.profile.device == Device.CPU:
         importlib.import_module("..adapter.open_cpu", __package__)
     gc.freeze()
 

@@ -3,11 +3,12 @@
 import contextlib
 
 from ..errors import Error
+from ..formats.manifest import Interface
 from ..formats.onnx_file import ModelFile
 from ..job import Job
 from ..verify import plan as plans
 from ..verify import precision, recorded
-from ..verify.plan import Interface, Plan
+from ..verify.plan import Plan
 from . import events, handover
 
 

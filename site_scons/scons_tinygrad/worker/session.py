@@ -8,13 +8,13 @@ from typing import Any
 
 from ..adapter import devices, lowering, machine_code, probe
 from ..cache.kernels import KernelCache
+from ..compiler.backends.cpu.clang import Clang
 from ..errors import Error
 from ..formats import tuning
-from ..formats.manifest import Target
+from ..formats.manifest import Device, Kind, Target
 from ..host import cores, cpu
 from ..job import Job
 from . import events
-from .cpu.clang import Clang
 
 USB_LINK_SECONDS = 20
 close = devices.close_all
@@ -29,12 +29,12 @@ class Session:
         self.host_clang = Clang(setup.clang, f"{cpu.machine()},native", self.cache, borrow, events.progress)
         self.clang = (
             replace(self.host_clang, arch=self.profile.arch)
-            if self.device == "CPU" and self.profile.cross
+            if self.device == Device.CPU and self.profile.cross
             else self.host_clang
         )
         self.checks_on_host = self.profile.cross and not self.profile.compile_only
         self.twins = twins or {}
-        self.optimizes = self.profile.optimize and self.device == "CPU" and machine_code.is_supported()
+        self.optimizes = self.profile.optimize and self.device == Device.CPU and machine_code.is_supported()
         self.missing = ["the C kernels"] * (self.profile.optimize and not self.optimizes)
         if not lowering.is_supported():
             if self.profile.cross or setup.beam:
@@ -61,7 +61,7 @@ class Session:
         from ..adapter import stand_in
 
         stand_in.install(
-            self.device, self.twins if self.checks_on_host else None, portable=job.request.kind == "thneed"
+            self.device, self.twins if self.checks_on_host else None, portable=job.request.kind is Kind.THNEED
         )
         return self.profile.arch
 
@@ -69,7 +69,7 @@ class Session:
         if self.profile.interface == "USB":
             self._wait_for_link()
         device = devices.open_device(self.device, flags)
-        return self.host_clang.arch if self.device == "CPU" else devices.generation(device)
+        return self.host_clang.arch if self.device == Device.CPU else devices.generation(device)
 
     def _wait_for_link(self) -> None:
         """A process gets one try: tinygrad keeps the GPU's lock after a failure, and then refuses itself."""
@@ -85,7 +85,7 @@ class Session:
                 time.sleep(0.5)
 
     def target(self) -> Target:
-        if self.device != "CPU":
+        if self.device != Device.CPU:
             return Target(self.device, self.arch)
         if self.profile.cross:
             return Target("CPU", self.arch, self.clang.machine.features)

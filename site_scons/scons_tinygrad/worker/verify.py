@@ -8,7 +8,7 @@ from typing import Any
 from ..adapter import capture, pickling, tensors
 from ..errors import Error
 from ..formats import manifest as manifests
-from ..formats.manifest import Manifest
+from ..formats.manifest import Kind, Manifest
 from ..job import Job
 from ..runtime import loader, thneed_engine
 from ..runtime.jit_engine import JitEngine
@@ -16,7 +16,7 @@ from ..runtime.model import Model
 from ..verify import cases, limits, summary, vectors
 from ..verify import plan as plans
 from ..verify.cases import Case, Origin
-from ..verify.plan import Interface, Plan
+from ..verify.plan import Plan
 from ..verify.precision import Halves, Precision, halves_on
 from ..verify.samples import Arrays
 from . import events, handover
@@ -49,7 +49,7 @@ def run(job: Job) -> None:
 def _own_cases(model: Model, manifest: Manifest, given: dict[str, float]) -> list[Case]:
     rounds = halves_on(manifest.target.device, manifest.flags) is not Halves.NOWHERE
     plain = limits.PLAIN_TOLERANCES[Precision.FP16 if rounds else Precision.FP32]
-    return plans.own_cases(model, Interface.of(manifest), dict.fromkeys(model.outputs, plain) | given)
+    return plans.own_cases(model, manifest.interface, dict.fromkeys(model.outputs, plain) | given)
 
 
 def _failure(mismatch: cases.Mismatch, plan: Plan) -> Error:
@@ -62,7 +62,7 @@ def _failure(mismatch: cases.Mismatch, plan: Plan) -> Error:
 
 
 def _load(job: Job, manifest: Manifest) -> tuple[Model, Any]:
-    if job.request.kind == "thneed":
+    if job.request.kind is Kind.THNEED:
         return thneed_engine.load(job.output), None
     with job.output.open("rb") as file:
         jit = pickling.load(file)
@@ -72,8 +72,9 @@ def _load(job: Job, manifest: Manifest) -> tuple[Model, Any]:
 
 def _called_directly(jit: Any, manifest: Manifest, inputs: Arrays) -> Arrays:
     """As openpilot calls a pickle. What the call left in its Tensors is copied back to `inputs`."""
+    interface = manifest.interface.without_empty()
     results = [tensors.buffer_of(tensor) for tensor in capture.results(jit)]
-    values = {spec.name: tensors.from_numpy(inputs[spec.name], spec.device) for spec in manifest.inputs}
+    values = {spec.name: tensors.from_numpy(inputs[spec.name], spec.device) for spec in interface.inputs}
     if manifest.warp:
         jit(*values.values())
     elif "self" in values:
@@ -82,7 +83,7 @@ def _called_directly(jit: Any, manifest: Manifest, inputs: Arrays) -> Arrays:
         jit(**values)
     for name, tensor in values.items():
         inputs[name][...] = tensors.read(tensors.buffer_of(tensor), inputs[name].shape, inputs[name].dtype)
-    return {spec.name: tensors.read(buffer, spec.shape, spec.dtype) for spec, buffer in zip(manifest.outputs, results)}
+    return {spec.name: tensors.read(buffer, spec.shape, spec.dtype) for spec, buffer in zip(interface.outputs, results)}
 
 
 def _report(job: Job, model: Model, *, timed: bool) -> None:

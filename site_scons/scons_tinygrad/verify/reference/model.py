@@ -117,11 +117,12 @@ class Reference:
         }
 
     def _outputs(self, results: Arrays) -> Arrays:
-        with np.errstate(over="ignore"):
-            return {
-                name: results[name].astype(np.float32, copy=False) if results[name].dtype.kind == "f" else results[name]
-                for name in self.outputs
-            }
+        """An empty one holds nothing to check."""
+        return {
+            name: array.astype(np.float32) if array.dtype == np.float16 else array
+            for name in self.outputs
+            if (array := results[name]).size
+        }
 
 
 def _probe(op: str, name: str) -> str:

@@ -1,6 +1,8 @@
 """How each ONNX operator rounds. One that is not listed is taken to round its operands and its results."""
 
-from onnx import NodeProto
+from collections.abc import Mapping
+
+from onnx import NodeProto, TensorProto
 
 
 def _names(text: str) -> frozenset[str]:
@@ -30,6 +32,12 @@ APPROXIMATED = _names("""
     Log LogSoftmax Mish QuickGelu RNN ReduceLogSum ReduceLogSumExp Selu Sin Sinh SoftmaxCrossEntropyLoss Softplus
     SwiGLU Swish Tan Tanh
 """)
+
+
+def narrows_to_half(node: NodeProto, types: Mapping[str, int]) -> bool:
+    exact_as_halves = (TensorProto.FLOAT16, TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8)
+    is_to_half = any(item.name == "to" and item.i == TensorProto.FLOAT16 for item in node.attribute)
+    return node.op_type == "Cast" and is_to_half and types.get(node.input[0]) not in exact_as_halves
 
 
 def interpolates(node: NodeProto) -> bool:

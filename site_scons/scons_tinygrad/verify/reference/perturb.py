@@ -59,6 +59,12 @@ class Perturb(Rewrite):
         if not self.varying.intersection(node.output):
             self._keep_constant(node)
             return
+        if operators.narrows_to_half(node, self.types) and node.input[0] in self._carried:
+            # Where an earlier error tips the rounding, the result is off by a whole step of a half.
+            name, node.input[0] = node.input[0], self._scaled(node.input[0], node.input[0], Noise.FLOAT16)
+            self.keep(node)
+            self.lineages[node.output[0]] = self.lineages[name] | Lineage(Precision.FP16)
+            return
         given, results, first_site = editing.operands(node), list(node.output), len(self.sites)
         floats = [name for name in given if self.types.get(name) in FLOATS]
         if floats and results[0] and self._rounds_operands(node.op_type) and not operators.quantises(node.op_type):

@@ -1,9 +1,10 @@
 """Rewrites that keep a model's meaning, and take the engine's own shortcuts out of its results."""
 
-from onnx import GraphProto, NodeProto, TensorProto
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from . import editing, operators
-from .editing import HALVES, Rewrite
+from .editing import FLOATS, HALVES, Rewrite
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision", "stash_type")
 # The places of each 8-bit operand and its zero point, then that of the result's zero point.
@@ -20,6 +21,11 @@ def sharpen(graph: GraphProto, inputs: list[str]) -> None:
     Widen(editing.varying_tensors(graph, inputs)).apply(graph)
 
 
+def _range_of(kind: int) -> tuple[int, int]:
+    bounds = np.iinfo(helper.tensor_dtype_to_np_dtype(kind))
+    return bounds.min, bounds.max
+
+
 class Respell(Rewrite):
     def __init__(self, exposed: set[str]) -> None:
         super().__init__()
@@ -31,6 +37,8 @@ class Respell(Rewrite):
             self._sigmoid(node, kind)
         elif kind and node.op_type == "CastLike":
             self.emit("Cast", node.input[0], to=kind, into=node.output[0])
+        elif kind and kind not in FLOATS and operators.interpolates(node):
+            self._interpolated_integers(node, kind)
         elif kind and node.op_type in _INTEGER_PRODUCTS:
             self._unsigned_product(node, kind)
         else:
@@ -41,6 +49,15 @@ class Respell(Rewrite):
         odds_against = self.emit("Exp", self.emit("Neg", node.input[0]))
         one = self.declare(self.constant(1, kind), kind)
         self.emit("Reciprocal", self.emit("Add", odds_against, one), into=node.output[0])
+
+    def _interpolated_integers(self, node: NodeProto, kind: int) -> None:
+        """onnxruntime does it in fixed point for some layouts, and a float shows which results are near a tie."""
+        result, node.output[0] = node.output[0], self.declare(self.fresh_name(), TensorProto.FLOAT)
+        node.input[0] = self.declare(self.emit("Cast", node.input[0], to=TensorProto.FLOAT), TensorProto.FLOAT)
+        self.keep(node)
+        lowest, highest = (self.constant(bound) for bound in _range_of(kind))
+        bounded = self.emit("Min", self.emit("Max", node.output[0], lowest), highest)
+        self.emit("Cast", self.declare(bounded, TensorProto.FLOAT), to=kind, into=result)
 
     def _unsigned_product(self, node: NodeProto, kind: int) -> None:
         """On an x86 without VNNI, onnxruntime's sums of signed bytes saturate at 16 bits. Unsigned ones do not."""
@@ -66,7 +83,7 @@ class Respell(Rewrite):
 
 
 class Widen(Rewrite):
-    """Computes in float32 whatever depends on the inputs. Constants keep their types, and so their exact values."""
+    """Computes in float32 what depends on the inputs. Constants keep their types, and a Cast to half rounds."""
 
     def __init__(self, varying: set[str]) -> None:
         super().__init__()
@@ -74,7 +91,10 @@ class Widen(Rewrite):
 
     def rewrite(self, node: NodeProto) -> None:
         if self.varying.intersection(node.output):
+            narrows = operators.narrows_to_half(node, self.types)
             node.input[:] = [self._widened(name) for name in node.input]
+            if narrows:
+                node.input[0] = self.emit("Cast", node.input[0], to=TensorProto.FLOAT16)
             for attribute in node.attribute:
                 if attribute.name in _TYPE_ATTRIBUTES and attribute.i in HALVES:
                     attribute.i = TensorProto.FLOAT

@@ -8,6 +8,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from ...formats.onnx_file import ModelFile
+from ...formats.onnx_order import branches, needed_in_order
 from . import editing
 
 _SMALL_ELEMENTS = 1024  # shapes and settings stay in the graph
@@ -49,7 +50,16 @@ def read(file: ModelFile) -> Skeleton:
 
         light = inliner.inline_local_functions(light)
     _embed_external_data(light.graph, file)
+    _sort_nodes(light.graph)
     return Skeleton(onnx.shape_inference.infer_shapes(light), weights, names)
+
+
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    ordered = needed_in_order(graph.node, [value.name for value in graph.output])
+    for branch in (branch for node in ordered for branch in branches(node)):
+        _sort_nodes(branch)
+    graph.ClearField("node")
+    graph.node.extend(ordered)
 
 
 def _external_bytes(tensor: TensorProto, file: ModelFile) -> memoryview:

@@ -1,0 +1,12 @@
+"""The CPU back end: every kernel is C, specialised by shape and by the target's vector width."""
+
+from ....formats.manifest import Interface
+from ...ir.graph import Graph
+from ...passes.fuse import fuse
+from ...program import Program
+from . import memory, planner
+from .clang import Machine
+
+
+def compile_graph(graph: Graph, interface: Interface, machine: Machine) -> Program:
+    return memory.placed(planner.plan(fuse(graph), machine), interface)

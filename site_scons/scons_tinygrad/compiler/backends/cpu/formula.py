@@ -1,0 +1,101 @@
+"""An expression with the views that it reads, and the code that applies it at the end of any kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...ir.expression import Entry, Expression, Operand
+from . import c_text
+from .kernel import Kernel
+from .views import View, offset_of
+
+
+@dataclass(frozen=True)
+class Formula:
+    expression: Expression
+    views: tuple[View | None, ...]  # by place. None is what the kernel itself has produced
+
+    @staticmethod
+    def reading(view: View, dtype: np.dtype) -> "Formula":
+        return Formula(Operand(dtype, 0), (view,))
+
+    @property
+    def tables(self) -> set[int]:
+        return {step.table for step in self.expression.steps() if isinstance(step, Entry)}
+
+    @property
+    def operands(self) -> list[View]:
+        """Those that have the result's shape."""
+        return [view for place, view in enumerate(self.views) if view and place not in self.tables]
+
+    @property
+    def work(self) -> int:
+        """Roughly, in vector operations for each vector."""
+        return self.expression.cost
+
+    def arranged(self, arrange: Callable[[View], View]) -> "Formula":
+        tables = self.tables
+        views = (arrange(view) if view and place not in tables else view for place, view in enumerate(self.views))
+        return replace(self, views=tuple(views))
+
+
+class Reader:
+    """Writes calls of a formula, as the inline function `name`."""
+
+    def __init__(self, kernel: Kernel, name: str, formula: Formula) -> None:
+        self._kernel, self._views, self._tables = kernel, formula.views, formula.tables
+        self._types = {step.place: step.dtype for step in formula.expression.steps() if isinstance(step, Operand)}
+        self._pointers = [kernel.pointer(view) if view else "" for view in formula.views]
+        parameters = [
+            f"const {c_text.element_type(view.dtype)} *x{place}"
+            if view and place in self._tables
+            else f"{c_text.vector_type(self._types[place])} x{place}"
+            for place, view in enumerate(formula.views)
+        ]
+        self._name = kernel.functions.define(name, parameters, formula.expression, self._entry)
+
+    def _entry(self, entry: Entry, index: str) -> str:
+        table, kind = self._views[entry.table], entry.index.dtype
+        assert table is not None
+        first, last = c_text.splat(0, kind), c_text.splat(table.size - 1, kind)
+        inside = f"__builtin_elementwise_min(__builtin_elementwise_max({index}, {first}), {last}) * {table.strides[0]}"
+        look_up = f"LOOK_UP({c_text.element_type(table.dtype)}, x{entry.table}, places)"
+        found = f"({{ {c_text.vector_type(kind)} places = {inside}; {look_up}; }})"
+        return c_text.from_memory(found, table.dtype, entry.dtype)
+
+    def call(self, offset_in: Callable[[View], str], produced: str = "") -> str:
+        """The vectors run along the views' last axis."""
+        arguments: list[str] = []
+        for place, (view, pointer) in enumerate(zip(self._views, self._pointers)):
+            if view is None or place in self._tables:
+                arguments.append(pointer or produced)
+            else:
+                arguments.append(
+                    self._kernel.load(view, f"{pointer} + {offset_in(view)}", view.strides[-1], self._types[place])
+                )
+        return f"{self._name}({', '.join(arguments)})"
+
+
+def position(row: str, inner: Sequence[str]) -> Callable[[View], str]:
+    """`inner` indexes the last axes, from the columns outward; `row` is a flat index over the rest."""
+
+    def offset_in(view: View) -> str:
+        outer = offset_of(row, view.shape[: -len(inner)], view.strides[: -len(inner)])
+        return " + ".join([outer, *(f"({index}) * {stride}" for index, stride in zip(inner, view.strides[::-1]))])
+
+    return offset_in
+
+
+class Epilogue:
+    """Applies a formula and stores the result. The views' last axis is the columns, and the others are the rows."""
+
+    def __init__(self, kernel: Kernel, output: View, formula: Formula) -> None:
+        self._kernel, self._output, self._pointer = kernel, output, kernel.pointer(output, written=True)
+        self._reader = Reader(kernel, "finish", formula)
+
+    def code(self, value: str, row: str, *inner: str, vector: str = "vec") -> str:
+        output, offset_in = self._output, position(row, inner)
+        result = c_text.to_memory(self._reader.call(offset_in, "value"), output.dtype)
+        store = self._kernel.store(output, f"{self._pointer} + {offset_in(output)}", output.strides[-1], result)
+        return f"{{ {vector} value = {value}; {store} }}" if value else store

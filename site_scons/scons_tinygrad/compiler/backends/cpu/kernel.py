@@ -1,0 +1,96 @@
+"""What the kernel writers share: operands, vector loads and stores, and the cut into tasks."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from . import c_text
+from .views import View
+
+_WORK_PER_TASK = 200_000  # in multiply-adds: some microseconds, far above the cost of handing a task out
+_MAX_TASKS = 24
+_PRELUDE = Path(__file__).with_name("prelude.h").read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """A launch whose operands have no addresses yet."""
+
+    name: str
+    source: str
+    operands: tuple[View, ...]
+    tasks: int
+    flops: int
+    origins: tuple[str, ...] = ()
+
+
+@dataclass
+class Kernel:
+    """One C function, `kernel(operands, task)`, under construction."""
+
+    lanes: int
+    operands: list[View] = field(default_factory=list)
+    functions: c_text.Functions = field(default_factory=c_text.Functions)
+    _declarations: list[str] = field(default_factory=list)
+    _lines: list[str] = field(default_factory=list)
+
+    def pointer(self, view: View, *, written: bool = False) -> str:
+        place, element = len(self.operands), c_text.element_type(view.dtype)
+        self.operands.append(view)
+        self._declarations.append(
+            f"{'const ' * (not written)}{element} *restrict p{place} = (void *)operands[{place}];"
+        )
+        return f"p{place}"
+
+    def add(self, *lines: str) -> None:
+        self._lines += lines
+
+    def load_as_stored(self, view: View, address: str, stride: int) -> str:
+        element = c_text.element_type(view.dtype)
+        if stride == 0:
+            return f"((v{element})*({address}))"
+        return (
+            f"LOAD({element}, {address})"
+            if stride == 1 or self.lanes == 1
+            else f"GATHER({element}, {address}, {stride})"
+        )
+
+    def load(self, view: View, address: str, stride: int, dtype: np.dtype) -> str:
+        return c_text.from_memory(self.load_as_stored(view, address, stride), view.dtype, dtype)
+
+    def store(self, view: View, address: str, stride: int, stored: str) -> str:
+        element = c_text.element_type(view.dtype)
+        if stride == 1 or self.lanes == 1:
+            return f"STORE({element}, {address}, {stored});"
+        return f"SCATTER({element}, {address}, {stride}, {stored});"
+
+    def loop_over_tasks(self, index: str, count: int, work: int) -> int:
+        """Opens a loop over this task's share of `count` items. The cut depends on shapes alone, never on threads."""
+        tasks = max(1, min(count, _MAX_TASKS, work // _WORK_PER_TASK))
+        tasks -= tasks % 2 if tasks > 1 else 0
+        self.add(
+            f"for (long {index} = task * {count} / {tasks}, end = (task + 1) * {count} / {tasks}; {index} < end; "
+            f"{index}++) {{"
+        )
+        return tasks
+
+    def finish(self, name: str, tasks: int, flops: int) -> KernelCall:
+        """Closes every open block."""
+        body = "\n".join(["void kernel(char **operands, long task) {", *self._declarations, *self._lines])
+        closing = "}" * (body.count("{") - body.count("}"))
+        source = f"#define LANES {self.lanes}\n{_PRELUDE}\n{self.functions}\n\n{body}\n{closing}\n"
+        return KernelCall(name, source, tuple(self.operands), tasks, flops)
+
+
+def lanes_for(count: int, widest: int) -> int:
+    """A vector never reaches past `count` elements; the last one steps back to overlap the one before."""
+    return min(widest, 1 << count.bit_length() - 1)
+
+
+def ceiling(count: int, each: int) -> int:
+    return -(-count // each)
+
+
+def label(kind: str, *sizes: int) -> str:
+    return "_".join([kind, *map(str, sizes)])

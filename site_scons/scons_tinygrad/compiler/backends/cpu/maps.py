@@ -1,0 +1,55 @@
+"""The kernel for an expression on its own, which is also the one that copies."""
+
+import math
+from collections.abc import Sequence
+
+from .clang import Machine
+from .formula import Epilogue, Formula
+from .kernel import Kernel, KernelCall, ceiling, label, lanes_for
+from .views import View
+
+WORK_PER_ELEMENT = 8  # moving an element takes as long as this many multiply-adds
+_MAX_RUN = 4096
+
+
+def inner_axes(views: Sequence[View]) -> int:
+    """How many of the last axes are one evenly spaced run in every view."""
+    shape = views[0].shape
+    return max(
+        count
+        for count in range(1, len(shape) + 1)
+        if all(view.reshape((*shape[:-count], math.prod(shape[-count:]))) for view in views)
+    )
+
+
+def map_elements(output: View, formula: Formula, machine: Machine) -> KernelCall:
+    order = output.order
+
+    def in_memory_order(view: View) -> View:
+        return view.permute(order).regroup((1, *(view.shape[axis] for axis in order)))
+
+    output, formula = in_memory_order(output), formula.arranged(in_memory_order)
+    count = inner_axes([output, *formula.operands])
+    columns = math.prod(output.shape[-count:])
+
+    def as_runs(view: View) -> View:
+        return view.regroup((*view.shape[:-count], columns))
+
+    output, formula, is_copy = as_runs(output), formula.arranged(as_runs), not formula.expression.parts
+    is_byte_copy = is_copy and output.dtype.itemsize == 1 and all(view.runs_along(-1) for view in formula.operands)
+    kernel = Kernel(lanes_for(columns, machine.lanes * (4 if is_byte_copy else 1)))
+    epilogue = Epilogue(kernel, output, formula)
+    vectors, runs = ceiling(columns, kernel.lanes), ceiling(columns, _MAX_RUN)
+    tasks = kernel.loop_over_tasks(
+        "item", output.size // columns * runs, output.size * (WORK_PER_ELEMENT + formula.work)
+    )
+    kernel.add(
+        f"long row = item / {runs}, run = item % {runs};",
+        "#pragma unroll 1",
+        f"for (long vector = run * {vectors} / {runs}; vector < (run + 1) * {vectors} / {runs}; vector++) {{",
+        f"long column = MIN(vector * {kernel.lanes}, {columns - kernel.lanes});",
+        epilogue.code("", "row", "column"),
+    )
+    return kernel.finish(
+        label("copy" if is_copy else "map", output.size // columns, columns), tasks, output.size * formula.work
+    )

@@ -1,0 +1,41 @@
+// Every kernel starts with this, after a definition of LANES. A vector holds LANES elements.
+#define INLINE static inline __attribute__((always_inline))
+typedef _Float16 f16;
+typedef float f32;
+typedef double f64;
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long u64;
+
+#define VECTOR_OF(type) typedef type v##type __attribute__((ext_vector_type(LANES)));
+VECTOR_OF(f16) VECTOR_OF(f32) VECTOR_OF(f64)
+VECTOR_OF(i8) VECTOR_OF(i16) VECTOR_OF(i32) VECTOR_OF(i64)
+VECTOR_OF(u8) VECTOR_OF(u16) VECTOR_OF(u32) VECTOR_OF(u64)
+typedef vf32 vec;
+// A truth value has all its bits set or none. In memory it is a byte that holds 1 or 0.
+typedef vi32 mask;
+
+#define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; lane++)
+#define CONVERT(vector, ...) __builtin_convertvector(__VA_ARGS__, vector)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+// Tensors are aligned to their elements only.
+#define LOAD(type, from) ({ v##type loaded; __builtin_memcpy(&loaded, from, LANES * sizeof(type)); loaded; })
+#define STORE(type, to, value) ({ v##type stored = value; __builtin_memcpy(to, &stored, LANES * sizeof(type)); })
+#define GATHER(type, from, stride) ({ v##type loaded; EACH_LANE loaded[lane] = (from)[lane * (long)(stride)]; loaded; })
+#define SCATTER(type, to, stride, value) ({ v##type stored = value; EACH_LANE (to)[lane * (long)(stride)] = stored[lane]; })
+#define LOOK_UP(type, table, places) ({ v##type loaded; EACH_LANE loaded[lane] = (table)[(places)[lane]]; loaded; })
+
+// `bits` is the signed vector of the same width.
+#define SELECT(vector, bits, condition, yes, no) \
+    ((vector)((CONVERT(bits, condition) & (bits)(yes)) | (~CONVERT(bits, condition) & (bits)(no))))
+#define SQUARE_ROOT(root, x) ({ __auto_type roots = x; EACH_LANE roots[lane] = root(roots[lane]); roots; })
+
+// A NaN is passed over, as in onnxruntime's pools.
+INLINE vec larger(vec x, vec so_far) { return SELECT(vec, vi32, x > so_far, x, so_far); }

@@ -1,0 +1,90 @@
+"""Scalar operations on Tensors."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ....adapter import tensors
+from ...ir import formulas, scalars
+from ...ir.dtypes import FLOAT, HALF
+from ...ir.expression import Call, Expression, Literal, Operand, formula_of
+from ...ir.scalars import ScalarOp
+
+
+def _divide(dividend: Any, divisor: Any) -> Any:
+    return dividend / divisor if dividend.is_floating_point() else dividend.div(divisor, rounding_mode="trunc")
+
+
+def _rounded(below: Any, is_past_half: Any, is_half: Any) -> Any:
+    is_odd = (below * 0.5).floor() * 2 != below
+    return (is_past_half | (is_half & is_odd)).where(below + 1, below)
+
+
+def _nearest(x: Any) -> Any:
+    below = x.floor()
+    return _rounded(below, x - below > 0.5, x - below == 0.5)
+
+
+def _nearest_quotient(dividend: Any, divisor: Any) -> Any:
+    """tinygrad divides by multiplying with a reciprocal, which moves exact ties, so the remainder decides."""
+    quotient = dividend / divisor
+    below = quotient.floor()
+    excess = 2 * (dividend - below * divisor) - divisor
+    is_half = (excess == 0) | (quotient - below == 0.5)
+    return _rounded(below, ((divisor < 0).where(-excess, excess) > 0) & ~is_half, is_half)
+
+
+_DIRECT: dict[ScalarOp, Callable[..., Any]] = {
+    scalars.ADD: operator.add,
+    scalars.SUBTRACT: operator.sub,
+    scalars.MULTIPLY: operator.mul,
+    scalars.MULTIPLY_ADD: lambda first, second, addend: first * second + addend,
+    scalars.DIVIDE: _divide,
+    scalars.REMAINDER: lambda dividend, divisor: dividend - _divide(dividend, divisor) * divisor,
+    scalars.NEGATE: operator.neg,
+    scalars.SQUARE_ROOT: lambda x: (x < 0).where(np.nan, x.sqrt()),  # LLVM's estimate of it makes -inf inf
+    scalars.LESS: operator.lt,
+    # tinygrad's own is "not greater", which a NaN passes.
+    scalars.LESS_OR_EQUAL: lambda a, b: (a < b) | (a == b) if a.is_floating_point() else a <= b,
+    scalars.NOT_EQUAL: operator.ne,
+    scalars.AND: operator.and_,
+    scalars.OR: operator.or_,
+    scalars.XOR: operator.xor,
+    scalars.NOT: operator.invert,
+    scalars.SHIFT_LEFT: tensors.shift_left,
+    scalars.SHIFT_RIGHT: tensors.shift_right,
+    scalars.SELECT: lambda condition, if_true, if_false: condition.where(if_true, if_false),
+    # A GPU has instructions for the first three. The formulas of the others need their order kept.
+    formulas.exponential: lambda x: x.exp(),
+    formulas.logarithm: lambda x: x.log(),
+    formulas.sigmoid: lambda x: x.sigmoid(),
+    formulas.floor: lambda x: x.floor(),
+    formulas.nearest: _nearest,
+    formulas.nearest_quotient: _nearest_quotient,
+}
+
+
+def apply(op: ScalarOp, operands: Sequence[Any], given: Sequence[np.dtype], dtype: np.dtype, device: str) -> Any:
+    if op is scalars.CONVERT and given[0].kind == "b" and dtype.kind in "iu":
+        # tinygrad 0.14 drops the cast of a flag that is used as an index, and then fails on it.
+        return operands[0].where(tensors.number(1, dtype, device), tensors.number(0, dtype, device))
+    if op is scalars.CONVERT:
+        return operands[0].cast(tensors.dtype_for(dtype))
+    if op is scalars.BITCAST:
+        return operands[0].bitcast(tensors.dtype_for(dtype))
+    if op.formula and dtype == HALF:
+        return apply(op, [x.float() for x in operands], [FLOAT] * len(given), FLOAT, device).half()
+    if op in _DIRECT:
+        return _DIRECT[op](*operands)
+
+    def visit(step: Expression, parts: list[Any]) -> Any:
+        if isinstance(step, Operand):
+            return operands[step.place]
+        if isinstance(step, Literal):
+            return tensors.number(step.number, step.dtype, device)
+        assert isinstance(step, Call)
+        return apply(step.op, parts, [part.dtype for part in step.parts], step.dtype, device)
+
+    return formula_of(op, tuple(given)).fold(visit)

@@ -1,0 +1,119 @@
+"""Walks a graph, making a Tensor of each value."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ....adapter import tensors
+from ....errors import Error, first_line
+from ...ir import primitives
+from ...ir.dtypes import DOUBLE, HALF
+from ...ir.graph import Elementwise, Graph, Value
+from ...ir.primitives import Combiner
+from . import elements, structures
+
+# tinygrad would make one kernel of any chain of cheap operations, in a time that grows faster than the chain.
+_LONGEST_CHAIN = 192
+_ENDING_A_CHAIN = (primitives.Conv, primitives.MatMul, primitives.Reduce, primitives.Pool)
+
+
+@dataclass(frozen=True)
+class _Chain:
+    """What tinygrad will compute inside the kernel that reads a value."""
+
+    length: int = 0
+    repeats: bool = False  # some elements
+
+
+def _extended(value: Value, chains: list[_Chain]) -> _Chain:
+    primitive = value.producer and value.producer.primitive
+    cost = primitive.op.cost if isinstance(primitive, Elementwise) else 1
+    joins_twins = isinstance(primitive, primitives.Concat) and len(set(value.operands)) < len(value.operands)
+    repeats = joins_twins or isinstance(primitive, primitives.Broadcast) or any(chain.repeats for chain in chains)
+    return _Chain(max(chain.length for chain in chains) + cost, repeats)
+
+
+def _adds_or_multiplies(value: Value) -> bool:
+    primitive = value.producer and value.producer.primitive
+    return isinstance(primitive, primitives.Reduce | primitives.Pool) and primitive.combiner in (
+        Combiner.SUM,
+        Combiner.PRODUCT,
+    )
+
+
+class Writer:
+    def __init__(self, graph: Graph, device: str, *, stores_halves: bool) -> None:
+        self._graph, self._device, self._stores_halves = graph, device, stores_halves
+        self._computed = graph.computed()
+        if not tensors.has_doubles(device):
+            for value in (
+                value for value in self._computed if DOUBLE in [item.dtype for item in (value, *value.operands)]
+            ):
+                raise Error(
+                    f"node {_origin(value)} computes in float64, which the {device} device lacks. "
+                    "Export the model in float32."
+                )
+        # The weights go to the device before the trace, so that copying them is no part of it.
+        leaves = [*(operand for value in self._computed for operand in value.operands), *graph.outputs.values()]
+        self._weights = {leaf: self._uploaded(leaf) for leaf in dict.fromkeys(leaves) if leaf.data is not None}
+
+    @property
+    def flags(self) -> dict[str, int]:
+        """tinygrad indexes by a sum over the table, and one that it has split no longer folds into one load."""
+        tables = (value.operands[0] for value in self._computed if value.made_by((primitives.Take, primitives.LookUp)))
+        return {"SPLIT_REDUCEOP": 0} if any(max(table.shape) > structures.LONGEST_UNSPLIT for table in tables) else {}
+
+    def _uploaded(self, value: Value) -> Any:
+        assert value.data is not None
+        stored = value.data if value.data.dtype == HALF and self._stores_halves else value.array()
+        distinct = np.asarray(stored[tuple(slice(None if stride else 1) for stride in stored.strides)])
+        if distinct.size == 1:
+            return tensors.number(distinct.item(), value.dtype, self._device).reshape(distinct.shape)
+        return tensors.from_numpy(distinct, self._device)
+
+    def results(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        made = {self._graph.inputs[name]: tensor for name, tensor in inputs.items()}
+        made |= {
+            value: tensor.cast(tensors.dtype_for(value.dtype)).expand(value.shape)
+            for value, tensor in self._weights.items()
+        }
+        chains: defaultdict[Value, _Chain] = defaultdict(_Chain)
+        for value in self._computed:
+            chain, operands = (
+                _extended(value, [chains[operand] for operand in value.operands]),
+                [made[item] for item in value.operands],
+            )
+            if chain.repeats and _adds_or_multiplies(value):
+                operands = [operands[0].contiguous()]  # tinygrad can count repeated terms too often
+            try:
+                made[value] = self._written(value, operands)
+            except Exception as error:
+                raise Error(
+                    f"tinygrad cannot run node {_origin(value)}: {first_line(error)}. Try another tinygrad or profile."
+                ) from error
+            if chain.length >= _LONGEST_CHAIN:
+                made[value] = made[value].contiguous()
+            elif not value.made_by(_ENDING_A_CHAIN):
+                chains[value] = chain
+        # An output must own its memory: it could be a view of an input, which the next call replaces.
+        return {name: tensors.own_copy(made[value], self._device) for name, value in self._graph.outputs.items()}
+
+    def _written(self, value: Value, operands: list[Any]) -> Any:
+        assert value.producer is not None
+        primitive = value.producer.primitive
+        if isinstance(primitive, Elementwise):
+            given = [operand.dtype for operand in value.operands]
+            return elements.apply(primitive.op, operands, given, value.dtype, self._device)
+        if not isinstance(primitive, primitives.Take):
+            return structures.WRITERS[type(primitive)](primitive, *operands)
+        x = operands[0]
+        for axis, indices, tensor in zip(primitive.axes, value.operands[1:], operands[1:]):
+            as_views = None if indices.data is None else structures.take_known(x, axis, indices.data)
+            x = structures.take(x, axis, tensor) if as_views is None else as_views
+        return x
+
+
+def _origin(value: Value) -> str:
+    return ", ".join(map(repr, value.producer.origins if value.producer else ()))

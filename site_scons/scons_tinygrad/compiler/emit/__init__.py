@@ -1,0 +1,1 @@
+"""Each module writes a Program as one kind of artifact."""

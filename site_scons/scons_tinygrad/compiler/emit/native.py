@@ -1,0 +1,54 @@
+"""A CPU Program as the code and the table that runtime/native reads."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...runtime import native
+from ..backends.cpu.clang import Clang
+from ..backends.cpu.memory import ALIGNMENT, aligned
+from ..program import Buffer, Program, Role
+
+CONSTANTS, SCRATCH = 0, 1
+
+
+def kernel_sources(program: Program) -> dict[str, int]:
+    """Each with its number."""
+    sources = dict.fromkeys(launch.source for launch in program.launches if launch.source)
+    return {source: number for number, source in enumerate(sources)}
+
+
+def buffer_numbers(program: Program) -> Mapping[Buffer, int]:
+    own = {Role.CONSTANT: CONSTANTS, Role.SCRATCH: SCRATCH}
+    numbers = {buffer: own[buffer.role] for buffer in program.buffers if buffer.role in own}
+    callers = [*program.inputs.values(), *program.outputs.values()]
+    return numbers | {buffer: number for number, buffer in enumerate(callers, start=len(own))}
+
+
+def table_of(program: Program) -> np.ndarray:
+    kernels, buffers, launches = kernel_sources(program), buffer_numbers(program), program.launches
+    first_tasks = list(itertools.accumulate((launch.grid[0] for launch in launches), initial=0))
+    first_operands = itertools.accumulate((len(launch.operands) for launch in launches), initial=0)
+    words = [max(buffers.values()) + 1, first_tasks[-1], len(launches)]
+    for launch, first_task, first_operand in zip(launches, first_tasks, first_operands):
+        assert launch.source and len(launch.operands) <= native.MAX_OPERANDS
+        words += [kernels[launch.source], first_task, launch.grid[0], first_operand, len(launch.operands)]
+    words += [
+        word for launch in launches for place in launch.operands for word in (buffers[place.buffer], place.offset)
+    ]
+    return np.array(words, "<i8")
+
+
+def code_of(program: Program, clang: Clang) -> bytes:
+    """Nothing else in an artifact depends on the machine."""
+    runtime, sources = [native.source_of(name) for name in ("pickle_entry.c", "share_tasks.c")], kernel_sources(program)
+    compiled = clang.compile_all([*sources, *runtime])
+    assert all(len(compiled[source]) <= native.PAGE for source in runtime)
+    code = bytearray().join(compiled[source].ljust(native.PAGE, b"\0") for source in runtime) + bytes(8 * len(sources))
+    offsets = []
+    for source in sources:
+        offsets.append(aligned(len(code), native.PAGE if clang.arch.startswith("arm64") else ALIGNMENT))
+        code += bytes(offsets[-1] - len(code)) + compiled[source]
+    code[native.KERNEL_OFFSETS_AT : native.KERNEL_OFFSETS_AT + 8 * len(offsets)] = np.array(offsets, "<i8").tobytes()
+    return bytes(code)

@@ -1,0 +1,1 @@
+"""ONNX models and camera warps, each as a Graph."""

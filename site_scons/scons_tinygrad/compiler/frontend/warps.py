@@ -1,0 +1,73 @@
+"""A camera warp as a Graph."""
+
+import numpy as np
+
+from ...formats.warp import NEUTRAL_CHROMA, Warp
+from ..ir import formulas, functions, tensors
+from ..ir.dtypes import FLOAT, INT32
+from ..ir.graph import Graph, Value, coming_from, constant
+
+# Chroma is warped at half size.
+_CHROMA_SCALES = ((1, 1, 0.5), (1, 1, 0.5), (2, 2, 1))
+
+
+def graph_of(warp: Warp) -> Graph:
+    inputs = {spec.name: Value(spec.shape, np.dtype(spec.dtype)) for spec in warp.interface("").inputs}
+    if warp.frame_skip is None:
+        x, y = (tensors.count_up((warp.height, warp.width), axis, FLOAT) for axis in (1, 0))
+        with coming_from(["luma"]):
+            return Graph(inputs, {"luma": tensors.reshape(_luma(warp, inputs["frame"], inputs["M"], x, y), (1, -1))})
+    outputs: dict[str, Value] = {}
+    for prefix in ("", "big_"):
+        queue, frame, matrix = (inputs[prefix + name] for name in ("queue", "frame", "M"))
+        with coming_from([f"{prefix}frame"]):
+            newest = _planes(warp, frame, matrix)
+        with coming_from([f"{prefix}queue"]):
+            new_queue = tensors.concat([tensors.cut(queue, 0, newest.shape[0]), newest], 0)
+            frames = tensors.reshape(new_queue, (-1, *newest.shape))
+            ends = (
+                tensors.cut(frames, 0, step=warp.frame_skip)
+                if warp.frame_skip
+                else tensors.broadcast(frames, (2, *newest.shape))
+            )
+            outputs |= {
+                f"new_{prefix}queue": new_queue,
+                f"{prefix}pair": tensors.reshape(ends, (1, -1, *newest.shape[1:])),
+            }
+    return Graph(inputs, outputs)
+
+
+def _planes(warp: Warp, frame: Value, matrix: Value) -> Value:
+    """Luma dealt into four planes by the parity of its column and its row, then U and V."""
+    _, height, width = warp.planes_shape
+    x = constant(2 * np.arange(width) + np.array([0, 0, 1, 1])[:, None, None], FLOAT)
+    y = constant(2 * np.arange(height)[:, None] + np.array([0, 1, 0, 1])[:, None, None], FLOAT)
+    luma = _luma(warp, frame, matrix, x, y)
+    x, y = (tensors.count_up((1, height, width), axis, FLOAT) for axis in (2, 1))
+    rows = [[entry * scale for entry, scale in zip(*pair)] for pair in zip(_entries(matrix), _CHROMA_SCALES)]
+    column, row, is_inside = _source_pixels(rows, x, y, warp.frame.width // 2, warp.frame.height // 2)
+    u_and_v = constant(warp.frame.uv_offset + np.arange(2)[:, None, None], INT32)
+    chroma = tensors.look_up(frame, row * warp.frame.stride + column * 2 + u_and_v)
+    return tensors.concat([luma, chroma if warp.border is None else is_inside.select(chroma, NEUTRAL_CHROMA)], 0)
+
+
+def _luma(warp: Warp, frame: Value, matrix: Value, x: Value, y: Value) -> Value:
+    column, row, is_inside = _source_pixels(_entries(matrix), x, y, warp.frame.width, warp.frame.height)
+    pixels = tensors.look_up(frame, row * warp.frame.stride + column)
+    return pixels if warp.border is None else is_inside.select(pixels, warp.border)
+
+
+def _entries(matrix: Value) -> list[list[Value]]:
+    return [[tensors.at(tensors.at(matrix, 0, row), 0, column) for column in range(3)] for row in range(3)]
+
+
+def _source_pixels(rows: list[list[Value]], x: Value, y: Value, width: int, height: int) -> tuple[Value, Value, Value]:
+    """The column and the row, clamped to the image, and whether they were inside it. A NaN is outside, at 0."""
+    across, down, depth = (first * x + second * y + third for first, second, third in rows)
+    across, down = formulas.nearest_quotient(across, depth), formulas.nearest_quotient(down, depth)
+    is_inside = (across > -1) & (across < width) & (down > -1) & (down < height)
+    column, row = (
+        functions.at_most((place > 0).select(place, 0), size - 1).convert(INT32)
+        for place, size in ((across, width), (down, height))
+    )
+    return column, row, is_inside

@@ -1,0 +1,54 @@
+"""A model's inputs, outputs and state as its callers see them."""
+
+from collections.abc import Mapping
+
+from ..errors import Error, choices
+from ..formats.manifest import Device, Interface, TensorSpec
+from .ir import dtypes
+from .ir.dtypes import FLOAT, HALF
+from .ir.graph import Graph, Value
+
+
+def of_model(
+    graph: Graph,
+    index_limits: Mapping[str, int],
+    named_state: Mapping[str, str] | None,
+    device: str,
+    host: str = Device.NPY,
+) -> Interface:
+    """As in openpilot, images are on the device and the other inputs on the `host`. State stays on the device too."""
+    for side, values in (("inputs", graph.inputs), ("outputs", graph.outputs)):
+        if not any(value.size for value in values.values()):
+            raise Error(f"the model has no {side}{' that hold anything' * bool(values)}. Export it again.")
+    state = _state_pairs(graph, named_state)
+    inputs = tuple(
+        _spec(name, value, device if "img" in name or name in state else host, index_limits.get(name))
+        for name, value in graph.inputs.items()
+    )
+    return Interface(inputs, tuple(_spec(name, value, device) for name, value in graph.outputs.items()), state)
+
+
+def _state_pairs(graph: Graph, named: Mapping[str, str] | None) -> dict[str, str]:
+    usual = {name: f"next_{name}" for name in graph.inputs if f"next_{name}" in graph.outputs}
+    pairs = usual if named is None else dict(named)
+    for source, result in pairs.items():
+        if source not in graph.inputs:
+            raise Error(f"state names {source!r}, which is not an input. {choices(source, graph.inputs)}")
+        if result not in graph.outputs:
+            raise Error(f"state names {result!r}, which is not an output. {choices(result, graph.outputs)}")
+        taken, given = _spec(source, graph.inputs[source], ""), _spec(result, graph.outputs[result], "")
+        if (taken.shape, taken.dtype) != (given.shape, given.dtype):
+            raise Error(
+                f"output {result!r} ({given.dtype} {given.shape}) cannot feed input {source!r} ({taken.dtype} "
+                f"{taken.shape}). Name the true pairs with state={{...}}, or none with state={{}}."
+            )
+    return pairs
+
+
+def _spec(name: str, value: Value, device: str, index_limit: int | None = None) -> TensorSpec:
+    if value.dtype not in dtypes.ALL:
+        raise Error(
+            f"{name!r} has the unsupported type {value.dtype}. "
+            "Export the model with floats, integers or booleans there."
+        )
+    return TensorSpec(name, value.shape, (FLOAT if value.dtype == HALF else value.dtype).name, device, index_limit)

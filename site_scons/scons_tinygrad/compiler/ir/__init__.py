@@ -1,0 +1,1 @@
+"""The graph, its primitives, and the expression trees of elementwise work."""

@@ -1,0 +1,40 @@
+"""The element types that a graph computes in."""
+
+import numpy as np
+
+BOOL = np.dtype(np.bool_)
+HALF, FLOAT, DOUBLE = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+INT8, INT16, INT32, INT64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+UINT8, UINT16, UINT32, UINT64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+ALL = (BOOL, HALF, FLOAT, DOUBLE, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
+
+Number = bool | int | float
+
+
+class Unsupported(Exception):
+    """A valid model asks for something that we cannot compute. The message completes "it ..."."""
+
+
+def require(dtype: np.dtype) -> np.dtype:
+    if dtype not in ALL:
+        raise Unsupported(f"computes with the type {dtype}")
+    return dtype
+
+
+def bits(dtype: np.dtype) -> int:
+    return 8 * dtype.itemsize
+
+
+def signed_like(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"int{bits(dtype)}")
+
+
+def unsigned_like(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"uint{bits(dtype)}")
+
+
+def extremes(dtype: np.dtype) -> tuple[Number, Number]:
+    """The least value and the greatest."""
+    if dtype.kind in "iu":
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (False, True) if dtype == BOOL else (-np.inf, np.inf)

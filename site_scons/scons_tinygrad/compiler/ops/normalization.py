@@ -1,0 +1,112 @@
+"""Normalisations. They square their inputs, which overflows a half from 256 on, so all work in float32."""
+
+from collections.abc import Iterable, Sequence
+
+from ..ir import formulas, primitives, tensors
+from ..ir.dtypes import DOUBLE, FLOAT, Unsupported
+from ..ir.functions import square_root
+from ..ir.graph import Value
+from ..ir.primitives import Combiner, Window
+from ..ir.tensors import along, axis_of, mean
+from .registry import operator
+
+
+def standardised(x: Value, axes: Iterable[int], epsilon: float) -> tuple[Value, Value, Value]:
+    """With the mean, and the reciprocal of the deviation."""
+    axes = list(axes)
+    centre = mean(x, axes)
+    centred = x - centre
+    factor = 1 / square_root(mean(centred * centred, axes) + epsilon)
+    return centred * factor, centre, factor
+
+
+def _per_channel(values: Value, x: Value) -> Value:
+    return along(values.convert(x.dtype), min(1, x.rank - 1), x.rank)
+
+
+@operator("BatchNormalization")
+def batch_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    centre: Value,
+    variance: Value,
+    *,
+    outputs: int,
+    epsilon: float,
+    momentum: float,
+    training_mode: int = 0,
+    spatial: int = 1,
+    is_test: int = 1,
+) -> list[Value]:
+    if not spatial or (outputs > 1 and not training_mode):
+        raise Unsupported("is in a training mode, or a per-element one, of an old opset")
+    is_known = not training_mode and all(value.data is not None for value in (scale, bias, centre, variance))
+    exact = DOUBLE if is_known or x.dtype == DOUBLE else FLOAT
+    running = []
+    if training_mode:
+        wide, axes = x.convert(exact), [0, *range(2, x.rank)]
+        centred = wide - mean(wide, axes)
+        found = [tensors.flatten(mean(values, axes)) for values in (wide, centred * centred)]
+        running = [
+            old * momentum + new.convert(old.dtype) * (1 - momentum) for old, new in zip((centre, variance), found)
+        ]
+        centre, variance = found
+    factor = scale.convert(exact) / square_root(variance.convert(exact) + epsilon)
+    shift = bias.convert(exact) - centre.convert(exact) * factor
+    wide = x if x.dtype == DOUBLE else x.convert(FLOAT)
+    return [(wide * _per_channel(factor, wide) + _per_channel(shift, wide)).convert(x.dtype), *running]
+
+
+@operator("InstanceNormalization", in_float32=True)
+def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
+    return standardised(x, range(2, x.rank), epsilon)[0] * _per_channel(scale, x) + _per_channel(bias, x)
+
+
+@operator("GroupNormalization", in_float32=True)
+def group_normalization(
+    x: Value, scale: Value, bias: Value, *, epsilon: float, num_groups: int, stash_type: int = 1
+) -> Value:
+    grouped = tensors.reshape(x, (x.shape[0], num_groups, -1, *x.shape[2:]))
+    normalised = tensors.reshape(standardised(grouped, range(2, grouped.rank), epsilon)[0], x.shape)
+    # Before opset 21 they have one number for each group.
+    scale, bias = (tensors.repeat(values, [x.shape[1] // values.size], each=True) for values in (scale, bias))
+    return normalised * _per_channel(scale, x) + _per_channel(bias, x)
+
+
+@operator("LayerNormalization")
+def layer_normalization(
+    x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Value, Value, Value]:
+    wide = x if x.dtype == DOUBLE else x.convert(FLOAT)
+    normalised, centre, factor = standardised(wide, range(axis_of(x, axis), x.rank), epsilon)
+    scaled = normalised * scale.convert(wide.dtype)
+    result = scaled + bias.convert(wide.dtype) if bias else scaled
+    return result.convert(x.dtype), centre.convert(FLOAT), factor.convert(FLOAT)
+
+
+@operator("RMSNormalization")
+def root_mean_square_normalization(x: Value, scale: Value, *, axis: int, epsilon: float, stash_type: int) -> Value:
+    wide = x if x.dtype == DOUBLE else x.convert(FLOAT)
+    factor = 1 / square_root(mean(wide * wide, range(axis_of(x, axis), x.rank)) + epsilon)
+    return (wide * factor * scale.convert(wide.dtype)).convert(scale.dtype)
+
+
+@operator("MeanVarianceNormalization", in_float32=True)
+def mean_variance_normalization(x: Value, *, axes: Sequence[int], epsilon: float = 1e-9) -> Value:
+    centred = x - mean(x, axes)
+    return centred / (square_root(mean(centred * centred, axes)) + epsilon)
+
+
+@operator("LpNormalization", in_float32=True)
+def unit_vectors(x: Value, *, axis: int, p: int) -> Value:
+    """A vector of zeros stays zeros."""
+    length = tensors.total(formulas.absolute(x), [axis]) if p == 1 else square_root(tensors.total(x * x, [axis]))
+    return length.equals(0).select(0, x / length)
+
+
+@operator("LRN", in_float32=True)
+def local_response_normalization(x: Value, *, alpha: float, beta: float, bias: float, size: int) -> Value:
+    channels = Window((size, 1), (1, 1), (1, 1), ((size - 1) // 2, 0), (size // 2, 0))
+    squares = primitives.Pool(Combiner.SUM, channels)(tensors.reshape(x * x, (x.shape[0], 1, x.shape[1], -1)))
+    return x * formulas.power(tensors.reshape(squares, x.shape) * (alpha / size) + bias, x.like(-beta))

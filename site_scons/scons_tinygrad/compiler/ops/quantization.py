@@ -1,0 +1,161 @@
+"""Operators on numbers that are stored as small integers, with a scale and a zero point."""
+
+from typing import Any
+
+from ..ir import dtypes, formulas, functions, tensors
+from ..ir.dtypes import FLOAT, INT32, UINT8, Unsupported
+from ..ir.graph import Value, constant
+from ..ir.primitives import Combiner
+from . import windows
+from .arithmetic import dtype_named
+from .registry import MICROSOFT, operator
+
+
+def _laid_over(setting: Value, x: Value, axis: int = 1, block_size: int = 0) -> Value:
+    """A scale or a zero point is one number, or one for each place along an axis, or one for each block along it."""
+    if setting.size == 1:
+        return tensors.reshape(setting, ())
+    axis = tensors.axis_of(x, axis)
+    if not block_size:
+        return tensors.along(setting, axis, x.rank)
+    repeated = tensors.repeat(setting, [block_size if other == axis else 1 for other in range(x.rank)], each=True)
+    return tensors.cut(repeated, axis, 0, x.shape[axis])
+
+
+def _saturated(levels: Value, zero: Value) -> Value:
+    """As in onnxruntime, a NaN becomes the lowest level."""
+    if zero.dtype.kind not in "iu" or zero.dtype.itemsize > 2:
+        raise Unsupported(f"quantises to {zero.dtype}")
+    lowest, highest = dtypes.extremes(zero.dtype)
+    shifted = levels + zero.convert(levels.dtype)
+    return functions.at_most((shifted > lowest).select(shifted, lowest), highest).convert(INT32).convert(zero.dtype)
+
+
+def _centred(x: Value, zero: Value | None) -> Value:
+    if x.dtype.kind == "f" or x.dtype.name.startswith("float"):
+        raise Unsupported(f"dequantises {x.dtype}")
+    return x.convert(INT32) - zero.convert(INT32) if zero else x.convert(INT32)
+
+
+@operator("QuantizeLinear", domains=("", MICROSOFT))
+def quantize(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+    precision: int = 0,
+) -> Value:
+    zero = zero or constant(0, dtype_named(output_dtype) if output_dtype else UINT8)
+    scale, zero = (_laid_over(setting, x, axis, block_size) for setting in (scale, zero))
+    return _saturated(formulas.nearest_quotient(x.convert(FLOAT), scale.convert(FLOAT)), zero)
+
+
+@operator("DequantizeLinear", domains=("", MICROSOFT))
+def dequantize(
+    x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Value:
+    levels = _centred(x, zero and _laid_over(zero, x, axis, block_size)).convert(FLOAT)
+    real = levels * _laid_over(scale, x, axis, block_size).convert(FLOAT)
+    return real.convert(dtype_named(output_dtype) if output_dtype else dtypes.require(scale.dtype))
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
+    """The range always includes 0, and an input of zeros has a scale of 1."""
+    low, high = (
+        tensors.reshape(tensors.reduce(x, combiner, range(x.rank), may_drop_nan=True), ())
+        for combiner in (Combiner.MINIMUM, Combiner.MAXIMUM)
+    )
+    low, high = functions.at_most(low, 0), functions.at_least(high, 0)
+    scale = low.equals(high).select(1, (high - low) / 255)
+    zero = _saturated(formulas.nearest_quotient(-low, scale), constant(0, UINT8))
+    return quantize(x, scale, zero), scale, zero
+
+
+def _by_row(setting: Value) -> Value:
+    return _laid_over(setting, tensors.reshape(setting, (-1, 1)), 0) if setting.rank <= 1 else setting
+
+
+def _by_column(setting: Value) -> Value:
+    return tensors.reshape(setting, ()) if setting.size == 1 else setting
+
+
+@operator("MatMulInteger")
+def integer_matmul(left: Value, right: Value, left_zero: Value | None = None, right_zero: Value | None = None) -> Value:
+    return tensors.matmul(
+        _centred(left, left_zero and _by_row(left_zero)), _centred(right, right_zero and _by_column(right_zero))
+    )
+
+
+@operator("ConvInteger")
+def integer_conv(
+    image: Value, weights: Value, image_zero: Value | None = None, weights_zero: Value | None = None, **attributes: Any
+) -> Value:
+    centred_weights = _centred(weights, weights_zero and _laid_over(weights_zero, weights, 0))
+    return windows.conv(_centred(image, image_zero and _laid_over(image_zero, image)), centred_weights, **attributes)
+
+
+def _requantized(sums: Value, first_scale: Value, second_scale: Value, scale: Value, zero: Value) -> Value:
+    factor = first_scale.convert(FLOAT) * second_scale.convert(FLOAT) / scale.convert(FLOAT)
+    return _saturated(formulas.nearest(sums.convert(FLOAT) * factor), zero)
+
+
+@operator("QLinearMatMul")
+def quantized_matmul(
+    left: Value,
+    left_scale: Value,
+    left_zero: Value,
+    right: Value,
+    right_scale: Value,
+    right_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    sums = integer_matmul(left, right, left_zero, right_zero)
+    return _requantized(sums, _by_row(left_scale), _by_column(right_scale), _by_row(scale), _by_row(zero))
+
+
+@operator("QLinearConv")
+def quantized_conv(
+    image: Value,
+    image_scale: Value,
+    image_zero: Value,
+    weights: Value,
+    weights_scale: Value,
+    weights_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    **attributes: Any,
+) -> Value:
+    sums = integer_conv(image, weights, image_zero, weights_zero, bias=bias, **attributes)
+    return _requantized(sums, *(_laid_over(setting, sums) for setting in (image_scale, weights_scale, scale, zero)))
+
+
+def _quantized_like(real: Value, scale: Value, zero: Value | None, operand: Value) -> Value:
+    return quantize(real, scale, zero or constant(0, operand.dtype))
+
+
+@operator("QLinearAdd", domains=(MICROSOFT,))
+def quantized_add(*inputs: Value) -> Value:
+    """Each operand comes with its scale and its zero point, and those of the result follow."""
+    first, second = dequantize(*inputs[:3]), dequantize(*inputs[3:6])
+    return _quantized_like(first + second, inputs[6], inputs[7] if inputs[7:] else None, inputs[0])
+
+
+@operator("QLinearMul", domains=(MICROSOFT,))
+def quantized_multiply(*inputs: Value) -> Value:
+    first, second = dequantize(*inputs[:3]), dequantize(*inputs[3:6])
+    return _quantized_like(first * second, inputs[6], inputs[7] if inputs[7:] else None, inputs[0])
+
+
+@operator("QLinearGlobalAveragePool", domains=(MICROSOFT,))
+def quantized_global_average_pool(
+    image: Value, image_scale: Value, image_zero: Value, scale: Value, zero: Value, *, channels_last: int = 0
+) -> Value:
+    axes = range(1, image.rank - 1) if channels_last else range(2, image.rank)
+    return quantize(tensors.mean(dequantize(image, image_scale, image_zero), axes), scale, zero)

@@ -1,0 +1,115 @@
+"""Joins elementwise nodes into expression trees, each behind at most one node that does other work."""
+
+from dataclasses import dataclass, field
+
+from ..ir.expression import Call, Entry, Expression, Literal, Operand
+from ..ir.graph import Elementwise, Graph, Value, coming_from
+from ..ir.primitives import Broadcast, Conv, Fused, LookUp, MatMul, Pool, Reduce, Reshape, Slice, Transpose
+
+HEADS = (Conv, MatMul, Pool, Reduce)
+MAX_OPERANDS = 24
+_MAX_COST = 256  # so that a long chain becomes many kernels that are alike, and not one that is slow to compile
+_CHEAP = 6
+_VIEWS = (Broadcast, Reshape, Slice, Transpose)
+
+
+@dataclass(eq=False)
+class _Group:
+    members: list[Value] = field(default_factory=list)  # from the last to the first
+    head: Value | None = None
+    reads: set[Value] = field(default_factory=set)
+    cost: int = 0
+
+    def add(self, value: Value) -> None:
+        self.reads.discard(value)
+        if value.made_by(HEADS):
+            self.head = value
+        else:
+            self.members.append(value)
+            self.reads.update(operand for operand in value.operands if not operand.is_literal)
+            self.cost += _cost(value)
+
+
+def _cost(value: Value) -> int:
+    primitive = value.producer and value.producer.primitive
+    return max(primitive.op.cost, 1) if isinstance(primitive, Elementwise) else 1
+
+
+def fuse(graph: Graph) -> Graph:
+    groups, new = _groups(graph), dict[Value, Value]()
+    for value in graph.computed():
+        assert value.producer is not None
+        if (group := groups.get(value)) is None:
+            with coming_from(value.producer.origins):
+                new[value] = value.producer.primitive(*(new.get(operand, operand) for operand in value.operands))
+        elif value is next(iter(group.members), group.head):
+            new[value] = _fused(group, new)
+    return Graph(graph.inputs, {name: new.get(value, value) for name, value in graph.outputs.items()})
+
+
+def _groups(graph: Graph) -> dict[Value, _Group]:
+    """Grows each backward from its last node, over the values that nothing else reads."""
+    readers, exported, shallow = graph.readers(), set(graph.outputs.values()), _shallow(graph)
+    groups: dict[Value, _Group] = {}
+
+    def can_join(value: Value, group: _Group) -> bool:
+        for reader in readers[value]:
+            is_table = reader.made_by(LookUp) and reader.operands[0] is value
+            if groups.get(reader) is not group or reader is group.head or is_table:
+                return False
+        fills = value.shape == group.members[0].shape
+        if value.made_by(HEADS):
+            return fills and group.head is None
+        has_room = len(group.reads) + len(value.operands) <= MAX_OPERANDS and group.cost + _cost(value) <= _MAX_COST
+        return has_room and (fills or (value in shallow and _cost(value) <= _CHEAP and group.head is None))
+
+    for value in reversed(graph.computed()):
+        if value.made_by((Elementwise, LookUp, *HEADS)):
+            group = None if value in exported else groups.get(readers[value][0])
+            groups[value] = group if group and can_join(value, group) else _Group()
+            groups[value].add(value)
+    return groups
+
+
+def _shallow(graph: Graph) -> set[Value]:
+    """What is a few operations from the inputs. Computing it again for each element cheaply saves a kernel."""
+    found: set[Value] = set()
+    for value in graph.computed():
+        if value.made_by((Elementwise, *_VIEWS)) and all(part in found or not part.producer for part in value.operands):
+            found.add(value)
+    return found
+
+
+def _fused(group: _Group, new: dict[Value, Value]) -> Value:
+    head, members = group.head, group.members[::-1]
+    operands: dict[tuple[Value, bool], int] = {(head, False): 0} if head else {}
+    expressions: dict[Value, Expression] = {}
+
+    def expression_of(value: Value) -> Expression:
+        if value not in expressions:
+            if value.is_literal:
+                expressions[value] = Literal(value.dtype, value.array().item())
+            else:
+                expressions[value] = Operand(value.dtype, operands.setdefault((value, False), len(operands)))
+        return expressions[value]
+
+    for value in members:
+        assert value.producer is not None
+        if isinstance(primitive := value.producer.primitive, Elementwise):
+            expressions[value] = Call(value.dtype, primitive.op, tuple(map(expression_of, value.operands)))
+        else:
+            table, indices = value.operands
+            expressions[value] = Entry(
+                value.dtype, operands.setdefault((table, True), len(operands)), expression_of(indices)
+            )
+    nodes = [*([head] if head else []), *members]
+    head_operands = head.operands if head else ()
+    reads = [*head_operands, *(value for value, _ in operands if value is not head)]
+    primitive = Fused(
+        nodes[-1].shape,
+        expression_of(nodes[-1]),
+        head.producer.primitive if head and head.producer else None,
+        len(head_operands),
+    )
+    with coming_from(origin for value in nodes if value.producer for origin in value.producer.origins):
+        return primitive(*(new.get(value, value) for value in reads))

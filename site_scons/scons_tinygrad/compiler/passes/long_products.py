@@ -1,0 +1,24 @@
+"""Cuts a very deep matrix product into stretches, whose sums are then added. One running sum would drift."""
+
+from ..ir import tensors
+from ..ir.graph import Graph, Value
+from ..ir.primitives import MatMul
+
+_DEEPEST, _STRETCH = 32768, 2048
+
+
+def split_long_products(graph: Graph) -> Graph:
+    def in_stretches(value: Value, operands: list[Value]) -> Value | None:
+        if not value.made_by(MatMul) or value.dtype.kind != "f" or operands[0].shape[-1] <= _DEEPEST:
+            return None
+        left, right = operands
+        count, rest = divmod(left.shape[-1], _STRETCH)
+        whole = count * _STRETCH
+        rows = tensors.reshape(tensors.cut(left, -1, 0, whole), (*left.shape[:-1], count, _STRETCH))
+        columns = tensors.reshape(
+            tensors.cut(right, -2, 0, whole), (*right.shape[:-2], count, _STRETCH, right.shape[-1])
+        )
+        sums = tensors.at(tensors.total(tensors.matmul(tensors.move_axis(rows, -2, -3), columns), [-3]), -3, 0)
+        return sums + tensors.matmul(tensors.cut(left, -1, whole), tensors.cut(right, -2, whole)) if rest else sums
+
+    return graph.rewritten(in_stretches)

@@ -1,0 +1,41 @@
+"""Records a function of Tensors as a TinyJit that is called the way openpilot calls one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..adapter import capture, tensors
+from ..formats.manifest import Interface
+
+
+@dataclass(frozen=True)
+class Traced:
+    jit: Any
+    arguments: dict[str, Any]  # the Tensors that it was traced with, in its own order
+
+
+def trace(
+    function: Callable[[dict[str, Any]], dict[str, Any]],
+    interface: Interface,
+    device: str,
+    *,
+    by_keyword: bool,
+    flags: Mapping[str, int] | None = None,
+) -> Traced:
+    """Several results come back as a dict from a JIT that is called by keyword, and else as a tuple."""
+    specs = interface.without_empty().inputs
+    arguments = {
+        spec.name: tensors.from_numpy(np.zeros(spec.shape, spec.dtype), spec.device)
+        for spec in (sorted(specs, key=lambda spec: spec.name) if by_keyword else specs)
+    }
+
+    def positional(*values: Any) -> Any:
+        results = function({name: value.to(device) for name, value in zip(arguments, values)})
+        if len(results) == 1:
+            return results.popitem()[1]
+        return results if by_keyword else tuple(results.values())
+
+    jit = capture.capture(positional, list(arguments.values()), list(arguments) if by_keyword else None, flags or {})
+    return Traced(jit, arguments)

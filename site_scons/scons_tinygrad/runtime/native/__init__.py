@@ -1,0 +1,18 @@
+"""The C runtime of CPU artifacts, and the places in their code and tables that its Python callers must know."""
+
+from pathlib import Path
+
+VERSION = 1  # of this layout, as a manifest's `runtime`
+# An artifact's code is pickle_entry, then share_tasks, then the kernels' offsets, then the kernels. arm64 code finds
+# its constants by page, so each piece of it starts on one.
+PAGE = 4096
+SHARE_TASKS_AT, KERNEL_OFFSETS_AT = PAGE, 2 * PAGE
+# In words, as program.h and share_tasks.c declare them.
+TABLE_HEADER_WORDS, LAUNCH_WORDS, RUN_WORDS = 3, 5, 48
+MAX_OPERANDS = 32
+
+
+def source_of(name: str) -> str:
+    """With its header in place, as the compiler reads one text."""
+    header, text = (Path(__file__).with_name(file).read_text(encoding="utf-8") for file in ("program.h", name))
+    return text.replace('#include "program.h"\n', header)

@@ -1,0 +1,44 @@
+// Runs a program on any number of threads. They may enter at any time: each takes the next task, and a task computes
+// the same numbers whoever takes it.
+#include "program.h"
+
+typedef struct {
+    Program program;
+    void (*yield)(void);
+    // The counters have a cache line each.
+    long before[11], untaken, between[15], done, after[15];
+} Run;
+
+enum { SPINS = 2000 };
+#ifdef __x86_64__
+#define PAUSE __asm__ volatile("pause")
+#else
+#define PAUSE __asm__ volatile("yield")
+#endif
+
+static inline __attribute__((always_inline)) void wait_for(Run *run, long tasks) {
+    // The thread that we wait for may have no core, so spinning soon gives way.
+    for (long spins = 0; __atomic_load_n(&run->done, __ATOMIC_ACQUIRE) < tasks; spins++) {
+        if (spins < SPINS) PAUSE;
+        else run->yield();
+    }
+}
+
+// The one thread that `leads` starts the run, and returns when it has ended. The others only help.
+void share_tasks(Run *run, long leads) {
+    const Table *table = run->program.table;
+    if (leads) {
+        __atomic_store_n(&run->done, 0, __ATOMIC_RELAXED);
+        __atomic_store_n(&run->untaken, table->task_count, __ATOMIC_RELEASE);
+    }
+    const Launch *launch = table->launches;
+    for (long left; (left = __atomic_fetch_sub(&run->untaken, 1, __ATOMIC_ACQ_REL)) > 0;) {
+        long task = table->task_count - left;
+        if (task < launch->first_task) launch = table->launches;  // a slow helper has crossed into the next run
+        while (task >= launch->first_task + launch->tasks) launch++;
+        wait_for(run, launch->first_task);
+        run_tasks(&run->program, launch, task - launch->first_task, task - launch->first_task + 1);
+        __atomic_fetch_add(&run->done, 1, __ATOMIC_RELEASE);
+    }
+    if (leads) wait_for(run, table->task_count);
+}

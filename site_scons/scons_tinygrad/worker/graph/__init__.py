@@ -1,1 +1,0 @@
-"""An ONNX model as a graph with fixed shapes and folded constants."""

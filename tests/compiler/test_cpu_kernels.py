@@ -1,0 +1,93 @@
+"""The C kernels against onnxruntime, over seeded awkward shapes."""
+
+import numpy as np
+import pytest
+
+from scons_tinygrad.host import cpu
+from support import graphs, needs, random_graphs
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("kind", random_graphs.KINDS)
+def test_random_cases(project, kind, seed):
+    project.declare("env.TinygradModel('m.onnx')", m=random_graphs.of([kind], 30, seed)).scons()
+    graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+@pytest.mark.parametrize("arch", ["x86_64,x86-64", "x86_64,x86-64-v4"])
+def test_other_vector_widths(project, arch):
+    """AVX-512's tiles are checked on any host, through the build's host twins."""
+    body = f"env.TinygradModel('m.onnx', profile='p', TINYGRAD_PROFILES={{'p': {{'base': 'cpu', 'arch': '{arch}'}}}})"
+    project.declare(body, m=random_graphs.of(random_graphs.KINDS, 16, 5)).scons()
+    manifest = project.manifest()
+    assert max(manifest["verification"]["errors"].values()) < 1e-4
+    if cpu.machine() == "x86_64" and set(manifest["target"]["cpu_features"]) <= set(cpu.features()):
+        graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+@pytest.mark.parametrize("optimize", [0, 1])
+def test_ceil_mode_drops_a_window_that_starts_in_the_padding(project, optimize):
+    graph = graphs.Graph(opset=13)
+    for kind in ("MaxPool", "AveragePool"):
+        graph.output(
+            graph.op(kind, graph.input((1, 3, 5, 6)), kernel_shape=[2, 2], strides=[2, 2], pads=[1] * 4, ceil_mode=1)
+        )
+    project.declare(f"env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE={optimize})", m=graph.model()).scons()
+    assert project.load().outputs["y0"].shape == (1, 3, 3, 4)
+    graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+def test_functions_hold_at_their_extremes(project):
+    graph = graphs.Graph(opset=20)
+    x = graph.input((1024,))
+    for kind in ("Exp", "Sigmoid", "Tanh", "Erf", "Gelu", "Relu"):
+        graph.output(graph.op(kind, x), kind)
+    graph.output(graph.op("Gelu", x, approximate="tanh"), "TanhGelu")
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
+    sizes = np.geomspace(1e-20, 1e4, 500)
+    values = np.concatenate([sizes, -sizes, np.linspace(-88, 88, 22), [0, np.nan]]).astype(np.float32)
+    actual, expected = project.load()(x0=values), graphs.reference(project / "m.onnx", {"x0": values})
+    for name, result in actual.items():
+        np.testing.assert_allclose(result[:-1], expected[name][:-1], rtol=2e-5, atol=1e-6, err_msg=name)
+        assert np.isnan(result[-1]), name
+
+
+def test_threads_change_no_bit_and_sleep_between_frames(project):
+    project.declare("env.TinygradModel('m.onnx')", m=needs.shared_model("yunet_n_320_320")).scons()
+    models = [project.load(threads=count) for count in (1, 2, 7)]
+    for seed in range(10):
+        inputs = graphs.inputs_for(models[0], seed)
+        alone, *others = (model(inputs) for model in models)
+        assert all(np.array_equal(alone[name], other[name]) for other in others for name in alone)
+    code = """
+        import sys, threading, time, numpy as np, scons_tinygrad
+        model = scons_tinygrad.load("m_tinygrad.pkl", threads=3)
+        model(input=np.zeros((1, 3, 320, 320), np.float32))
+        time.sleep(0.3)
+        helpers = [sys._current_frames()[thread.ident] for thread in threading.enumerate()[1:]]
+        print(["engine" not in frame.f_locals for frame in helpers])  # waiting on their queues, not in C
+        del model
+        time.sleep(0.3)
+        print(threading.active_count())
+    """
+    assert project.python(code).split("\n")[:2] == ["[True, True]", "1"]
+
+
+def test_a_model_with_more_inputs_and_outputs_than_a_kernel_takes(project):
+    graph = graphs.Graph()
+    for _ in range(40):
+        graph.output(graph.op("Add", graph.op("Exp", graph.input((3,))), graph.inputs[0].name))
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
+    graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+def test_a_long_chain_becomes_kernels_that_are_alike(project):
+    graph = graphs.Graph()
+    x = graph.input((8,))
+    for _ in range(100):
+        x = graph.op("Sin", x)
+    graph.output(x)
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons(env={"TINYGRAD_CACHE": project / "cache"})
+    graphs.assert_matches(project.load(), project / "m.onnx")
+    assert project.event()["kernel_misses"] == 1 + 2  # and the runtime's two functions
+    assert project.manifest()["kernels"][0]["nodes"] == ["n0_0", "n1_0", "n2_0", "n3_0"]

@@ -1,0 +1,120 @@
+"""One suite of operators, on every back end that can run here."""
+
+import numpy as np
+import onnx
+import pytest
+
+from scons_tinygrad.compiler import ops
+from support import graphs, needs
+from support.graphs import Graph
+from support.operator_cases import FAMILIES, Cases
+
+BACK_ENDS = {
+    "cpu": "profile='cpu'",
+    "tinygrad": "profile='cpu', TINYGRAD_OPTIMIZE=0",
+    "llvm": "profile='cpu-llvm', TINYGRAD_OPTIMIZE=0",
+    "opencl": "profile='opencl'",
+}
+RELATIVE_ERROR = {"float32": 2e-5, "float64": 1e-12}
+
+
+def declare(project, back_end, model):
+    {"llvm": needs.llvm, "opencl": needs.opencl}.get(back_end, lambda: None)()
+    return project.declare(f"env.TinygradModel('m.onnx', {BACK_ENDS[back_end]})", m=model)
+
+
+def results(project, feeds):
+    """In a process of its own, as a process can open only one kind of OpenCL or CPU device."""
+    np.savez(project / "feeds.npz", **feeds)
+    project.python("""
+        import numpy, scons_tinygrad
+        numpy.savez("results.npz", **scons_tinygrad.load("m_tinygrad.pkl")(dict(numpy.load("feeds.npz"))))
+    """)
+    return dict(np.load(project / "results.npz"))
+
+
+def from_onnxruntime(cases, model, path):
+    """It is not asked for what has an expectation of its own, for which it may lack a kernel."""
+    wanted = [name for name in cases.outputs if name not in cases.expected]
+    if not wanted:
+        return {}
+    part = onnx.utils.Extractor(model).extract_model(list(cases.feeds), wanted)
+    onnx.save(part, path)
+    return graphs.reference(path, {value.name: cases.feeds[value.name] for value in part.graph.input})
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(project, family, back_end):
+    FAMILIES[family](cases := Cases())
+    model = cases.model()
+    declare(project, back_end, model).scons()
+    assert not project.manifest()["verification"]["unchecked"]
+    actual, wrong = results(project, cases.feeds), []
+    for name, expected in (from_onnxruntime(cases, model, project / "part.onnx") | cases.expected).items():
+        assert (actual[name].shape, actual[name].dtype) == (expected.shape, expected.dtype), name
+        if expected.dtype.kind == "f":
+            is_right = np.isclose(actual[name], expected, RELATIVE_ERROR[expected.dtype.name], cases.slack[name], True)
+        else:
+            is_right = actual[name] == expected
+        if not is_right.all():
+            places = np.argwhere(~is_right)[:4].tolist()
+            wrong.append(f"{name} at {places}: {actual[name][~is_right][:4]}, not {expected[~is_right][:4]}")
+    assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("back_end", ["cpu", "tinygrad"])
+def test_an_index_from_data_stays_inside_and_a_division_by_zero_does_not_trap(project, back_end):
+    graph, table = Graph(), np.arange(1, 5, dtype=np.float32)
+    places = graph.op("Mul", graph.input((4,), "places", np.int64), graph.constant(1))
+    graph.output(graph.op("Gather", graph.constant(table), places), "read")
+    graph.output(
+        graph.op("ScatterElements", graph.constant(table), places, graph.constant([9] * 4, np.float32)), "written"
+    )
+    divisors = graph.op("Add", graph.input((2,), "divisors", np.int32), graph.constant(1, np.int32))
+    graph.output(graph.op("Div", graph.constant([7, -(2**31)], np.int32), divisors), "quotients")
+    declare(project, back_end, graph.model()).scons()
+    found = results(project, {"places": np.array([2**40, -5, 4, -1]), "divisors": np.int32([-1, -2])})
+    np.testing.assert_array_equal(found["read"], [np.nan, np.nan, np.nan, 4])
+    assert found["written"].tolist() == [1, 2, 3, 9] and found["quotients"].tolist() == [0, -(2**31)]
+
+
+def test_the_cpu_is_exact_where_onnxruntime_is(project):
+    graph, roots = Graph(), np.arange(1, 200, dtype=np.float32)
+    graph.output(graph.op("Pow", graph.op("Abs", graph.input((199,), "squares")), graph.constant(0.5, np.float32)))
+    graph.output(graph.op("ReduceMean", graph.input((41,), "ones")))
+    graph.output(graph.op("MaxPool", graph.input((1, 1, 1, 4), "row"), kernel_shape=[1, 3]))
+    declare(project, "cpu", graph.model()).scons()
+    found = project.load()(squares=roots**2, ones=np.ones(41, np.float32), row=np.float32([[[[5, np.nan, 1, 2]]]]))
+    assert [array.ravel().tolist() for array in found.values()] == [roots.tolist(), [1], [5, 2]]
+
+
+def test_four_bit_weights_in_external_data(project):
+    graph, numbers = Graph(opset=21), np.arange(-8, 7)
+    packed = (numbers[0::2] & 15) | (np.append(numbers[1::2], 0) & 15) << 4
+    graph.constants.append(onnx.helper.make_tensor("w", onnx.TensorProto.INT4, [15], bytes(packed.tolist()), raw=True))
+    weights = graph.op("DequantizeLinear", "w", graph.constant(0.5, np.float32))
+    graph.output(graph.op("Mul", graph.input((15,), "x"), weights), "y")
+    model = graph.model()
+    model.ir_version = 10
+    project.declare("env.TinygradModel('m.onnx')")
+    onnx.save(model, project / "m.onnx", save_as_external_data=True, size_threshold=0, location="m.data")
+    project.scons()
+    assert project.load()(x=np.ones(15, np.float32))["y"].tolist() == (numbers / 2).tolist()
+
+
+def test_a_device_without_float64_refuses_it(project):
+    needs.package("tinymesa")
+    graph = Graph()
+    graph.output(graph.op("Exp", graph.input((4,), dtype=np.float64)))
+    output = project.declare("env.TinygradModel('m.onnx')", m=graph.model()).refusal("profile=cross-qcom")
+    assert "node 'n0_0' computes in float64, which the QCOM device lacks" in output
+
+
+def test_the_table_in_the_docs_lists_the_definitions():
+    from scons_tinygrad.compiler.ops import table
+
+    assert table.markdown() in (needs.ROOT / "docs/operators.md").read_text(), (
+        "run python -m scons_tinygrad.compiler.ops.table"
+    )
+    assert all(f"`{name}`" in table.markdown() for _, name in ops.DEFINITIONS)

@@ -1,0 +1,150 @@
+"""The frontend and each pass alone, by numpy's evaluation of the graph against onnxruntime's."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+
+from scons_tinygrad import Error
+from scons_tinygrad.compiler import pipeline
+from scons_tinygrad.compiler.frontend import onnx_model
+from scons_tinygrad.compiler.ir import primitives
+from scons_tinygrad.compiler.ir.check import check, interpret
+from scons_tinygrad.compiler.passes.boundary import set_boundary
+from scons_tinygrad.compiler.passes.fold_scales import fold_scales
+from scons_tinygrad.compiler.passes.fuse import fuse
+from scons_tinygrad.compiler.passes.halves import round_natively, widen_halves
+from scons_tinygrad.compiler.passes.long_products import split_long_products
+from scons_tinygrad.formats.onnx_file import ModelFile
+from support import graphs, random_graphs
+from support.graphs import Graph
+
+
+def imported(model):
+    graph = onnx_model.load(model, ModelFile(None), {}).graph
+    check(graph)
+    return graph
+
+
+def parsed(text, opset=18):
+    return imported(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "my" : 1]> g {text}'))
+
+
+def kinds(graph):
+    return [
+        primitive.op.name if hasattr(primitive, "op") else type(primitive).__name__
+        for primitive in (value.producer.primitive for value in graph.computed())
+    ]
+
+
+def feeds_for(graph):
+    random = np.random.default_rng(1)
+    return {name: random.normal(size=value.shape).astype(value.dtype) for name, value in graph.inputs.items()}
+
+
+def assert_alike(before, after, tolerance=1e-5):
+    check(after)
+    graphs.assert_close(interpret(after, feeds_for(before)), interpret(before, feeds_for(before)), tolerance)
+
+
+@pytest.mark.parametrize("kind", random_graphs.KINDS)
+def test_the_graph_is_well_formed_and_right_after_every_pass(tmp_path, kind):
+    onnx.save(model := random_graphs.of([kind], 20, 3), tmp_path / "m.onnx")
+    graph = imported(model)
+    feeds = feeds_for(graph)
+    expected = graphs.reference(tmp_path / "m.onnx", feeds)
+    for apply in (*pipeline.passes(keeps_halves=False), fuse):
+        graph = apply(graph)
+        check(graph)
+        graphs.assert_close(interpret(graph, feeds), expected)
+
+
+def test_two_branches_may_use_one_name():
+    branch = (
+        "then_branch = a () => (float[2] t) {{ t = {}(x) }}, else_branch = b () => (float[2] t) {{ t = Identity(x) }}"
+    )
+    body = f"p = If<{branch.format('Neg')}>(c)\n q = If<{branch.format('Abs')}>(c)\n y = Sub(q, p)"
+    graph = parsed(f"(float[2] x) => (float[2] y) <bool c = {{1}}> {{ {body} }}")
+    assert interpret(graph, {"x": [1, -2]})["y"].tolist() == [2, 0]
+
+
+def test_nodes_may_come_in_any_order_but_not_in_a_circle():
+    graph = parsed("(float[2] x) => (float[2] y) { y = Add(a, b)\n b = Neg(a)\n unused = Frobnicate(x)\n a = Abs(x) }")
+    assert kinds(graph) == ["absolute", "negate", "add"]
+    with pytest.raises(Error, match="depends on itself"):
+        parsed("(float[2] x) => (float[2] y) { y = Add(x, b)\n b = Neg(y) }")
+
+
+def test_a_local_function_takes_its_callers_attributes():
+    function = (
+        '<domain: "my", opset_import: ["" : 18]> Leak <slope> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }'
+    )
+    graph = parsed(f"(float[1] x) => (float[1] y) {{ h = my.Leak<slope = 0.5>(x)\n y = my.Leak(h) }} {function}")
+    assert interpret(graph, {"x": [-200]})["y"].tolist() == [-1]
+
+
+@pytest.mark.parametrize(("opset", "expected"), [(11, 0.25), (13, 0.5)])
+def test_an_attributes_default_is_that_of_the_models_opset(opset, expected):
+    graph = parsed("(float[1,2,2] x) => (float[1,2,2] y) { y = Softmax(x) }", opset)
+    assert (interpret(graph, {"x": np.zeros((1, 2, 2))})["y"] == expected).all()
+
+
+def normalised_conv(also_reads_conv=False, dtype=np.float32):
+    graph = Graph()
+    conv = graph.op(
+        "Conv",
+        graph.input((1, 3, 5, 5), dtype=dtype),
+        graph.weights(4, 3, 3, 3, dtype=dtype),
+        graph.weights(4, dtype=dtype),
+    )
+    settings = [*(graph.weights(4, dtype=dtype) for _ in range(3)), graph.constant([1, 2, 3, 4], dtype)]
+    graph.output(graph.op("Relu", graph.op("BatchNormalization", conv, *settings)))
+    if also_reads_conv:
+        graph.output(conv)
+    return imported(graph.model())
+
+
+def test_a_batch_norm_folds_into_its_convolution():
+    after = fold_scales(before := normalised_conv())
+    assert_alike(before, after)
+    assert kinds(after) == ["Conv", "add", "less", "select"] and set(after.computed()[0].producer.origins) == {
+        "n0_0",
+        "n1_0",
+    }
+
+
+@pytest.mark.parametrize("options", [{"also_reads_conv": True}, {"dtype": np.float16}])
+def test_a_shared_convolution_and_half_weights_are_left_alone(options):
+    before = widen_halves(normalised_conv(**options))
+    assert kinds(fold_scales(before)) == kinds(before)
+
+
+def test_widening_leaves_no_half_but_the_stored_weights():
+    before = set_boundary(normalised_conv(dtype=np.float16))
+    assert {value.dtype.name for side in (before.inputs, before.outputs) for value in side.values()} == {"float32"}
+    assert_alike(before, after := widen_halves(before), 1e-2)
+    assert "float16" not in {value.dtype.name for value in after.computed()}
+    assert after.computed()[0].operands[1].data.dtype == np.float16
+
+
+@pytest.mark.parametrize(
+    ("apply", "expected"), [(widen_halves, ["rounded_to_half"]), (round_natively, ["convert"] * 2)]
+)
+def test_an_explicit_cast_to_half_rounds_either_way(apply, expected):
+    graph = apply(parsed("(float[1] x) => (float[1] y) { h = Cast<to = 10>(x)\n y = Cast<to = 1>(h) }"))
+    assert kinds(graph) == expected and interpret(graph, {"x": [2049.3]})["y"].tolist() == [2050]
+
+
+def test_only_a_very_deep_product_is_cut_into_stretches():
+    for depth, products in ((1000, 1), (40_001, 2)):
+        before = parsed(f"(float[2,{depth}] a, float[{depth},3] b) => (float[2,3] y) {{ y = MatMul(a, b) }}")
+        assert_alike(before, after := split_long_products(before))
+        assert kinds(after).count("MatMul") == products
+
+
+def test_fusion_keeps_what_two_kernels_read_and_remembers_every_node():
+    after = fuse(before := normalised_conv(also_reads_conv=True))
+    assert_alike(before, after)
+    first, second = (value.producer for value in after.computed())
+    assert isinstance(first.primitive.head, primitives.Conv) and second.primitive.head is None
+    assert (first.origins, second.origins) == (("n0_0",), ("n1_0", "n2_0"))

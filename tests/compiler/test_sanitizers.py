@@ -1,0 +1,140 @@
+"""The kernels, the memory plan and the C runtime, under clang's sanitizers."""
+
+import platform
+import subprocess
+
+import numpy as np
+import pytest
+
+from scons_tinygrad.compiler import interface, pipeline
+from scons_tinygrad.compiler.backends import cpu
+from scons_tinygrad.compiler.backends.cpu import planner
+from scons_tinygrad.compiler.backends.cpu.clang import Machine
+from scons_tinygrad.compiler.emit import native as emit
+from scons_tinygrad.compiler.frontend import onnx_model, warps
+from scons_tinygrad.compiler.ir.check import interpret
+from scons_tinygrad.compiler.passes.fuse import fuse
+from scons_tinygrad.formats import warp
+from scons_tinygrad.formats.onnx_file import ModelFile
+from scons_tinygrad.runtime import native
+from support import graphs, needs, random_graphs
+from support.operator_cases import FAMILIES, Cases
+
+pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="needs Debian's clang and its sanitizer runtime")
+# Each run's inputs come from a file, and its outputs go to one. Helpers enter whenever they like, as the loader's do.
+THREADED = """
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+static Run run;
+static int finished;
+static void give_way(void) {{ sched_yield(); }}
+static void *help(void *_) {{
+  while (!__atomic_load_n(&finished, __ATOMIC_ACQUIRE)) share_tasks(&run, 0), give_way();
+  return 0;
+}}
+{declarations}
+int main(void) {{
+    static const long table[] = {{{table}}}, sizes[] = {{{sizes}}};
+    enum {{ COUNT = sizeof sizes / sizeof *sizes }};
+    const long offsets[] = {{{kernels}}};
+    char *buffers[COUNT];
+    FILE *given = fopen("given", "rb"), *found = fopen("found", "wb");
+    for (long index = 0; index < COUNT; index++) buffers[index] = malloc(sizes[index]);
+    for (long index = 0; index < {first_output}; index++)
+      if (index != SCRATCH) fread(buffers[index], 1, sizes[index], given);
+    run.program = (Program){{(const Table *)table, buffers, 0, offsets}}, run.yield = give_way;
+    pthread_t helpers[2];
+    for (int index = 0; index < 2; index++) pthread_create(helpers + index, 0, help, 0);
+    for (int frame = 0; frame < 3; frame++) share_tasks(&run, 1);
+    __atomic_store_n(&finished, 1, __ATOMIC_RELEASE);
+    for (int index = 0; index < 2; index++) pthread_join(helpers[index], 0);
+    for (long index = {first_output}; index < COUNT; index++) fwrite(buffers[index], 1, sizes[index], found);
+    fclose(found), puts("clean");
+}}
+"""
+
+
+def graph_of(model, folder):
+    return pipeline.optimised(onnx_model.load(model, ModelFile(folder), {}).graph, keeps_halves=False)
+
+
+def run_sanitized(folder, sanitizer, kernels, main):
+    for number, source in enumerate(kernels):
+        (folder / f"{number}.c").write_text(f"#define kernel kernel{number}\n{source}")
+    (folder / "main.c").write_text(main)
+    sources = sorted(folder.glob("*.c"))
+    subprocess.run(
+        [needs.program("clang-19"), "-w", f"-fsanitize={sanitizer}", *sources, "-lm", "-o", folder / "run"], check=True
+    )
+    # Without a fixed layout of memory, ThreadSanitizer cannot start on some kernels.
+    command = [needs.program("setarch"), "-R", folder / "run"] if sanitizer == "thread" else [folder / "run"]
+    result = subprocess.run(command, cwd=folder, env={"ASAN_OPTIONS": "detect_leaks=0"}, capture_output=True, text=True)
+    assert (result.stdout, result.returncode) == ("clean\n", 0), result.stderr[:3000]
+
+
+@pytest.mark.parametrize("features", [(), ("avx", "f16c"), ("avx512f", "f16c")])
+def test_no_kernel_touches_memory_outside_its_tensors(tmp_path, features):
+    """Each storage is an allocation of its exact size, and holds random bits, indices included."""
+    cases = Cases()
+    for family in {0: ["indices", "ranks_and_sums"], 7: ["windows", "integers"], 11: ["movement"]}[
+        len("".join(features))
+    ]:
+        FAMILIES[family](cases)
+    found = [
+        graph_of(model, tmp_path) for model in (cases.model(), random_graphs.of(random_graphs.KINDS, 16, len(features)))
+    ]
+    found += [
+        warps.graph_of(warp.Warp(warp.frame_of((22, 14), "packed"), 18, 10, *rest)) for rest in ((None, 2), (16, None))
+    ]
+    calls = [call for graph in found for call in planner.plan(fuse(graph), Machine("x86_64", features)).calls]
+    lines = []
+    for number, call in enumerate(calls):
+        operands = ", ".join(
+            f"filled({view.storage.nbytes}) + {view.offset * view.dtype.itemsize}" for view in call.operands
+        )
+        lines.append(
+            f"{{ void kernel{number}(char **, long); char *p[] = {{{operands}}};"
+            f" for (long t = 0; t < {call.tasks}; t++) kernel{number}(p, t); }}"
+        )
+    main = (
+        "#include <stdio.h>\n#include <stdlib.h>\n"
+        "char *filled(long size) { char *p = malloc(size); for (long i = 0; i < size; i++) p[i] = rand(); return p; }\n"
+        f'int main(void) {{ {" ".join(lines)} puts("clean"); }}'
+    )
+    run_sanitized(tmp_path, "address", [call.source for call in calls], main)
+
+
+def network():
+    """Large enough for many tasks, with scratch memory that is used again, and a last vector that overlaps."""
+    graph = graphs.Graph()
+    x = graph.input((1, 12, 45, 45), "x")
+    for _ in range(2):
+        inner = graph.op("Relu", graph.op("Conv", x, graph.weights(21, 12, 3, 3), pads=[1] * 4))
+        inner = graph.op("Conv", inner, graph.weights(21, 1, 3, 3), group=21, pads=[1] * 4)
+        x = graph.op("Tanh", graph.op("Add", x, graph.op("Conv", inner, graph.weights(12, 21, 1, 1))))
+    graph.output(graph.op("Softmax", graph.op("Concat", x, inner, axis=1), axis=1), "y")
+    return graph.model()
+
+
+@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+def test_the_runtime_and_the_memory_plan_on_three_threads(tmp_path, sanitizer):
+    graph = graph_of(network(), tmp_path)
+    program = cpu.compile_graph(graph, interface.of_model(graph, {}, {}, "CPU"), Machine("x86_64", ("avx",)))
+    assert max(launch.grid[0] for launch in program.launches) > 3
+    buffers, kernels = sorted(program.buffers, key=emit.buffer_numbers(program).get), emit.kernel_sources(program)
+    buffers[0].fill(constants := np.empty(buffers[0].size, np.uint8))
+    x = np.random.default_rng(0).normal(0, 0.1, (1, 12, 45, 45)).astype(np.float32)
+    (tmp_path / "given").write_bytes(constants.tobytes() + x.tobytes())
+    main = native.source_of("share_tasks.c") + THREADED.format(
+        declarations="".join(f"Kernel kernel{number};" for number in kernels.values()),
+        table=", ".join(map(str, emit.table_of(program))),
+        sizes=", ".join(str(buffer.size) for buffer in buffers),
+        kernels=", ".join(f"(long)kernel{number}" for number in kernels.values()),
+        first_output=3,
+    )
+    run_sanitized(tmp_path, sanitizer, kernels, main)
+    np.testing.assert_allclose(
+        np.fromfile(tmp_path / "found", np.float32), interpret(graph, {"x": x})["y"].ravel(), 1e-3, 1e-5
+    )

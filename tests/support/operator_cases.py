@@ -1,0 +1,311 @@
+"""Every operator on awkward values, by family. Each case is an output, named for it, so a failure says which."""
+
+import math
+
+import numpy as np
+import onnx
+
+from .graphs import Graph
+
+NAN, INF = np.nan, np.inf
+FAMILIES = {}
+
+
+def family(function):
+    FAMILIES[function.__name__] = function
+    return function
+
+
+class Cases(Graph):
+    def __init__(self, opset=20):
+        super().__init__(opset=opset)
+        self.feeds, self.expected, self.slack = {}, {}, {}
+
+    def given(self, values, dtype=None):
+        array = np.asarray(values, dtype)
+        name = self.input(array.shape, dtype=array.dtype)
+        self.feeds[name] = array
+        return name
+
+    def normal(self, *shape, dtype=np.float32):
+        return self.given(self.random.normal(size=shape), dtype)
+
+    def case(self, kind, *inputs, results=1, expected=None, slack=0, **attributes):
+        """`expected` stands in for onnxruntime, and `slack` is an absolute error that is allowed."""
+        inputs = [item if isinstance(item, str) else self.constant(item) for item in inputs]
+        for result in np.ravel(self.op(kind, *inputs, results=results, **attributes)):
+            name = f"{kind} {len(self.outputs)}"
+            self.output(str(result), name)
+            self.slack[name] = slack
+            if expected is not None:
+                self.expected[name] = expected
+
+
+def whole_range(dtype):
+    largest = math.log10(np.finfo(dtype).max) - 0.01
+    sizes = np.concatenate([np.logspace(-30, largest, 120), np.linspace(0.01, 12, 100), [1, 0.5, 2.5, 87, 88.5, 89.2]])
+    return np.concatenate([sizes, -sizes, [0, INF, -INF, NAN]]).astype(dtype)
+
+
+def _softplus(x):
+    return np.logaddexp(0, x)
+
+
+_ERF = np.vectorize(math.erf)
+_FUNCTIONS = {
+    **{name: getattr(np, name.lower()) for name in ("Exp", "Log", "Sqrt", "Floor", "Ceil", "Abs", "Sign")},
+    **{name: getattr(np, name.lower()) for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")},
+    **{f"A{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "Round": np.rint,
+    "Erf": _ERF,
+    "Softplus": _softplus,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Relu": lambda x: np.maximum(x, 0),
+    "Elu": lambda x: np.where(x < 0, np.expm1(x), x),
+    "Mish": lambda x: x * np.tanh(_softplus(x)),
+}
+
+
+def _functions(cases, dtype, names):
+    values = whole_range(dtype)
+    x = cases.given(values)
+    with np.errstate(all="ignore"):
+        for name in names:
+            expected = _FUNCTIONS[name](values.astype(np.float64)).astype(dtype)
+            cases.case(name, x, expected=expected, slack=1e3 * np.finfo(dtype).tiny)
+
+
+@family
+def functions(cases):
+    _functions(cases, np.float32, [name for name in _FUNCTIONS if name != "Acosh"])
+    # A build needs seeded samples on which nothing is NaN, and Acosh shares no domain with Atanh.
+    sizes = np.abs(whole_range(np.float32))
+    at_least_one = cases.op("Max", cases.given(sizes), cases.constant(1, np.float32))
+    cases.case("Acosh", at_least_one, expected=np.arccosh(np.maximum(sizes, 1, dtype=np.float64)).astype(np.float32))
+
+
+@family
+def doubles(cases):
+    _functions(cases, np.float64, ["Exp", "Log", "Sin", "Atan", "Tanh", "Erf", "Round", "Softplus"])
+    origin = np.array([[5.4e6, 4.1e5]])
+    near, weights = origin + cases.random.normal(size=(3, 2)), cases.random.normal(size=(2, 3))
+    offsets = cases.op("Sub", cases.given(near), cases.constant(origin))
+    cases.case("MatMul", offsets, weights, expected=(near - origin) @ weights)
+    cases.case("ReduceSum", cases.given([1e15, 1, -1e15]), expected=np.ones(1))
+
+
+def _pairs(cases, values, dtype):
+    column = np.array(values, dtype)[:, None]
+    return column, column.T, cases.given(column), cases.given(column.T)
+
+
+@family
+def float_pairs(cases):
+    values = [0, 1, -1, 2, -3, 0.5, -2.5, 7.25, 1e-3, 3e9, INF, -INF, NAN]
+    left, right, first, second = _pairs(cases, values, np.float32)
+    oracles = {"Less": np.less, "LessOrEqual": np.less_equal, "GreaterOrEqual": np.greater_equal, "Equal": np.equal}
+    with np.errstate(all="ignore"):
+        for name, oracle in (oracles | {"Max": np.maximum, "Min": np.minimum, "Pow": np.power}).items():
+            cases.case(name, first, second, expected=oracle(left, right), slack=1e-35)
+        cases.case("Mod", first, second, fmod=1, expected=np.fmod(left, right))
+        halves = np.float32([0.1, 2049.3, 7e4, -3e5, 65519, 3e-6, 1e-9, NAN])
+        rounded = cases.op("Cast", cases.given(halves), to=onnx.TensorProto.FLOAT16)
+        cases.case("Cast", rounded, to=onnx.TensorProto.FLOAT, expected=halves.astype(np.float16).astype(np.float32))
+    cases.case("IsNaN", first)
+    cases.case("IsInf", first, detect_negative=0)
+    cases.case("Clip", first, np.float32(-1), np.float32(2), expected=left.clip(-1, 2))
+    cases.case("Cast", first, to=onnx.TensorProto.BOOL)
+
+
+@family
+def integers(cases):
+    for dtype in (np.int32, np.int64):
+        bounds = np.iinfo(dtype)
+        left, right, first, second = _pairs(cases, [1, -1, 2, -7, 18245, 2**24 + 1, bounds.max, bounds.min + 1], dtype)
+        for name in ("Add", "Mul", "Div", "Mod", "Max", "Less", "BitwiseXor"):
+            cases.case(name, first, second)
+        cases.case("Mod", first, second, fmod=1, expected=np.fmod(left, right))
+    cases.case(
+        "Pow",
+        cases.given([5, 18245, -3, -1, 3]),
+        cases.given([9, 2, 5, 1001, 39]),
+        expected=np.array([5**9, 18245**2, -243, -1, 3**39]),
+    )
+    cases.case("MatMul", cases.given([[2**40, 1]]), [[3], [1]], expected=np.array([[3 * 2**40 + 1]]))
+    cases.case("ReduceSum", cases.given([2**60, 1, 1]), expected=np.array([2**60 + 2]))
+    cases.case("CumSum", cases.given([2**60, 1, -5]), 0, expected=np.cumsum([2**60, 1, -5]))
+    cases.case("BitShift", cases.given([1, 255], np.uint8), cases.given([7, 3], np.uint8), direction="LEFT")
+    cases.case("Cast", cases.given([2.9, -2.9, 2e9], np.float32), to=onnx.TensorProto.INT32)
+
+
+@family
+def ranks_and_sums(cases):
+    bytes_ = cases.given([[9, 0, 3, 200, 0, 200]], np.uint8)
+    ties = cases.given([[1, 3, 3, -0.0, 0], [-INF] * 5, [2, INF, -1, INF, 2]], np.float32)
+    for x in (bytes_, ties):
+        for name, last in (("ArgMax", 0), ("ArgMin", 1)):
+            cases.case(name, x, axis=1, select_last_index=last)
+    cases.case(
+        "ArgMax",
+        cases.given([[NAN, 1, 2], [1, NAN, 2], [NAN] * 3], np.float32),
+        axis=1,
+        keepdims=0,
+        expected=np.array([0, 2, 0]),
+    )
+    for largest in (0, 1):
+        cases.case("TopK", ties, [3], largest=largest, results=2)
+    cases.case("TopK", cases.normal(37, 2), [20], axis=0, results=2)
+    with_nan = cases.given([[1, NAN, 2], [-1, -2, -INF]], np.float32)
+    cases.case("ReduceMax", with_nan, [1], keepdims=0, expected=np.float32([NAN, -1]))
+    cases.case("ReduceMin", with_nan, [1], keepdims=0, expected=np.float32([NAN, -INF]))
+    cases.case("ReduceLogSumExp", cases.given([90, 95, -3], np.float32))
+    x = cases.normal(3, 2, 7)
+    for name in ("ReduceProd", "ReduceL1", "ReduceL2", "ReduceMean"):
+        cases.case(name, x, [0, 2], slack=1e-6)
+    cases.case("ReduceSum", cases.op("Concat", x, x, x, axis=1), [0, 1], slack=1e-5)
+    cases.case("CumSum", x, 2, exclusive=1, reverse=1, slack=1e-6)
+    for name in ("Softmax", "LogSoftmax", "Hardmax"):
+        cases.case(name, cases.given([[1e4, 0, -1e4], [0, 1, 0.5]], np.float32), slack=1e-7)
+    cases.case("ReduceMax", cases.given([[True, False], [False, False]]), [1])
+
+
+@family
+def long_sums(cases):
+    cases.case(
+        "GlobalAveragePool",
+        cases.given(np.full((1, 2, 604, 964), 0.7), np.float32),
+        expected=np.full((1, 2, 1, 1), 0.7, np.float32),
+    )
+    cases.case(
+        "ReduceMean",
+        cases.given(np.full((200_000, 3), 0.7), np.float32),
+        [0],
+        expected=np.full((1, 3), 0.7, np.float32),
+    )
+    row = cases.given(np.full((1, 300_001), 0.7), np.float32)
+    cases.case(
+        "MatMul", row, np.ones((300_001, 2), np.float32), expected=np.full((1, 2), 0.7 * 300_001, np.float32), slack=10
+    )
+
+
+@family
+def indices(cases):
+    x, updates = cases.normal(5, 4), cases.normal(3, 4)
+    rows = cases.constant([[4], [-5], [4]])
+    cases.case("Gather", x, cases.given([[3, -1], [0, 0]]), axis=1)
+    cases.case("GatherElements", x, cases.given([[4, 0, -1], [2, 2, 1]]))
+    cases.case("GatherND", x, cases.given([[1, 1], [0, -1]]))
+    cases.case("GatherND", x, cases.given([[1], [0], [3], [-1], [2]]), batch_dims=1)
+    for reduction in ("none", "add", "max"):
+        for places in (
+            rows,
+            cases.op("Add", cases.given(np.zeros((3, 1), np.int64)), cases.constant([[3], [-5], [3]])),
+        ):
+            cases.case("ScatterND", x, places, updates, reduction=reduction, slack=1e-6)
+    cases.case("ScatterElements", x, cases.given([[1, 0, -1, 1]]), cases.normal(1, 4), reduction="mul")
+    cases.case("OneHot", cases.given([0, -1, 7]), 3, np.float32([-1, 2]))
+    cases.case("Trilu", x, cases.given(1), upper=0)
+
+
+@family
+def movement(cases):
+    x = cases.normal(2, 4, 4, 6)
+    for mode in ("constant", "edge", "reflect", "wrap"):
+        cases.case("Pad", x, [0, 0, 2, 1, 0, 1, 0, 3], mode=mode)
+    cases.case("Pad", x, [0, -1, 1, 0, 0, 0, -2, 0], cases.given(5, np.float32))
+    cases.case("Slice", x, [-1, 10], [-100, 1], [3, 1], [-2, -1])
+    cases.case("Tile", x, [1, 2, 1, 3])
+    cases.case("DepthToSpace", x, blocksize=2, mode="CRD")
+    cases.case("SpaceToDepth", x, blocksize=2)
+    cases.case("Split", x, axis=3, num_outputs=2, results=2)
+    cases.case("Concat", cases.given(np.zeros((2, 0, 4, 6)), np.float32), x, axis=1)
+    cases.case("Slice", x, [2], [2], [1])
+    cases.case("Einsum", x, cases.normal(6, 3), equation="...iij,jk->k...", slack=1e-5)
+    for mode, coordinates in (("nearest", "asymmetric"), ("linear", "align_corners"), ("cubic", "half_pixel")):
+        cases.case(
+            "Resize",
+            x,
+            "",
+            np.float32([1, 1, 2, 0.7]),
+            mode=mode,
+            coordinate_transformation_mode=coordinates,
+            slack=1e-5,
+        )
+    cases.case("Resize", x, "", "", [2, 4, 2, 3], mode="linear", antialias=1, slack=1e-5)
+
+
+@family
+def windows(cases):
+    x, near = cases.normal(1, 4, 8, 7), {"slack": 1e-5}
+    cases.case("Conv", x, cases.weights(2, 4, 1, 1), auto_pad="SAME_UPPER", strides=[2, 2], **near)
+    cases.case(
+        "Conv", x, cases.normal(6, 2, 3, 2), cases.normal(6), group=2, pads=[1, 0, 2, 1], dilations=[2, 1], **near
+    )
+    cases.case("ConvTranspose", x, cases.weights(4, 3, 2, 2), auto_pad="VALID", **near)
+    cases.case(
+        "ConvTranspose",
+        x,
+        cases.weights(4, 1, 4, 3),
+        cases.weights(2),
+        group=2,
+        strides=[2, 3],
+        pads=[1, 0, 1, 1],
+        output_padding=[1, 0],
+        dilations=[1, 2],
+        **near,
+    )
+    cases.case("ConvTranspose", x, cases.weights(4, 2, 3, 3), strides=[2, 2], auto_pad="SAME_UPPER", **near)
+    cases.case("MaxPool", x, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1], results=2)
+    cases.case(
+        "MaxPool",
+        cases.given(cases.random.integers(0, 256, (1, 3, 5, 5)), np.uint8),
+        kernel_shape=[2, 2],
+        ceil_mode=1,
+        strides=[2, 2],
+    )
+    cases.case("AveragePool", cases.normal(1, 2, 4, 4, 4), kernel_shape=[2, 3, 2], pads=[1] * 6, **near)
+    cases.case("LRN", x, size=3, **near)
+    cases.case("InstanceNormalization", x, cases.weights(4), cases.weights(4), **near)
+    cases.case("LayerNormalization", x, cases.weights(8, 7), axis=2, results=3, **near)
+
+
+@family
+def as_exported(cases):
+    """Forms that exporters write, and that hand-made cases seldom have."""
+    image = cases.normal(1, 8, 6, 6)
+    for shape, group in (((8, 1, 3, 3), 8), ((8, 8, 3, 3), 1), ((8, 4, 3, 3), 2)):
+        repeated = cases.op("Expand", cases.weights(1, 1, 3, 3), cases.constant(shape))
+        cases.case("Conv", image, repeated, group=group, pads=[1] * 4, slack=1e-5)
+    cases.case("MatMul", image, cases.op("Expand", cases.weights(6, 1), cases.constant([6, 16])), slack=1e-5)
+    cases.case("Conv", image, cases.weights(2, 8, 3, 3), auto_pad="", pads=[1] * 4, slack=1e-5)
+    cases.case("AffineGrid", cases.normal(1, 2, 3), [1, 1, 4, 5], slack=1e-6)
+    cases.case("AffineGrid", cases.normal(2, 3, 4), [2, 1, 2, 4, 3], align_corners=1, slack=1e-6)
+    exponents = cases.op("Cast", cases.given(np.arange(24)), to=onnx.TensorProto.FLOAT)
+    cases.case("Cast", cases.op("Pow", cases.constant(2, np.float32), exponents), to=7, expected=2 ** np.arange(24))
+    flags = cases.op("Cast", cases.op("Cast", cases.given([0, 900]), to=9), to=7)
+    cases.case("Gather", np.float32([3, 4]), flags)
+
+
+@family
+def quantised(cases):
+    x = cases.given([1000, 1e8, INF, -INF, 7.5, 4.5, -1.5, 0], np.float32)
+    cases.case("QuantizeLinear", x, np.float32(3), np.uint8(128))
+    cases.case("DynamicQuantizeLinear", cases.given([0, 2, -3, -2.4, 1.34, 0.5], np.float32), results=3)
+    image = cases.given(cases.random.integers(0, 256, (1, 4, 5, 5)), np.uint8)
+    filters, scales = cases.random.integers(0, 256, (3, 4, 2, 2)).astype(np.uint8), np.float32([0.011, 0.023, 0.017])
+    zero = np.uint8(121)
+    cases.case("ConvInteger", image, filters, zero, zero, pads=[1] * 4)
+    cases.case(
+        "QLinearConv",
+        image,
+        np.float32(0.02),
+        zero,
+        filters,
+        scales,
+        np.uint8([121] * 3),
+        np.float32(0.1),
+        zero,
+        np.int32([5, -900, 0]),
+    )
+    cases.case("MatMulInteger", image, cases.random.integers(0, 256, (5, 9)).astype(np.uint8), zero)
+    cases.case("DequantizeLinear", image, np.float32([1, 2, 3, 4]), np.uint8([0, 1, 2, 3]))
