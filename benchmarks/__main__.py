@@ -1,6 +1,6 @@
 """Runs us beside the baselines, and prints the tables of docs/benchmarks.md.
 
-Usage: python -m benchmarks [cpu] [release] [scale] [opencl]
+Usage: python -m benchmarks [cpu] [release] [scale] [nodes] [adreno] [opencl]
 It needs ../shared/models, libLLVM, nginx and an OpenCL driver.
 """
 
@@ -10,10 +10,10 @@ from pathlib import Path
 
 from scons_tinygrad.host import cores, cpu
 
+from . import adreno, nodes, opencl, release, scale
 from . import cpu as cpu_suite
-from . import opencl, release, scale
 
-SUITES = {"cpu": cpu_suite, "release": release, "scale": scale, "opencl": opencl}
+SUITES = {"cpu": cpu_suite, "release": release, "scale": scale, "nodes": nodes, "adreno": adreno, "opencl": opencl}
 
 if not set(sys.argv[1:]) <= SUITES.keys():
     sys.exit(__doc__)

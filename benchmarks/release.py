@@ -38,12 +38,18 @@ def one_round(folder, site, name, file):
     return cold, again, json.loads(python("-c", STEP, cwd=folder, PYTHONPATH=site).output)
 
 
-def run(work):
+def both_sites(work):
+    """The folders that hold the release's package and today's."""
     archive = subprocess.run(["git", "archive", RELEASE, "site_scons"], cwd=ROOT, capture_output=True, check=True)
     subprocess.run(["tar", "-x", "-C", work], input=archive.stdout, check=True)
-    sites, rows = (work / "site_scons", ROOT / "site_scons"), []
+    sites = (work / "site_scons", ROOT / "site_scons")
     for site in sites:
         python("-m", "compileall", "-q", site)
+    return sites
+
+
+def run(work):
+    sites, rows = both_sites(work), []
     for name, file in model_files(work).items():
         rounds = [[one_round(work / "project", site, name, file) for site in sites] for _ in range(ROUNDS)]
         then, now = ([statistics.median(times) for times in zip(*side)] for side in zip(*rounds))
