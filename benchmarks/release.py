@@ -6,6 +6,8 @@ import shutil
 import statistics
 import subprocess
 
+import numpy as np
+
 from scons_tinygrad.formats import manifest as manifests
 from scons_tinygrad.verify.samples import Sample
 
@@ -38,6 +40,25 @@ def one_round(folder, site, name, file):
     return cold, again, json.loads(python("-c", STEP, cwd=folder, PYTHONPATH=site).output)
 
 
+def warp_round(folder, site, builder):
+    """The seconds of a cold build and of a step, under a mild perspective."""
+    shutil.rmtree(folder, ignore_errors=True)
+    project(folder, f"env.{builder}('m_tinygrad.pkl', camera=(1928, 1208))")
+    cold, manifest = scons(folder, PYTHONPATH=site).seconds, manifests.read(folder / "m_tinygrad.pkl")
+    inputs = Sample(1).inputs([spec for spec in manifest.inputs if spec.name not in manifest.state])
+    zoom = 3 if builder == "DrivingWarp" else 1.2
+    matrix = np.array([[zoom, 0.05, 40], [-0.03, zoom, 30], [1e-5, 2e-5, 1]], np.float32)
+    (folder / "inputs").write_bytes(pickle.dumps(inputs | {name: matrix for name in inputs if name.endswith("M")}))
+    return cold, json.loads(python("-c", STEP, cwd=folder, PYTHONPATH=site).output)
+
+
+def compared(measure, work, sites, *arguments):
+    """The two cold builds' seconds, then today's median over the release's for each thing that is timed."""
+    rounds = [[measure(work / "project", site, *arguments) for site in sites] for _ in range(ROUNDS)]
+    then, now = ([statistics.median(times) for times in zip(*side)] for side in zip(*rounds))
+    return [then[0], now[0], *(ours / theirs for ours, theirs in zip(now, then))]
+
+
 def both_sites(work):
     """The folders that hold the release's package and today's."""
     archive = subprocess.run(["git", "archive", RELEASE, "site_scons"], cwd=ROOT, capture_output=True, check=True)
@@ -49,11 +70,9 @@ def both_sites(work):
 
 
 def run(work):
-    sites, rows = both_sites(work), []
-    for name, file in model_files(work).items():
-        rounds = [[one_round(work / "project", site, name, file) for site in sites] for _ in range(ROUNDS)]
-        then, now = ([statistics.median(times) for times in zip(*side)] for side in zip(*rounds))
-        rows.append([name, then[0], now[0], *(ours / theirs for ours, theirs in zip(now, then))])
-    means = [geometric_mean(row[column] for row in rows) for column in (3, 4, 5)]
-    headings = ["Model", "Release's cold build, s", "Today's, s", "Cold ratio", "New weights ratio", "Step ratio"]
-    table(f"Today's time over that of {RELEASE}", headings, [*rows, ["geometric mean", "", "", *means]])
+    sites, cold = both_sites(work), [f"Cold build, {RELEASE} (s)", "Cold build, today (s)", "Cold build, ratio"]
+    rows = [[name, *compared(warp_round, work, sites, name)] for name in ("DrivingWarp", "LumaWarp")]
+    table(f"Warps: today's time over that of {RELEASE}", ["Warp", *cold, "Step, ratio"], rows)
+    rows = [[name, *compared(one_round, work, sites, name, file)] for name, file in model_files(work).items()]
+    rows.append(["geometric mean", "", "", *(geometric_mean(row[column] for row in rows) for column in (3, 4, 5))])
+    table(f"Models: today's time over that of {RELEASE}", ["Model", *cold, "New weights, ratio", "Step, ratio"], rows)
