@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...ir import dtypes, scalars
+from ...ir import dtypes, formulas, scalars
 from ...ir.dtypes import BOOL, Number
 from ...ir.expression import Call, Entry, Expression, Literal, Operand, formula_of
 from ...ir.scalars import ScalarOp
@@ -113,7 +113,8 @@ class Functions:
             if name not in self._texts:
                 parameters = [f"{vector_type(kind)} x{place}" for place, kind in enumerate(given)]
                 self.define(name, parameters, formula_of(op, tuple(given)))
-            return f"{name}({', '.join(parts)})"
+            call = f"{name}({', '.join(parts)})"
+            return f"NEAREST({parts[0]}, {call})" if op is formulas.nearest else call
         if op in _INFIX:
             text = f"{parts[0]} {_INFIX[op]} {parts[1]}"
             return f"CONVERT(mask, {text})" if op.gives_bool else text

@@ -35,6 +35,12 @@ typedef vi32 mask;
 // `bits` is the signed vector of the same width.
 #define SELECT(vector, bits, condition, yes, no) \
     ((vector)((CONVERT(bits, condition) & (bits)(yes)) | (~CONVERT(bits, condition) & (bits)(no))))
+// Without an instruction for it, the built-in would call the C library.
+#if defined(__SSE4_1__) || defined(__aarch64__)
+#define NEAREST(x, by_formula) __builtin_elementwise_roundeven(x)
+#else
+#define NEAREST(x, by_formula) (by_formula)
+#endif
 #define SQUARE_ROOT(root, x) ({ __auto_type roots = x; EACH_LANE roots[lane] = root(roots[lane]); roots; })
 
 // A NaN is passed over, as in onnxruntime's pools.
