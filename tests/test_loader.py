@@ -179,7 +179,9 @@ def test_another_machine_is_refused_before_unpickling(copy):
     assert "built for riscv64,generic, and this machine is" in copy.python(LOAD)
 
 
-def test_another_tinygrad_is_refused_or_must_pass_the_vectors(copy):
+@pytest.mark.parametrize(("optimize", "cause"), [(1, "it launches no kernel"), (0, "output 'features' differs")])
+def test_another_tinygrad_is_refused_or_must_pass_the_vectors(copy, optimize, cause):
+    copy.declare(f"env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE={optimize})", m=graphs.small_vision()).scons()
     tinygrad, env = copy.copy_tinygrad(), {"PYTHONPATH": copy / "tinygrad_repo"}
     with (tinygrad / "device.py").open("a") as file:
         file.write("# a later commit\n")
@@ -193,7 +195,7 @@ def test_another_tinygrad_is_refused_or_must_pass_the_vectors(copy):
     # A tinygrad that accepts the pickle, runs none of it, and so gives zeros.
     with (tinygrad / "engine/jit.py").open("a") as file:
         file.write("\nCapturedJit.linear = property(lambda self: self._linear.replace(src=()))\n")
-    assert "with which it fails: output 'features' differs" in copy.python(LOAD, "override", env=env)
+    assert f"with which it fails: {cause}" in copy.python(LOAD, "override", env=env)
 
 
 def test_loading_needs_no_build_tool(copy):

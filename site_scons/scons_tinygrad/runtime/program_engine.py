@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..adapter import launches, tensors
+from ..errors import Error
 from ..formats.manifest import Manifest
 from . import native
 from .cpu_engine import YIELD, CpuEngine
@@ -20,7 +21,9 @@ _FIRST_TASK, _TASKS = 1, 2  # in a launch
 class ProgramEngine(CpuEngine):
     def __init__(self, jit: Any, manifest: Manifest, threads: int) -> None:
         super().__init__(jit, manifest)
-        call = next(launch for launch in self.launches if launch.program is not None)
+        call = next((launch for launch in self.launches if launch.program is not None), None)
+        if call is None:
+            raise Error("it launches no kernel")
         _, table, constants, scratch, *_ = call.buffers
         self._table, self._kernels = tensors.host_bytes(table).view(np.int64), manifest.kernels
         self._code = launches.entry_point(call.runtime())
