@@ -28,3 +28,8 @@ def test_random_graphs(count, options):
 def test_a_sample_of_the_backend_cases_of_onnx():
     (right, refused, wrong), printed = counts("benchmarks.backend_cases", "--every", "37")
     assert wrong == 0 and right > refused, printed
+
+
+def test_cases_on_whose_samples_a_plain_reference_overflows():
+    found, printed = counts("benchmarks.backend_cases", "pow_types_int64_float32$|log_sum_exp_keepdims_example$")
+    assert found == (2, 0, 0), printed

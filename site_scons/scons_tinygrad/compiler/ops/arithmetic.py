@@ -45,7 +45,7 @@ def power(base: Value, exponent: Value) -> Value:
     result = formulas.power(base.convert(wide), exponent.convert(wide))
     if base.dtype.kind == "f":
         return result.convert(base.dtype)
-    is_whole = formulas.floor(exponent).equals(exponent)
+    is_whole = formulas.floor(exponent).equals(exponent) & base.differs(0)
     return is_whole.select(_integer_power(base, functions.cast(exponent, INT64)), functions.cast(result, base.dtype))
 
 

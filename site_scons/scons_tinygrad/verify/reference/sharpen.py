@@ -35,10 +35,14 @@ class Respell(Rewrite):
         kind = self.types.get(node.output[0]) if node.output and not node.domain else None
         if kind and node.op_type == "Sigmoid" and node.output[0] in self.exposed:
             self._sigmoid(node, kind)
+        elif kind and kind in FLOATS and node.op_type == "ReduceLogSumExp":
+            self._shifted_log_sum(node, kind)
         elif kind and node.op_type == "CastLike":
             self.emit("Cast", node.input[0], to=kind, into=node.output[0])
         elif kind and kind not in FLOATS and operators.interpolates(node):
             self._interpolated_integers(node, kind)
+        elif kind and kind not in FLOATS and node.op_type == "Pow" and self.types.get(node.input[1]) in FLOATS:
+            self._saturated_power(node, kind)
         elif kind and node.op_type in _INTEGER_PRODUCTS:
             self._unsigned_product(node, kind)
         else:
@@ -50,6 +54,16 @@ class Respell(Rewrite):
         one = self.declare(self.constant(1, kind), kind)
         self.emit("Reciprocal", self.emit("Add", odds_against, one), into=node.output[0])
 
+    def _shifted_log_sum(self, node: NodeProto, kind: int) -> None:
+        """From some opsets on, onnxruntime runs ONNX's plain definition of it, which overflows."""
+        (terms, *axes), settings = node.input, {item.name: helper.get_attribute_value(item) for item in node.attribute}
+        largest = 6e4 if kind in HALVES else 1e38
+        lowest, highest = (self.declare(self.constant(bound, kind), kind) for bound in (-largest, largest))
+        finite = self.emit("Min", self.emit("Max", terms, lowest), highest)
+        shifted = self.emit("Sub", terms, self.emit("ReduceMax", finite, *axes, **(settings | {"keepdims": 1})))
+        rest = self.emit("ReduceLogSumExp", shifted, *axes, **settings)
+        self.emit("Add", rest, self.emit("ReduceMax", finite, *axes, **settings), into=node.output[0])
+
     def _interpolated_integers(self, node: NodeProto, kind: int) -> None:
         """onnxruntime does it in fixed point for some layouts, and a float shows which results are near a tie."""
         result, node.output[0] = node.output[0], self.declare(self.fresh_name(), TensorProto.FLOAT)
@@ -58,6 +72,14 @@ class Respell(Rewrite):
         lowest, highest = (self.constant(bound) for bound in _range_of(kind))
         bounded = self.emit("Min", self.emit("Max", node.output[0], lowest), highest)
         self.emit("Cast", self.declare(bounded, TensorProto.FLOAT), to=kind, into=result)
+
+    def _saturated_power(self, node: NodeProto, kind: int) -> None:
+        """What onnxruntime makes of a power that does not fit its integer, such as 0 to -0.5, depends on the CPU."""
+        power = self.emit("Pow", *(self.emit("Cast", name, to=TensorProto.DOUBLE) for name in node.input))
+        highest = _range_of(kind)[1]
+        is_too_large = self.emit("Greater", power, self.constant(highest, TensorProto.DOUBLE))
+        whole = self.emit("Cast", power, to=kind)
+        self.emit("Where", is_too_large, self.constant(highest, kind), whole, into=node.output[0])
 
     def _unsigned_product(self, node: NodeProto, kind: int) -> None:
         """On an x86 without VNNI, onnxruntime's sums of signed bytes saturate at 16 bits. Unsigned ones do not."""
