@@ -1,5 +1,7 @@
 """Rewrites that keep a model's meaning, and take the engine's own shortcuts out of its results."""
 
+from typing import Any
+
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
@@ -60,7 +62,8 @@ class Respell(Rewrite):
         largest = 6e4 if kind in HALVES else 1e38
         lowest, highest = (self.declare(self.constant(bound, kind), kind) for bound in (-largest, largest))
         finite = self.emit("Min", self.emit("Max", terms, lowest), highest)
-        shifted = self.emit("Sub", terms, self.emit("ReduceMax", finite, *axes, **(settings | {"keepdims": 1})))
+        keeping_axes: dict[str, Any] = settings | {"keepdims": 1}
+        shifted = self.emit("Sub", terms, self.emit("ReduceMax", finite, *axes, **keeping_axes))
         rest = self.emit("ReduceLogSumExp", shifted, *axes, **settings)
         self.emit("Add", rest, self.emit("ReduceMax", finite, *axes, **settings), into=node.output[0])
 
