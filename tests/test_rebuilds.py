@@ -330,6 +330,15 @@ def test_any_sequence_of_edits_ends_like_a_clean_build(project, seed):
     assert project.artifacts() == clean.artifacts()
 
 
+def test_a_damaged_remembered_hash_is_not_believed(project):
+    project.declare("env.TinygradModel('m.onnx')", m=graphs.dense()).scons()
+    before, path = project.artifacts(), project / "build/tinygrad/digests.json"
+    remembered = json.loads(path.read_text())
+    next(entry for name, entry in remembered.items() if name.endswith("tinygrad/device.py"))[1] = "0" * 64
+    path.write_text(json.dumps(remembered))
+    assert not project.scons().compiles and project.artifacts() == before
+
+
 def test_the_tinygrad_digest_ignores_directory_order(monkeypatch):
     package, walk = toolchain.package_folder("tinygrad"), os.walk
     expected = fingerprint.of(package, "CPU")

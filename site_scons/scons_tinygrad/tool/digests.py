@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..formats import onnx_file
-from ..formats.files import read_state, sha256_file, write_json
+from ..formats.files import read_state, sha256_file, sha256_json, write_json
 
 _CLOCK_TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_000_000_000
@@ -23,7 +23,9 @@ def stamp_of(file: Path) -> list[int]:
 class Digests:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._known = read_state(path)
+        stored = read_state(path)
+        # A damaged hash would look like any other, and would end up in an artifact's key.
+        self._known = stored if stored.pop("checksum", None) == sha256_json(stored) else {}
         self._changed = False
 
     def of(self, file: Path) -> str:
@@ -50,12 +52,10 @@ class Digests:
 
     def save(self) -> None:
         if self._changed:
+            kept = {
+                key: entry
+                for key, entry in self._known.copy().items()
+                if key.startswith("onnx:") or os.path.exists(key)
+            }
             with contextlib.suppress(OSError):
-                write_json(
-                    self.path,
-                    {
-                        key: entry
-                        for key, entry in self._known.copy().items()
-                        if key.startswith("onnx:") or os.path.exists(key)
-                    },
-                )
+                write_json(self.path, kept | {"checksum": sha256_json(kept)})
