@@ -67,7 +67,7 @@ def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-def compare(case, artifact):
+def compare(case, artifact, precision):
     model = scons_tinygrad.load(artifact)
     try:
         actual = model(
@@ -77,7 +77,7 @@ def compare(case, artifact):
         print(f"{EVENT_PREFIX}{json.dumps({'error': str(error)})}", flush=True)
         raise
     declared = (value.type.tensor_type.elem_type for value in (*case.model.graph.input, *case.model.graph.output))
-    tolerance = 1e-2 if onnx.TensorProto.FLOAT16 in declared else 1e-4
+    tolerance = 1e-2 if onnx.TensorProto.FLOAT16 in declared or precision else 1e-4
     for name, wanted in ((name, as_array(data)) for name, data in case.expected.items()):
         scale = np.abs(wanted[np.isfinite(wanted)].astype(np.float64)).max(initial=0) if wanted.dtype.kind == "f" else 0
         try:
@@ -99,7 +99,7 @@ def run_case(case, template, folder):
     request = dataclasses.replace(template.request, onnx=folder / "m.onnx")
     job = dataclasses.replace(template, request=request, output=folder / "m.pkl")
     built = all(succeeds(lambda phase=phase: phases.run(phase, job), log) for phase in phases.of(job))
-    right = built and succeeds(lambda: compare(case, job.output), log)
+    right = built and succeeds(lambda: compare(case, job.output, request.precision), log)
     errors = re.findall(f'{EVENT_PREFIX}({{"error".*)', log.read_text())
     verdict = "right" if right else "refused" if errors else "wrong"
     detail = json.loads(errors[0])["error"] if errors else "" if right else log.read_text().splitlines()[-1]
@@ -111,7 +111,10 @@ def run_case(case, template, folder):
 def template_job(scratch, options):
     profile = dataclasses.replace(profiles.resolve(options.profile, {}), optimize=not options.no_optimize)
     environment = type("Environment", (dict,), {"Dir": lambda *_: argparse.Namespace(abspath=str(scratch))})()
-    request, project = Request(Kind.MODEL, "m.pkl"), Project(scratch, writes=False, cleans=False, silent=True)
+    request, project = (
+        Request(Kind.MODEL, "m.pkl", precision=options.precision),
+        Project(scratch, writes=False, cleans=False, silent=True),
+    )
     made = recipe.make(project, request, profile, settings.read(environment))
     return Job(request, made.shared_key, None, scratch / "m.pkl", scratch, made.setup)
 
@@ -120,6 +123,7 @@ def parser(description):
     made = argparse.ArgumentParser(description=description)
     made.add_argument("--profile", default="cpu")
     made.add_argument("--no-optimize", action="store_true")
+    made.add_argument("--precision", choices=["fp16"])
     return made
 
 

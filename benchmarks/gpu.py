@@ -1,89 +1,122 @@
-"""On an NVIDIA GPU: builds this checkout with `cuda`, and compares it with a cross-build and with a tuned build.
+"""On an NVIDIA GPU: each model's step beside PyTorch's, then the driving warp and the frame loop.
 
-Usage: python -m benchmarks.gpu [--cross FOLDER] [--tune N [--seconds S]]
-FOLDER holds the artifacts of `scons profile=cross-cuda:sm_NN`, made on another machine. Tuning writes tuning.json.
+Usage: python -m benchmarks.gpu [--release FOLDER] [--tune N] [--work FOLDER] [MODEL...]
+It needs torch, torchvision and timm. FOLDER is the site_scons of an earlier release, to be timed too.
 """
 
 import argparse
+import itertools
 import json
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from scons_tinygrad.cli.opened import Opened
+import scons_tinygrad
+from modeld import cameras, constants
+from models.sources import REQUIRED
 
-VISION = Path("models/driving_vision_tinygrad.pkl")
+from . import harness, timing
+from .harness import ROOT, geometric_mean, project, python, scons, table
+from .torch_models import MODELS
 
-
-def python(*arguments, **options):
-    return subprocess.run(
-        [sys.executable, "-m", *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True, **options
-    ).stdout
-
-
-def build(*arguments):
-    start = time.perf_counter()
-    python("SCons", "-j8", "profile=cuda", *arguments)
-    return time.perf_counter() - start
+YOLOX = "yolox_nano"  # in float32, and so built with precision="fp16"
 
 
-def search(width, limit):
-    start = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, "-m", "SCons", "-s", "profile=cuda", f"{VISION}.parts", f"tune={width}"]
-    ) as process:
-        try:
-            process.wait(limit)
-        except subprocess.TimeoutExpired:
-            process.terminate()
-    return time.perf_counter() - start
+def write_model(name, folder):
+    path = folder / f"{name}.onnx"
+    if name in MODELS:
+        python("-m", "benchmarks.torch_models", folder, name, OMP_NUM_THREADS=2)
+    elif name in REQUIRED:
+        python("-m", "models.reference", path)
+    else:
+        shutil.copyfile(harness.real_model(name), path)
+    return path
 
 
-def steps(*artifacts):
-    """Median enqueue and total milliseconds of each. They take turns, to share the host's noise."""
-    options = argparse.Namespace(threads=None, allow_other_tinygrad=False)
-    opened = [Opened(artifact, options) for artifact in artifacts]
-    rounds = np.array([[each.time_calls(30) for each in opened] for _ in range(15)])
-    return 1e3 * np.median(rounds, axis=(0, 3))
+def build(model, label, arguments="", **variables):
+    """With locks of its own: the GPU is large enough for all the builds at once."""
+    folder = project(
+        model.parent / label / model.stem, f"env.TinygradModel('m.pkl', {str(model)!r}, profile='cuda', {arguments})"
+    )
+    seconds = scons(folder, TINYGRAD_LOCK_DIR=folder, **variables).seconds
+    print(f"{model.stem}, {label}: built in {seconds:.0f} s", file=sys.stderr)
+    return str(folder / "m.pkl")
 
 
-def loop(folder):
-    return json.loads(python("modeld", "--models", folder, "--frames", 200, "--json"))["frames_per_second"]
+def prepare(name, work, options):
+    """Returns the process that will time it, and its artifacts."""
+    model = write_model(name, work)
+    command = [sys.executable, "-m", "benchmarks.gpu_step", model]
+    timer = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    artifacts = {"ours": build(model, "ours", "precision='fp16'" * (name == YOLOX))}
+    if options.release:
+        paths = os.pathsep.join([str(options.release), os.environ.get("PYTHONPATH", "")])
+        artifacts["release"] = build(model, "release", "tolerance=0.1", PYTHONPATH=paths)
+    assert timer.stdout.readline() == "ready\n"
+    return timer, artifacts
+
+
+def compare_steps(names, work, options):
+    with ThreadPoolExecutor(len(names)) as pool:
+        prepared = list(pool.map(lambda name: prepare(name, work, options), names))
+    rows, peers, others = (
+        [],
+        ["PyTorch", "torch.compile"],
+        ["release"] * bool(options.release) + ["tuned"] * bool(options.tune),
+    )
+    for name, (timer, artifacts) in zip(names, prepared):
+        model = work / f"{name}.onnx"
+        if options.tune:
+            artifacts["tuned"] = build(model, "tuned", "precision='fp16'" * (name == YOLOX), TINYGRAD_TUNE=options.tune)
+        times = json.loads(timer.communicate(json.dumps(artifacts) + "\n")[0])
+        manifest = json.loads(Path(f"{artifacts['ours']}.json").read_text())
+        ratio = times["ours"] / min(times[peer] for peer in peers)
+        facts = [manifest["stats"]["kernels"], times["difference"], manifest["file"]["size"] / model.stat().st_size]
+        rows.append([name, ratio, *(times[column] for column in ("ours", *peers, *others)), *facts])
+    headings = ["Model", "Ours / faster PyTorch", *(f"{column} (ms)" for column in ("Ours", *peers, *others))]
+    headings += ["Launches", "Difference from PyTorch", "Artifact / ONNX"]
+    table("A step", headings, [*rows, ["Geometric mean", geometric_mean(row[1] for row in rows)]])
+
+
+def time_the_monorepo(work):
+    folder, camera = harness.checkout(work / "monorepo"), cameras.CAMERAS[0]
+    built = scons(folder, "profile=cuda").seconds
+    warp = scons_tinygrad.load(folder / "models" / cameras.driving_warp(camera))
+    road, wide = (np.float32(cameras.centred_view(camera, constants.DRIVING_SIZE, share)) for share in (0.5, 1))
+    frames = np.random.default_rng(0).integers(0, 256, (16, *warp.inputs["frame"].shape), np.uint8)
+    pairs = itertools.cycle(zip(frames[::2], frames[1::2]))  # more than the CPU's cache holds of one pair
+
+    def step():
+        frame, big_frame = next(pairs)
+        warp.tensors(frame=frame, M=road, big_frame=big_frame, big_M=wide)
+        warp._engine.wait()
+
+    loop = json.loads(python("-m", "modeld", "--frames", 500, "--json", cwd=folder).output)
+    rows = [["scons -j8 profile=cuda (s)", built], ["Driving warp, from numpy (ms)", 1e3 * timing.median_seconds(step)]]
+    rows += [
+        ["modeld (frames a second)", loop["frames_per_second"]],
+        *([f"  {stage} (ms)", ms] for stage, ms in loop["stage_ms"].items()),
+    ]
+    table("The monorepo", ["Measure", "Result"], rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cross", type=Path)
+    parser.add_argument("models", nargs="*", default=[*MODELS, YOLOX, *REQUIRED])
+    parser.add_argument("--release", type=Path)
     parser.add_argument("--tune", type=int)
-    parser.add_argument("--seconds", type=int, help="interrupt the search after this long, and use what it has found")
+    parser.add_argument("--work", type=Path, help="an empty folder in which to keep what is built")
     options = parser.parse_args()
-    if options.tune:
-        build(f"{VISION}.parts")
-        with tempfile.TemporaryDirectory() as folder:
-            for path in VISION.parent.glob(f"{VISION.name}.*"):
-                shutil.copy(path, folder)
-            seconds = search(options.tune, options.seconds)
-            build(f"{VISION}.parts")
-            untuned, tuned = steps(Path(folder, VISION.name), VISION)
-        print(f"tune={options.tune} took {seconds:.0f} s. Vision, ms | enqueue | total")
-        print(f"untuned | {untuned[0]:.3f} | {untuned[1]:.3f}\ntuned | {tuned[0]:.3f} | {tuned[1]:.3f}")
-        print(f"tuned is {untuned[1] / tuned[1]:.2f}x faster")
-        return
-    print(f"scons -j8 profile=cuda: {build():.0f} s; modeld: {loop('models'):.0f} frames a second", flush=True)
-    if options.cross:
-        print(python("scons_tinygrad.cli", "verify", options.cross), end="")
-        print(
-            f"modeld on the cross-build: {loop(options.cross):.0f} frames a second\nArtifact "
-            "| Native (ms) | Cross-built (ms) | Cross / native"
-        )
-        for manifest in sorted(options.cross.glob("*.pkl.json")):
-            native, cross = steps(Path("models", manifest.name), manifest)[:, 1]
-            print(f"{manifest.stem} | {native:.3f} | {cross:.3f} | {cross / native:.2f}", flush=True)
+    with tempfile.TemporaryDirectory() as temporary:
+        work = (options.work or Path(temporary)).absolute()
+        compare_steps(options.models, work, options)
+        time_the_monorepo(work)
 
 
 if __name__ == "__main__":

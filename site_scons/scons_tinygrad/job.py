@@ -27,6 +27,7 @@ class Request:
     known_good: Path | None = None
     known_good_tolerance: float = 1e-2
     budget: dict[str, int] = field(default_factory=dict)
+    precision: str | None = None
 
     def tolerances(self, outputs: Sequence[str]) -> dict[str, float]:
         if not isinstance(self.tolerance, dict):
@@ -49,6 +50,7 @@ class Setup:
     kernel_cache: Path | None
     kernel_salt: str  # all that shapes a kernel besides its own text
     tuning: dict[str, Any]
+    ptxas: Path | None = None
     beam: int = 0  # above zero, the job only searches
 
 

@@ -20,7 +20,8 @@ class Profile:
     compile_only: bool = False
     exclusive: bool = False  # the GPU admits one job at a time
     images: bool = False
-    optimize: bool = False  # our C kernels in place of tinygrad's, on the CPU
+    optimize: bool = False  # our C kernels in place of tinygrad's, on the CPU and on NVIDIA's GPUs
+    multiprocessors: int = 0  # of an NVIDIA GPU. 0: this machine's, or what is usual for the generation
     threads: int = 4  # the slices that tinygrad cuts its own CPU kernels into
     hash_all_of_tinygrad: bool = False
     flags: Mapping[str, str] = field(default_factory=dict)
@@ -28,7 +29,7 @@ class Profile:
     @property
     def needs_clang(self) -> bool:
         """A cross-build is checked through host builds of its kernels."""
-        return self.device == Device.CPU or (self.cross and not self.compile_only)
+        return self.device == Device.CPU or self.optimize or (self.cross and not self.compile_only)
 
 
 _ADRENO = {"FLOAT16": "1", "NOLOCALS": "1", "JIT_BATCH_SIZE": "0"}
@@ -43,12 +44,12 @@ BUILT_IN = {
         Profile("cpu-llvm", "CPU", "LLVM", optimize=True),
         Profile("qcom", "QCOM", exclusive=True, images=True, flags=_ADRENO),
         Profile("usbgpu", "AMD", "LLVM", "USB", exclusive=True),
-        Profile("cuda", "CUDA", exclusive=True, flags=_ONE_GRAPH),
+        Profile("cuda", "CUDA", exclusive=True, optimize=True, flags=_ONE_GRAPH),
         Profile("metal", "METAL", exclusive=True),
         Profile("opencl", "CL", exclusive=True),
         Profile("null", "CL", arch="cl_khr_fp16", cross=True, compile_only=True, images=True, flags=_ADRENO),
         Profile("cross-arm64", "CPU", arch="arm64,generic", cross=True, optimize=True),
-        Profile("cross-cuda", "CUDA", "PTX", arch="sm_87", cross=True, flags=_ONE_GRAPH),
+        Profile("cross-cuda", "CUDA", "PTX", arch="sm_87", cross=True, optimize=True, flags=_ONE_GRAPH),
         Profile("cross-amd", "AMD", "LLVM", "USB", arch="gfx1200", cross=True),
         Profile("cross-qcom", "QCOM", "IR3", arch="a630", cross=True, images=True, flags=_ADRENO),
     )
@@ -98,6 +99,7 @@ def _derive(base: Profile, name: str, settings: dict[str, Any]) -> Profile:
         raise Error(f"profile {name!r} sets the flag DEV. Set device, renderer, interface and arch instead.")
     profile = replace(base, **{**settings, "name": name, "flags": {**base.flags, **flags}})
     whole_number(f"profile {name!r}: threads", profile.threads, 1, 256)
+    whole_number(f"profile {name!r}: multiprocessors", profile.multiprocessors, 0, 4096)
     if profile.device == Device.CPU and profile.arch:
         profile = replace(profile, cross=True)
     if (profile.arch or profile.compile_only) and not profile.cross:

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from scons_tinygrad.compiler import ops
-from support import graphs, needs
+from support import fake_cuda, graphs, needs
 from support.graphs import Graph
 from support.operator_cases import FAMILIES, Cases
 
@@ -14,6 +14,7 @@ BACK_ENDS = {
     "tinygrad": "profile='cpu', TINYGRAD_OPTIMIZE=0",
     "llvm": "profile='cpu-llvm', TINYGRAD_OPTIMIZE=0",
     "opencl": "profile='opencl'",
+    "cuda": "profile='cuda'",
 }
 RELATIVE_ERROR = {"float32": 2e-5, "float64": 1e-12}
 
@@ -23,13 +24,20 @@ def declare(project, back_end, model):
     return project.declare(f"env.TinygradModel('m.onnx', {BACK_ENDS[back_end]})", m=model)
 
 
-def results(project, feeds):
+def variables(back_end):
+    return fake_cuda.variables() if back_end == "cuda" else {}
+
+
+def results(project, feeds, back_end):
     """In a process of its own, as a process can open only one kind of OpenCL or CPU device."""
     np.savez(project / "feeds.npz", **feeds)
-    project.python("""
+    project.python(
+        """
         import numpy, scons_tinygrad
         numpy.savez("results.npz", **scons_tinygrad.load("m_tinygrad.pkl")(dict(numpy.load("feeds.npz"))))
-    """)
+    """,
+        env=variables(back_end),
+    )
     return dict(np.load(project / "results.npz"))
 
 
@@ -48,9 +56,9 @@ def from_onnxruntime(cases, model, path):
 def test_family(project, family, back_end):
     FAMILIES[family](cases := Cases())
     model = cases.model()
-    declare(project, back_end, model).scons()
+    declare(project, back_end, model).scons(env=variables(back_end))
     assert not project.manifest()["verification"]["unchecked"]
-    actual, wrong = results(project, cases.feeds), []
+    actual, wrong = results(project, cases.feeds, back_end), []
     for name, expected in (from_onnxruntime(cases, model, project / "part.onnx") | cases.expected).items():
         assert (actual[name].shape, actual[name].dtype) == (expected.shape, expected.dtype), name
         if expected.dtype.kind == "f":
@@ -63,7 +71,7 @@ def test_family(project, family, back_end):
     assert not wrong, "\n".join(wrong)
 
 
-@pytest.mark.parametrize("back_end", ["cpu", "tinygrad"])
+@pytest.mark.parametrize("back_end", ["cpu", "tinygrad", "cuda"])
 def test_an_index_from_data_stays_inside_and_a_division_by_zero_does_not_trap(project, back_end):
     graph, table = Graph(), np.arange(1, 5, dtype=np.float32)
     places = graph.op("Mul", graph.input((4,), "places", np.int64), graph.constant(1))
@@ -73,8 +81,8 @@ def test_an_index_from_data_stays_inside_and_a_division_by_zero_does_not_trap(pr
     )
     divisors = graph.op("Add", graph.input((2,), "divisors", np.int32), graph.constant(1, np.int32))
     graph.output(graph.op("Div", graph.constant([7, -(2**31)], np.int32), divisors), "quotients")
-    declare(project, back_end, graph.model()).scons()
-    found = results(project, {"places": np.array([2**40, -5, 4, -1]), "divisors": np.int32([-1, -2])})
+    declare(project, back_end, graph.model()).scons(env=variables(back_end))
+    found = results(project, {"places": np.array([2**40, -5, 4, -1]), "divisors": np.int32([-1, -2])}, back_end)
     np.testing.assert_array_equal(found["read"], [np.nan, np.nan, np.nan, 4])
     assert found["written"].tolist() == [1, 2, 3, 9] and found["quotients"].tolist() == [0, -(2**31)]
 

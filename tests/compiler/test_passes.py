@@ -16,6 +16,7 @@ from scons_tinygrad.compiler.passes.fuse import fuse
 from scons_tinygrad.compiler.passes.halves import round_natively, widen_halves
 from scons_tinygrad.compiler.passes.long_products import split_long_products
 from scons_tinygrad.formats.onnx_file import ModelFile
+from scons_tinygrad.verify.precision import Halves
 from support import graphs, random_graphs
 from support.graphs import Graph
 
@@ -53,7 +54,7 @@ def test_the_graph_is_well_formed_and_right_after_every_pass(tmp_path, kind):
     graph = imported(model)
     feeds = feeds_for(graph)
     expected = graphs.reference(tmp_path / "m.onnx", feeds)
-    for apply in (*pipeline.passes(keeps_halves=False), fuse):
+    for apply in (*pipeline.passes(Halves.NOWHERE), fuse):
         graph = apply(graph)
         check(graph)
         graphs.assert_close(interpret(graph, feeds), expected)

@@ -17,6 +17,7 @@ from scons_tinygrad.compiler.passes.fuse import fuse
 from scons_tinygrad.formats import warp
 from scons_tinygrad.formats.onnx_file import ModelFile
 from scons_tinygrad.runtime import native
+from scons_tinygrad.verify.precision import Halves
 from support import graphs, needs, random_graphs
 from support.operator_cases import FAMILIES, Cases
 
@@ -57,7 +58,7 @@ int main(void) {{
 
 
 def graph_of(model, folder):
-    return pipeline.optimised(onnx_model.load(model, ModelFile(folder), {}).graph, keeps_halves=False)
+    return pipeline.optimised(onnx_model.load(model, ModelFile(folder), {}).graph, Halves.NOWHERE)
 
 
 def run_sanitized(folder, sanitizer, kernels, main):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from scons_tinygrad import profiles
 from scons_tinygrad.host import toolchain
 
 ROOT = Path(__file__).parents[2]
@@ -68,6 +69,10 @@ def llvm():
 
 def llvm_for_amd():
     return present(toolchain.llvm_version(llvm()) <= toolchain.NEWEST_LLVM_FOR_AMD, "libLLVM")
+
+
+def ptxas():
+    return present(toolchain.find_ptxas(profiles.BUILT_IN["cuda"]), "ptxas")
 
 
 def opencl():

@@ -34,11 +34,26 @@ def open_device(name: str, flags: Mapping[str, str]) -> Any:
         if hasattr(helpers, "Target"):
             setting = helpers.Context(DEV=flags["DEV"])
     try:
-        with setting:
+        with setting, _in_the_primary_context() if name == "CUDA" else contextlib.nullcontext():
             return Device[name]
     except Exception as error:
         cause = first_line(error.exceptions[0] if isinstance(error, ExceptionGroup) else error)
         raise Error(f"cannot open the {name} device ({cause}). Run `scons-tinygrad doctor`.") from error
+
+
+@contextlib.contextmanager
+def _in_the_primary_context() -> Iterator[None]:
+    """tinygrad would make a context of its own. PyTorch and CuPy use this one, and break if another is current."""
+    from tinygrad.runtime.ops_cuda import cuda
+
+    def share(context: Any, _flags: int, device: Any) -> int:
+        return cuda.cuDevicePrimaryCtxRetain(context, device) or cuda.cuCtxSetCurrent(context._obj)
+
+    create, cuda.cuCtxCreate_v2 = cuda.cuCtxCreate_v2, share
+    try:
+        yield
+    finally:
+        cuda.cuCtxCreate_v2 = create
 
 
 def survives_fork(name: str) -> bool:

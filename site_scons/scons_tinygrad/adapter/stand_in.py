@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +13,7 @@ from tinygrad.engine.jit import GraphRunner, MultiGraphRunner
 from tinygrad.renderer import cstyle, llvmir, nir, ptx
 from tinygrad.runtime.ops_cpu import CPUProgram
 
+from .emulation import Emulation, Emulator
 from .portable import PortableOpenCLRenderer
 
 
@@ -64,10 +65,11 @@ _TARGETS = {
 }
 
 
-def install(name: str, twins: Mapping[bytes, Any] | None, *, portable: bool = False) -> None:
+def install(name: str, twins: Mapping[bytes, Any] | None, cores: Callable[[], int], *, portable: bool = False) -> None:
     """`twins` maps a program's key, to its slots, its twin's slots, and its twin.
 
-    Our own machine code is its own key, and its twin takes the same slots, which are given as None.
+    Our own machine code is its own key, and its twin takes the same slots, which are given as None. Our own
+    PTX maps to its Emulation, which runs on so many `cores`.
 
     Without it, kernels do nothing.
     """
@@ -87,9 +89,18 @@ def install(name: str, twins: Mapping[bytes, Any] | None, *, portable: bool = Fa
             by_slot = dict(zip(self.slots, memory))
             return self.program(*(by_slot[slot] for slot in self.host_slots), wait=True)
 
+    class Emulated(Emulator):
+        def __call__(self, *memory: _Memory, global_size: tuple[int, ...], **launch: Any) -> float:
+            self.run([item.va_addr for item in memory], global_size[0], cores())
+            return 0.0
+
+    def runtime(device: Any, binary: Any) -> Twin | Emulated:
+        twin = twins and twins.get(binary.lib)
+        return Emulated(twin) if isinstance(twin, Emulation) else Twin(device, binary)
+
     class StandIn(Compiled):
         def __init__(self, device: str) -> None:
-            super().__init__(device, _HostAllocator(self), renderers, Twin, graph)
+            super().__init__(device, _HostAllocator(self), renderers, runtime, graph)
 
     real_class = Device.get_class
     Device.get_class = lambda device: StandIn if device == name else real_class(device)

@@ -41,7 +41,11 @@ def _plan(opened: Opened, path: Path) -> Plan:
     manifest, causes = opened.manifest, []
     if len(graph.inputs) != len(opened.model.inputs) or len(opened.model.outputs) > len(graph.model.graph.output):
         raise Error(f"it has other inputs or outputs than {path}. Name the model that it was built from.")
-    halves = precision.halves_on(manifest.target.device, manifest.flags) if manifest else precision.Halves.NOWHERE
+    halves = (
+        precision.halves_on(manifest.target.device, manifest.flags, manifest.precision)
+        if manifest
+        else precision.Halves.NOWHERE
+    )
     for engine in engines.BEST_FIRST:
         try:
             reference = Reference(graph, halves, engine)

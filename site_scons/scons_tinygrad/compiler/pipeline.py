@@ -2,18 +2,22 @@
 
 from collections.abc import Callable
 
+from ..verify.precision import Halves
 from .ir.graph import Graph
 from .passes.boundary import set_boundary
 from .passes.fold_scales import fold_scales
-from .passes.halves import round_natively, widen_halves
+from .passes.halves import narrow_products, widen_halves
 from .passes.long_products import split_long_products
 
 
-def passes(*, keeps_halves: bool) -> list[Callable[[Graph], Graph]]:
-    return [set_boundary, round_natively if keeps_halves else widen_halves, fold_scales, split_long_products]
+def passes(halves: Halves) -> list[Callable[[Graph], Graph]]:
+    """An Adreno's images hold the products' operands as halves with no pass of ours."""
+    widening = [] if Halves.AS_DECLARED in halves else [widen_halves]
+    narrowing = [narrow_products] if Halves.AS_DECLARED | Halves.IN_PRODUCTS in halves else []
+    return [set_boundary, *widening, fold_scales, split_long_products, *narrowing]
 
 
-def optimised(graph: Graph, *, keeps_halves: bool) -> Graph:
-    for apply in passes(keeps_halves=keeps_halves):
+def optimised(graph: Graph, halves: Halves) -> Graph:
+    for apply in passes(halves):
         graph = apply(graph)
     return graph

@@ -37,12 +37,15 @@ class Launch:
     name: str
     source: str | None  # None copies the second operand to the first
     operands: tuple[Place, ...]
-    grid: tuple[int, ...]  # how many independent pieces it has: a CPU's tasks, or a GPU's work items
+    grid: tuple[int, ...]  # how many independent pieces it has: a CPU's tasks, or a GPU's blocks or work items
     origins: tuple[str, ...] = ()  # the ONNX nodes that it came from
     flops: int = 0
     image_reads: int = 0
     needs_its_workgroup: bool = False  # its work items share memory
     tuning_id: str | None = None
+    # Of our own kernels:
+    threads: int = 1  # in each piece
+    written: tuple[int, ...] = ()  # places among the operands
 
 
 @dataclass(frozen=True)

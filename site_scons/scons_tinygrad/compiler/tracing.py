@@ -16,6 +16,21 @@ class Traced:
     arguments: dict[str, Any]  # the Tensors that it was traced with, in its own order
 
 
+def arguments_for(interface: Interface, *, by_keyword: bool) -> dict[str, Any]:
+    specs = interface.without_empty().inputs
+    return {
+        spec.name: tensors.from_numpy(np.zeros(spec.shape, spec.dtype), spec.device)
+        for spec in (sorted(specs, key=lambda spec: spec.name) if by_keyword else specs)
+    }
+
+
+def returned(results: dict[str, Any], *, by_keyword: bool) -> Any:
+    """Several results come back as a dict from a JIT that is called by keyword, and else as a tuple."""
+    if len(results) == 1:
+        return next(iter(results.values()))
+    return results if by_keyword else tuple(results.values())
+
+
 def trace(
     function: Callable[[dict[str, Any]], dict[str, Any]],
     interface: Interface,
@@ -24,18 +39,12 @@ def trace(
     by_keyword: bool,
     flags: Mapping[str, int] | None = None,
 ) -> Traced:
-    """Several results come back as a dict from a JIT that is called by keyword, and else as a tuple."""
-    specs = interface.without_empty().inputs
-    arguments = {
-        spec.name: tensors.from_numpy(np.zeros(spec.shape, spec.dtype), spec.device)
-        for spec in (sorted(specs, key=lambda spec: spec.name) if by_keyword else specs)
-    }
+    arguments = arguments_for(interface, by_keyword=by_keyword)
 
     def positional(*values: Any) -> Any:
-        results = function({name: value.to(device) for name, value in zip(arguments, values)})
-        if len(results) == 1:
-            return results.popitem()[1]
-        return results if by_keyword else tuple(results.values())
+        return returned(
+            function({name: value.to(device) for name, value in zip(arguments, values)}), by_keyword=by_keyword
+        )
 
     jit = capture.capture(positional, list(arguments.values()), list(arguments) if by_keyword else None, flags or {})
     return Traced(jit, arguments)

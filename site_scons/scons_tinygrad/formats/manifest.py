@@ -15,7 +15,7 @@ from .fingerprint import Fingerprint
 FORMAT = 1
 REBUILD = "Run scons, or copy the artifact again."
 # The first release refuses keys that it does not know, so these are written only where they say something.
-_LATER_KEYS = ("runtime", "nodes", "flops")
+_LATER_KEYS = ("runtime", "nodes", "flops", "precision")
 
 
 class Kind(enum.StrEnum):
@@ -118,6 +118,7 @@ class Manifest:
     verification: dict[str, Any] = field(default_factory=dict)
     kernels: tuple[KernelRecord, ...] = ()
     runtime: int | None = None  # the version of the C runtime that runs all its kernels, if one does
+    precision: str | None = None  # as the build file asked
     vectors: tuple[dict[str, Any], ...] = ()
     stored: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as read, unknown keys and all
 

@@ -1,6 +1,6 @@
-"""The tuning record that users commit: BEAM results and Adreno workgroup sizes.
+"""The tuning record that users commit: BEAM results, Adreno workgroup sizes, and the tiles of our GPU kernels.
 
-{"format": 1, "artifacts": {artifact name: {"DEVICE:arch": {kernel id: {"beam", "opts", "workgroup"}}}}}
+{"format": 1, "artifacts": {artifact name: {"DEVICE:arch": {kernel id: {"beam", "opts", "workgroup", "tile"}}}}}
 
 Anything else, at any level, is a later release's: it is not read, and it is kept.
 """
@@ -12,7 +12,7 @@ from ..errors import Error
 from .files import locked, read_versioned, write_json
 
 FORMAT = 1
-_ENTRY_KEYS = ("beam", "opts", "workgroup")
+_ENTRY_KEYS = ("beam", "opts", "workgroup", "tile")
 _REMEDY = "Restore it from version control, or delete it and tune again."
 
 
@@ -74,5 +74,7 @@ def _check(path: Path, entry: dict[str, Any]) -> None:
             raise ValueError(f"workgroup {workgroup}")
         if not isinstance(entry.get("beam", 0), int) or any(len(opt) != 3 for opt in entry.get("opts", ())):
             raise ValueError(f"entry {entry}")
+        if not all(isinstance(number, int) for number in entry.get("tile", ())):
+            raise ValueError(f"tile {entry['tile']}")
     except (TypeError, ValueError) as error:
         raise Error(f"{path}: this is not a valid tuning record ({error}). {_REMEDY}") from None

@@ -1,7 +1,7 @@
 """The geometry of an NV12 camera frame and of a warp over it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from ..errors import Error, whole_number
@@ -28,6 +28,12 @@ class Warp:
     height: int
     border: int | None = None  # None clamps to the image
     frame_skip: int | None = None  # None is a luma warp, which keeps no queue
+
+    @staticmethod
+    def from_record(record: Mapping[str, Any]) -> "Warp":
+        """As in a manifest, to which a later release may have added keys."""
+        frame = Frame(*(record["frame"][item.name] for item in fields(Frame)))
+        return Warp(frame, *(record[item.name] for item in fields(Warp)[1:]))
 
     @property
     def planes_shape(self) -> tuple[int, int, int]:

@@ -70,6 +70,17 @@ def find_clang(named: str | None) -> list[str]:
     return [str(zig / "zig"), "clang"] if zig else []
 
 
+def find_ptxas(profile: Profile) -> Path | None:
+    """NVIDIA's assembler, from the `cuda` extra, if the profile has a use for it."""
+    spec = importlib.util.find_spec("nvidia") if profile.device == Device.CUDA and profile.optimize else None
+    found = (Path(folder, "cuda_nvcc/bin/ptxas") for folder in (spec and spec.submodule_search_locations) or ())
+    return next((path for path in found if path.is_file()), None)
+
+
+def ptxas_version(ptxas: Path) -> str | None:
+    return installed_version(ptxas.parents[3] / "nvidia_cuda_nvcc_cu12")
+
+
 def clang_script(command: list[str], folder: Path) -> Path:
     """tinygrad takes one executable in CC, and zig's clang is a subcommand."""
     script = folder / "cc"

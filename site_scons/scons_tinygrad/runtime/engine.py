@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..formats.manifest import TensorSpec
+
 
 @dataclass(frozen=True)
 class KernelTime:
@@ -19,12 +21,17 @@ class KernelTime:
 class Engine(Protocol):
     turn: AbstractContextManager[Any]  # held for each call
     driver: str | None  # the device that it needs, if that does not survive a fork
+    reads_in_place: bool = False  # any input that is on its GPU, whichever library made it
+
+    def new_buffer(self, spec: TensorSpec) -> np.ndarray:
+        """Zeros, in the memory from which it takes an input fastest."""
+        return np.zeros(spec.shape, spec.dtype)
 
     def put(self, name: str, array: np.ndarray, *, keep: bool = False) -> None:
         """Set an input. Unless `keep` is set, the array may be read in place until the next run ends."""
 
     def bind(self, name: str, tensor: Any) -> None:
-        """Use a tinygrad Tensor as an input, where it is."""
+        """Use a tinygrad Tensor, or a GpuArray, as an input where it is."""
 
     def enqueue(self) -> None: ...
 

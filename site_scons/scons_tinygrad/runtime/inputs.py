@@ -8,18 +8,21 @@ import numpy as np
 from ..errors import Error
 from ..formats.manifest import Device, TensorSpec
 from . import turns
+from .cuda import arrays
+from .engine import Engine
 
 _NARROWER = {"float32": ("float16",), "float64": ("float16", "float32")}
 
 
-def checked_input(spec: TensorSpec, value: Any) -> Any:
-    """An array of the input's shape and type, or a Tensor that can be used where it is."""
+def checked_input(spec: TensorSpec, value: Any, engine: Engine) -> Any:
+    """An array of the input's shape and type, or a tensor that can be used where it is."""
     if hasattr(value, "uop"):
-        value = _from_tensor(spec, value)
-        if not isinstance(value, np.ndarray):
-            return value
+        value = _from_tensor(spec, value, Device.CUDA if engine.reads_in_place else spec.device)
     elif not isinstance(value, np.ndarray | np.generic):
-        value = _from_python(spec, value)
+        on_gpu = arrays.taken(value, f"input {spec.name!r}") if engine.reads_in_place else None
+        value = _from_gpu(spec, on_gpu, engine) if on_gpu else _from_python(spec, value)
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
     if value.shape != spec.shape or value.dtype != spec.dtype:
         _check_form(spec, value.shape, value.dtype.name)
     array = np.asarray(value, spec.dtype)
@@ -35,7 +38,18 @@ def checked_input(spec: TensorSpec, value: Any) -> Any:
     return array
 
 
-def _from_tensor(spec: TensorSpec, tensor: Any) -> Any:
+def _from_gpu(spec: TensorSpec, array: arrays.GpuArray, engine: Engine) -> Any:
+    """Indices are checked on the host."""
+    if array.shape != spec.shape or array.dtype != spec.dtype:
+        _check_form(spec, array.shape, array.dtype.name)
+        raise Error(f"input {spec.name!r} is {array.dtype}, and should be {spec.dtype}. Convert it on the GPU.")
+    if spec.index_limit is None and spec.size:
+        return array
+    with engine.turn:
+        return array.to_numpy()
+
+
+def _from_tensor(spec: TensorSpec, tensor: Any, device: str) -> Any:
     with turns.TINYGRAD:
         from ..adapter import tensors
 
@@ -45,12 +59,7 @@ def _from_tensor(spec: TensorSpec, tensor: Any) -> Any:
             turns.refuse_inherited(tensor.device, f"input {spec.name!r}")
         tensor = tensors.whole(tensor)
         buffer = tensors.buffer_of(tensor)
-        if (
-            tensor.device != spec.device
-            or spec.device == Device.NPY
-            or spec.index_limit is not None
-            or dtype != spec.dtype
-        ):
+        if tensor.device != device or device == Device.NPY or spec.index_limit is not None or dtype != spec.dtype:
             return tensors.read(buffer, spec.shape, dtype)
         if tensor.device == Device.CPU:
             tensors.synchronize("CPU")  # up to 0.13, a thread of tinygrad's may still be computing it

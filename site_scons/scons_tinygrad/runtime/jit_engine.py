@@ -7,10 +7,10 @@ import numpy as np
 from ..adapter import alternate, capture, devices, launches, tensors
 from ..formats.manifest import Device, Manifest
 from . import turns
-from .engine import KernelTime
+from .engine import Engine, KernelTime
 
 
-class JitEngine:
+class JitEngine(Engine):
     def __init__(self, jit: Any, manifest: Manifest) -> None:
         self.jit, self.device = jit, manifest.target.device
         self.turn = turns.TINYGRAD

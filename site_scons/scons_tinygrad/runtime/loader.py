@@ -11,7 +11,7 @@ from ..formats import manifest as manifests
 from ..formats.manifest import Device, Manifest
 from ..host import cores, cpu
 from ..verify import vectors
-from . import native, turns
+from . import cuda, native, turns
 from .engine import Engine
 from .model import Model
 
@@ -116,6 +116,10 @@ def engine_for(jit: Any, manifest: Manifest, threads: int) -> Engine:
 
     if manifest.runtime == native.VERSION:
         return ProgramEngine(jit, manifest, threads)
+    if getattr(jit, "extras", {}).get(cuda.EXTRAS_KEY, {}).get("format") == cuda.FORMAT:
+        from .cuda.engine import CudaEngine
+
+        return CudaEngine(jit, manifest)
     if "dispatcher" in getattr(jit, "extras", ()):
         return StagedEngine(jit, manifest, threads)
     return JitEngine(jit, manifest)  # which runs any pickle, though on one thread

@@ -47,6 +47,15 @@ class Model:
             self._run(checked)
             return {name: self._engine.tensor(name) for name in self.outputs if name not in self._empty_outputs}
 
+    def buffer(self, name: str) -> np.ndarray:
+        """A new array to fill and give as an input. A GPU copies from it directly."""
+        self._check_process()
+        if name not in self.inputs:
+            raise Error(f"{self._label}: unknown input {name!r}. {choices(name, self.inputs)}")
+        spec = self.inputs[name]
+        with self._engine.turn:
+            return self._engine.new_buffer(spec) if spec.size else np.zeros(spec.shape, spec.dtype)
+
     def reset(self) -> None:
         """Set the state to zeros."""
         self._check_process()
@@ -91,7 +100,7 @@ class Model:
             if name not in self.inputs:
                 raise Error(f"{self._label}: unknown input {name!r}. {choices(name, self.inputs)}")
             try:
-                checked[name] = checked_input(self.inputs[name], value)
+                checked[name] = checked_input(self.inputs[name], value, self._engine)
             except Error as error:
                 raise Error(f"{self._label}: {error}") from None
         if not self._required <= checked.keys():

@@ -12,7 +12,7 @@ from ..formats import manifest as manifests
 from ..formats import parts, publish, thneed
 from ..formats.manifest import TensorSpec
 from . import turns
-from .engine import KernelTime
+from .engine import Engine, KernelTime
 from .model import Model
 
 PARTS = ("vision", "policy")
@@ -60,7 +60,7 @@ def spec_of(port: dict[str, Any]) -> TensorSpec:
     )
 
 
-class ThneedEngine:
+class ThneedEngine(Engine):
     def __init__(self, recording: thneed.Recording, part: str | None) -> None:
         self.cl, self.device = open_device()
         self.turn = turns.own_lock()

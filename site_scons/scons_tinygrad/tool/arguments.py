@@ -9,6 +9,7 @@ from ..formats import parts
 from .settings import MAX_BYTES, value_of
 
 BUDGETS = ("kernels", "image_reads", "memory_bytes")
+PRECISIONS = ("fp16",)
 MAX_DIMENSION = (1 << 31) - 1
 
 
@@ -55,6 +56,12 @@ def tolerances(value: Any) -> float | dict[str, float] | None:
         return None if value is None else tolerance("tolerance", value)
     by_output = _mapping("tolerance", value, "{'scores': 1e-3}")
     return {name: tolerance(f"the tolerance of {name!r}", number) for name, number in sorted(by_output.items())}
+
+
+def precision(value: Any) -> str | None:
+    if value is not None and value not in PRECISIONS:
+        raise Error(f"precision is {value!r}. Give 'fp16', or leave it out to compute as the model declares.")
+    return value
 
 
 def chunk_bytes(env: Any, value: Any) -> int:

@@ -137,6 +137,7 @@ def _model_request(
     known_good: Any = None,
     known_good_tolerance: Any = 1e-2,
     budget: Any = None,
+    precision: Any = None,
 ) -> Request:
     def path(value: Any) -> Path | None:
         node = None if value is None else arguments.file_node(env, value)
@@ -153,6 +154,7 @@ def _model_request(
         known_good=path(known_good),
         known_good_tolerance=arguments.tolerance("known_good_tolerance", known_good_tolerance),
         budget=arguments.budget(budget),
+        precision=arguments.precision(precision),
     )
 
 

@@ -80,10 +80,23 @@ def make(
             "tuning": sha256_json(records),
             "compile only": profile.compile_only,
         }
+        if profile.multiprocessors:
+            shared["multiprocessors"] = profile.multiprocessors
         # A cross-build's twins are compiled for this machine.
         salt = sha256_json([tinygrad.digest, flags, host, cpu.identity(), project.own_code])
         clang = toolchain.find_clang(settings.clang)
-        setup = Setup(profile, flags, package, tinygrad, clang, label, settings.cache, salt, records)
+        setup = Setup(
+            profile,
+            flags,
+            package,
+            tinygrad,
+            clang,
+            label,
+            settings.cache,
+            salt,
+            records,
+            toolchain.find_ptxas(profile),
+        )
     if settings.trusted_key and not settings.trusted_key.is_file():
         raise Error(f"{settings.trusted_key}: no such file. Mend TINYGRAD_TRUSTED_KEY.")
     # What was fetched before a key was trusted must not be taken on trust afterwards.
@@ -107,6 +120,8 @@ def _compiler(project: Project, profile: Profile, settings: Settings) -> tuple[l
         hashes.append(project.digests.of(llvm))
     if profile.renderer == "IR3":
         names.append(f"tinymesa {toolchain.package_version('tinymesa')}")
+    if ptxas := toolchain.find_ptxas(profile):
+        names.append(f"ptxas {toolchain.ptxas_version(ptxas)}")
     if profile.device != Device.CPU and profile.renderer not in ("LLVM", "IR3"):
         names.append(f"the {profile.device} driver's compiler")
     return [names, hashes], ", ".join(names)

@@ -42,10 +42,10 @@ class Lineage:
         )
 
 
-class Halves(enum.Enum):
+class Halves(enum.Flag):
     """Where a device rounds to half precision."""
 
-    NOWHERE = enum.auto()
+    NOWHERE = 0
     AS_DECLARED = enum.auto()
     IN_PRODUCTS = enum.auto()  # the operands of convolutions and matrix products, whatever the model declares
 
@@ -54,8 +54,10 @@ def is_quantised(array: np.ndarray) -> bool:
     return array.dtype.kind in "iu" and array.itemsize <= 2
 
 
-def halves_on(device: str, flags: Mapping[str, str]) -> Halves:
+def halves_on(device: str, flags: Mapping[str, str], precision: str | None = None) -> Halves:
     """Half precision is slow on a CPU and optional in OpenCL, and images hold halves but are read as floats."""
     if flags.get("IMAGE", "0") != "0":
         return Halves.IN_PRODUCTS if flags.get("FLOAT16", "0") != "0" else Halves.NOWHERE
-    return Halves.NOWHERE if device in (Device.CPU, Device.CL) else Halves.AS_DECLARED
+    if device in (Device.CPU, Device.CL):
+        return Halves.NOWHERE
+    return Halves.AS_DECLARED | Halves.IN_PRODUCTS if precision == Precision.FP16 else Halves.AS_DECLARED

@@ -16,7 +16,7 @@ from ..formats.manifest import Device, Interface, KernelRecord, Kind, Manifest, 
 from ..host import cores
 from ..job import Job
 from ..runtime import native
-from ..verify.precision import Halves, halves_on
+from ..verify.precision import halves_on
 from . import events, handover, source
 from .session import Session
 
@@ -34,15 +34,23 @@ def run(job: Job) -> None:
     interface, checkpoint, slices = found.interface, found.checkpoint, found.slices
     request.tolerances([spec.name for spec in interface.outputs])  # a wrong name is refused before the long part
     handover.give_interface(job, interface)
-    graph = pipeline.optimised(found.graph, keeps_halves=halves_on(session.device, setup.flags) is Halves.AS_DECLARED)
+    graph = pipeline.optimised(found.graph, halves_on(session.device, setup.flags, request.precision))
     del found  # and with it the weights that the passes replaced
-    program, traced = (_with_our_kernels if session.optimizes else _with_tinygrads)(graph, interface, job, session)
+    if session.optimizes and session.device == Device.CUDA:
+        from . import cuda
+
+        if setup.beam:
+            cuda.tune(graph, interface, job, session)
+            return
+        program, traced = cuda.compile_graph(graph, interface, job, session)
+    else:
+        program, traced = (_for_the_cpu if session.optimizes else _with_tinygrads)(graph, interface, job, session)
     stats = _stats(program, session)
     events.send(kernel_hits=session.cache.hits, kernel_misses=session.cache.misses, stats=stats)
     if setup.beam:
         _tune(job, session, launches.of(traced.jit, list(traced.arguments.values())))
         return
-    _note_stale_tuning(job, session)
+    _note_stale_tuning(job, session, program)
     for name, limit in request.budget.items():
         if stats[name] > limit:
             raise Error(f"{name} is {stats[name]}, over its budget of {limit}. Shrink the model, or raise the budget.")
@@ -78,11 +86,12 @@ def run(job: Job) -> None:
         warp=dataclasses.asdict(request.warp) if request.warp else None,
         stats=stats,
         kernels=kernels,
-        runtime=native.VERSION if session.optimizes else None,
+        runtime=native.VERSION if session.optimizes and session.device == Device.CPU else None,
+        precision=request.precision,
     ).write(job.output)
 
 
-def _with_our_kernels(graph: Graph, interface: Interface, job: Job, session: Session) -> tuple[Program, Traced]:
+def _for_the_cpu(graph: Graph, interface: Interface, job: Job, session: Session) -> tuple[Program, Traced]:
     from ..compiler.backends import cpu
     from ..compiler.emit import jit
     from ..compiler.emit.native import code_of
@@ -106,9 +115,9 @@ def _with_tinygrads(graph: Graph, interface: Interface, job: Job, session: Sessi
     return tinygrad.compile_graph(graph, interface, target, by_keyword=job.request.kind is not Kind.WARP)
 
 
-def _note_stale_tuning(job: Job, session: Session) -> None:
+def _note_stale_tuning(job: Job, session: Session, program: Program) -> None:
     tuned = {name for name, entry in session.lowering.tuning.items() if entry.keys() - {"beam"}}
-    if stale := tuned - session.lowering.originals.keys():
+    if stale := tuned - {*session.lowering.originals, *(launch.tuning_id for launch in program.launches)}:
         events.send(
             note=f"{job.request.name} no longer has {len(stale)} of its {len(tuned)} tuned kernels. Tune it again."
         )

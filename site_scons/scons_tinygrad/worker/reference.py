@@ -38,7 +38,7 @@ def _of_model(job: Job, interface: Interface) -> Plan:
     if request.inputs:
         real = recorded.read_inputs(request.inputs, interface.inputs, interface.state, job.hashes.get("inputs"))
     graph = skeleton.read(ModelFile(request.onnx, job.source))
-    halves = precision.halves_on(job.setup.profile.device, job.setup.flags)
+    halves = precision.halves_on(job.setup.profile.device, job.setup.flags, request.precision)
     tolerances = request.tolerances([spec.name for spec in interface.outputs])
     causes = []
     # The evaluator is slow, and has faults of its own, so known-good outputs come before it.

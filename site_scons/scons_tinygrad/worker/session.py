@@ -6,9 +6,10 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from ..adapter import devices, lowering, machine_code, probe
+from ..adapter import cuda_jit, devices, lowering, machine_code, probe
 from ..cache.kernels import KernelCache
 from ..compiler.backends.cpu.clang import Clang
+from ..compiler.backends.shared.compiling import Workshop
 from ..errors import Error
 from ..formats import tuning
 from ..formats.manifest import Device, Kind, Target
@@ -17,7 +18,12 @@ from ..job import Job
 from . import events
 
 USB_LINK_SECONDS = 20
+FIRST_OPTIMISED_GPU = 87
 close = devices.close_all
+
+
+def generation_of(arch: str) -> int:
+    return int(arch.removeprefix("sm_"))
 
 
 class Session:
@@ -26,7 +32,8 @@ class Session:
         self.profile, self.device = setup.profile, setup.profile.device
         self.cache = KernelCache(setup.kernel_cache, setup.kernel_salt)
         borrow = functools.partial(cores.borrow, job.lock_folder)
-        self.host_clang = Clang(setup.clang, f"{cpu.machine()},native", self.cache, borrow, events.progress)
+        self.workshop = Workshop(self.cache, borrow, events.progress)
+        self.host_clang = Clang(setup.clang, f"{cpu.machine()},native", self.workshop)
         self.clang = (
             replace(self.host_clang, arch=self.profile.arch)
             if self.device == Device.CPU and self.profile.cross
@@ -34,8 +41,10 @@ class Session:
         )
         self.checks_on_host = self.profile.cross and not self.profile.compile_only
         self.twins = twins or {}
-        self.optimizes = self.profile.optimize and self.device == Device.CPU and machine_code.is_supported()
+        can_optimize = {Device.CPU: machine_code.is_supported, Device.CUDA: cuda_jit.is_supported}
+        self.optimizes = self.profile.optimize and can_optimize.get(self.device, bool)()  # type: ignore[call-overload]
         self.missing = ["the C kernels"] * (self.profile.optimize and not self.optimizes)
+        self.emulating_cores = 1
         if not lowering.is_supported():
             if self.profile.cross or setup.beam:
                 raise Error(
@@ -44,6 +53,8 @@ class Session:
                 )
             self.missing.append("the kernel cache and tuning")
         self.arch = self._stand_in(job) if self.profile.cross else self._open(setup.flags)
+        if self.device == Device.CUDA and generation_of(self.arch) < FIRST_OPTIMISED_GPU:
+            self.optimizes = False
         self.tuning_target = tuning.target_key(self.device, self.arch)
         self.lowering = lowering.Lowering(
             self.cache,
@@ -57,11 +68,18 @@ class Session:
         if lowering.is_supported():
             self.lowering.install()
 
+    @property
+    def emulates(self) -> bool:
+        return self.optimizes and self.device == Device.CUDA and self.checks_on_host
+
     def _stand_in(self, job: Job) -> str:
         from ..adapter import stand_in
 
         stand_in.install(
-            self.device, self.twins if self.checks_on_host else None, portable=job.request.kind is Kind.THNEED
+            self.device,
+            self.twins if self.checks_on_host else None,
+            lambda: self.emulating_cores,
+            portable=job.request.kind is Kind.THNEED,
         )
         return self.profile.arch
 

@@ -9,6 +9,7 @@ from ..adapter import capture, pickling, tensors
 from ..errors import Error
 from ..formats import manifest as manifests
 from ..formats.manifest import Kind, Manifest
+from ..host import cores
 from ..job import Job
 from ..runtime import loader, thneed_engine
 from ..runtime.jit_engine import JitEngine
@@ -38,7 +39,9 @@ def run(job: Job) -> None:
     own = [] if plan.reference else _own_cases(model, manifest, given)
     checked = [*plan.cases, *known_good, *own]
     try:
-        findings = cases.run(model, checked, functools.partial(_called_directly, jit, manifest) if jit else None)
+        with cores.borrow(job.lock_folder, cores.count() if session.emulates else 0) as spare:
+            session.emulating_cores += spare
+            findings = cases.run(model, checked, functools.partial(_called_directly, jit, manifest) if jit else None)
     except cases.Mismatch as mismatch:
         raise _failure(mismatch, plan) from None
     verification = summary.of(plan, known_good, findings, given, on_target=not session.profile.cross)
@@ -47,7 +50,7 @@ def run(job: Job) -> None:
 
 
 def _own_cases(model: Model, manifest: Manifest, given: dict[str, float]) -> list[Case]:
-    rounds = halves_on(manifest.target.device, manifest.flags) is not Halves.NOWHERE
+    rounds = halves_on(manifest.target.device, manifest.flags, manifest.precision) is not Halves.NOWHERE
     plain = limits.PLAIN_TOLERANCES[Precision.FP16 if rounds else Precision.FP32]
     return plans.own_cases(model, manifest.interface, dict.fromkeys(model.outputs, plain) | given)
 

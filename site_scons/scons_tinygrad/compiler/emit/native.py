@@ -7,7 +7,7 @@ import numpy as np
 
 from ...runtime import native
 from ..backends.cpu.clang import Clang
-from ..backends.cpu.memory import ALIGNMENT, aligned
+from ..backends.shared.memory import ALIGNMENT, aligned
 from ..program import Buffer, Program, Role
 
 CONSTANTS, SCRATCH = 0, 1

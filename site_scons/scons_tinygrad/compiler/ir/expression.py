@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
+from .combiner import Combiner
 from .dtypes import Number
 from .scalars import Arithmetic, ScalarOp
 
@@ -19,6 +20,9 @@ class Expression(Arithmetic):
     @property
     def parts(self) -> tuple[Expression, ...]:
         return ()
+
+    def with_parts(self, parts: Sequence[Expression]) -> Expression:
+        return self
 
     @classmethod
     def combine(cls, op: ScalarOp, operands: Sequence[Expression], dtype: np.dtype) -> Expression:
@@ -47,6 +51,14 @@ class Expression(Arithmetic):
             results[step] = visit(step, [results[part] for part in step.parts])
         return results[self]
 
+    def replaced(self, new: Mapping[Expression, Expression]) -> Expression:
+        return self.fold(lambda step, parts: new[step] if step in new else step.with_parts(parts))
+
+    @property
+    def totals(self) -> list[Total]:
+        """Each after those that it needs."""
+        return [step for step in self.steps() if isinstance(step, Total)]
+
     @property
     def cost(self) -> int:
         return sum(step.op.cost if isinstance(step, Call) else isinstance(step, Entry) for step in self.steps())
@@ -55,6 +67,8 @@ class Expression(Arithmetic):
         def visit(step: Expression, parts: list[np.ndarray]) -> np.ndarray:
             if isinstance(step, Call):
                 return step.op.on_arrays(parts, step.dtype)
+            if isinstance(step, Total):
+                return step.combiner.of_array(parts[0], step.axes)
             if isinstance(step, Entry):
                 return operands[step.table].take(parts[0], mode="clip")
             return np.asarray(step.number, step.dtype) if isinstance(step, Literal) else operands[step.place]  # type: ignore[attr-defined]
@@ -86,6 +100,9 @@ class Call(Expression):
     def parts(self) -> tuple[Expression, ...]:
         return self.arguments
 
+    def with_parts(self, parts: Sequence[Expression]) -> Expression:
+        return Call(self.dtype, self.op, tuple(parts))
+
 
 @dataclass(eq=False)
 class Entry(Expression):
@@ -98,6 +115,26 @@ class Entry(Expression):
     @property
     def parts(self) -> tuple[Expression, ...]:
         return (self.index,)
+
+    def with_parts(self, parts: Sequence[Expression]) -> Expression:
+        return Entry(self.dtype, self.table, *parts)
+
+
+@dataclass(eq=False)
+class Total(Expression):
+    """The terms of this element's whole row, combined. All the totals of an expression have the same axes."""
+
+    dtype: np.dtype
+    combiner: Combiner
+    axes: tuple[int, ...]
+    term: Expression
+
+    @property
+    def parts(self) -> tuple[Expression, ...]:
+        return (self.term,)
+
+    def with_parts(self, parts: Sequence[Expression]) -> Expression:
+        return Total(self.dtype, self.combiner, self.axes, *parts)
 
 
 @functools.cache

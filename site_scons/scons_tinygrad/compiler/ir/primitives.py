@@ -5,14 +5,14 @@ Their operands are never empty, and their axes never negative. `tensors` has the
 
 from __future__ import annotations
 
-import enum
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from . import dtypes
-from .dtypes import INT64, Number
+from .combiner import Combiner, roomy
+from .dtypes import FLOAT, INT64, Number
 from .expression import Expression
 from .graph import Primitive, Shape, Value
 
@@ -149,25 +149,6 @@ class LookUp(Primitive):
         return table.take(indices, mode="clip")
 
 
-class Combiner(enum.Enum):
-    SUM = "sum"
-    PRODUCT = "product"
-    MAXIMUM = "max"
-    MINIMUM = "min"
-
-    @property
-    def ufunc(self) -> np.ufunc:
-        return {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}[self.value]
-
-    def start(self, dtype: np.dtype) -> Number:
-        lowest, highest = dtypes.extremes(dtype)
-        return {"sum": 0, "product": 1, "max": lowest, "min": highest}[self.value]
-
-
-def _roomy(x: np.ndarray) -> np.ndarray:
-    return x.astype(np.float64) if x.dtype.kind == "f" else x
-
-
 @dataclass(frozen=True)
 class Scatter(Primitive):
     """Writes each row of the updates to the row of the data that its index names. One out of range is dropped.
@@ -203,8 +184,7 @@ class Reduce(Primitive):
         return tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape)), x.dtype
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return self.combiner.ufunc.reduce(_roomy(x), self.axes, keepdims=True).astype(x.dtype)
+        return self.combiner.of_array(x, self.axes)
 
 
 @dataclass(frozen=True)
@@ -219,7 +199,7 @@ class Accumulate(Primitive):
 
     def evaluate(self, rows: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return self.combiner.ufunc.accumulate(_roomy(rows), 1).astype(rows.dtype)
+            return self.combiner.ufunc.accumulate(roomy(rows), 1).astype(rows.dtype)
 
 
 @dataclass(frozen=True)
@@ -241,14 +221,16 @@ class Rank(Primitive):
 class MatMul(Primitive):
     """Of stacks of matrices, which are broadcast."""
 
+    widens: bool = False  # its operands are halves, and its result float32
+
     def result(self, left: Value, right: Value) -> Type:
         _require(min(left.rank, right.rank) >= 2 and left.shape[-1] == right.shape[-2], "its depths differ")
         stacks = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-        return (*stacks, left.shape[-2], right.shape[-1]), _common_type(left, right)
+        return (*stacks, left.shape[-2], right.shape[-1]), FLOAT if self.widens else _common_type(left, right)
 
     def evaluate(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return (_roomy(left) @ _roomy(right)).astype(left.dtype)
+            return (roomy(left) @ roomy(right)).astype(FLOAT if self.widens else left.dtype)
 
 
 @dataclass(frozen=True)
@@ -290,19 +272,21 @@ class Window:
 class Conv(Primitive):
     window: Window
     groups: int
+    widens: bool = False  # as for MatMul
 
     def result(self, image: Value, weights: Value) -> Type:
         _require(weights.shape[2:] == self.window.size, "its weights do not fill its window")
         fits = image.shape[1] == weights.shape[1] * self.groups and weights.shape[0] % self.groups == 0
         _require(fits, f"its weights do not suit {image.shape[1]} channels in {self.groups} groups")
-        return (image.shape[0], weights.shape[0], *self.window.extent(image.shape)), _common_type(image, weights)
+        shape = (image.shape[0], weights.shape[0], *self.window.extent(image.shape))
+        return shape, FLOAT if self.widens else _common_type(image, weights)
 
     def evaluate(self, image: np.ndarray, weights: np.ndarray) -> np.ndarray:
         extent, taps = self.window.extent(image.shape), math.prod(self.window.size)
-        patches = self.window.contents(_roomy(image), 0).reshape(len(image), self.groups, -1, math.prod(extent), taps)
-        filters = _roomy(weights).reshape(self.groups, -1, weights.shape[1], taps)
+        patches = self.window.contents(roomy(image), 0).reshape(len(image), self.groups, -1, math.prod(extent), taps)
+        filters = roomy(weights).reshape(self.groups, -1, weights.shape[1], taps)
         sums = np.einsum("bgcpt,gfct->bgfp", patches, filters)
-        return sums.reshape(len(image), -1, *extent).astype(image.dtype)
+        return sums.reshape(len(image), -1, *extent).astype(FLOAT if self.widens else image.dtype)
 
 
 @dataclass(frozen=True)
@@ -317,7 +301,7 @@ class Pool(Primitive):
         return (*image.shape[:2], *self.window.extent(image.shape)), image.dtype
 
     def evaluate(self, image: np.ndarray) -> np.ndarray:
-        contents = self.window.contents(_roomy(image), self.combiner.start(image.dtype))
+        contents = self.window.contents(roomy(image), self.combiner.start(image.dtype))
         return self.combiner.ufunc.reduce(contents, tuple(range(image.ndim, contents.ndim))).astype(image.dtype)
 
 

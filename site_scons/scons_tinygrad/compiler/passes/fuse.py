@@ -1,16 +1,23 @@
 """Joins elementwise nodes into expression trees, each behind at most one node that does other work."""
 
+import math
 from dataclasses import dataclass, field
 
-from ..ir.expression import Call, Entry, Expression, Literal, Operand
-from ..ir.graph import Elementwise, Graph, Value, coming_from
+from ..ir.expression import Call, Entry, Expression, Literal, Operand, Total
+from ..ir.graph import Elementwise, Graph, Shape, Value, coming_from
 from ..ir.primitives import Broadcast, Conv, Fused, LookUp, MatMul, Pool, Reduce, Reshape, Slice, Transpose
 
 HEADS = (Conv, MatMul, Pool, Reduce)
 MAX_OPERANDS = 24
-_MAX_COST = 256  # so that a long chain becomes many kernels that are alike, and not one that is slow to compile
+MAX_COST = 256  # so that a long chain becomes many kernels that are alike, and not one that is slow to compile
 _CHEAP = 6
 _VIEWS = (Broadcast, Reshape, Slice, Transpose)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    shape: Shape
+    axes: tuple[int, ...]
 
 
 @dataclass(eq=False)
@@ -19,10 +26,11 @@ class _Group:
     head: Value | None = None
     reads: set[Value] = field(default_factory=set)
     cost: int = 0
+    axes: tuple[int, ...] = ()  # of the reductions among its members
 
-    def add(self, value: Value) -> None:
+    def add(self, value: Value, *, as_head: bool) -> None:
         self.reads.discard(value)
-        if value.made_by(HEADS):
+        if as_head:
             self.head = value
         else:
             self.members.append(value)
@@ -35,8 +43,9 @@ def _cost(value: Value) -> int:
     return max(primitive.op.cost, 1) if isinstance(primitive, Elementwise) else 1
 
 
-def fuse(graph: Graph) -> Graph:
-    groups, new = _groups(graph), dict[Value, Value]()
+def fuse(graph: Graph, longest_row: int = 0) -> Graph:
+    """A reduction of up to `longest_row` terms joins an expression that spreads its result over them, as in a norm."""
+    groups, new = _groups(graph, _of_rows(graph, longest_row)), dict[Value, Value]()
     for value in graph.computed():
         assert value.producer is not None
         if (group := groups.get(value)) is None:
@@ -47,10 +56,15 @@ def fuse(graph: Graph) -> Graph:
     return Graph(graph.inputs, {name: new.get(value, value) for name, value in graph.outputs.items()})
 
 
-def _groups(graph: Graph) -> dict[Value, _Group]:
+def _groups(graph: Graph, of_rows: dict[Value, _Rows]) -> dict[Value, _Group]:
     """Grows each backward from its last node, over the values that nothing else reads."""
     readers, exported, shallow = graph.readers(), set(graph.outputs.values()), _shallow(graph)
     groups: dict[Value, _Group] = {}
+
+    def is_of_its_rows(value: Value, group: _Group) -> bool:
+        if value not in of_rows or group.head:
+            return False
+        return of_rows[value].shape == group.members[0].shape and group.axes in ((), of_rows[value].axes)
 
     def can_join(value: Value, group: _Group) -> bool:
         for reader in readers[value]:
@@ -58,17 +72,38 @@ def _groups(graph: Graph) -> dict[Value, _Group]:
             if groups.get(reader) is not group or reader is group.head or is_table:
                 return False
         fills = value.shape == group.members[0].shape
+        has_room = len(group.reads) + len(value.operands) <= MAX_OPERANDS and group.cost + _cost(value) <= MAX_COST
+        if is_of_its_rows(value, group):
+            return has_room
         if value.made_by(HEADS):
-            return fills and group.head is None
-        has_room = len(group.reads) + len(value.operands) <= MAX_OPERANDS and group.cost + _cost(value) <= _MAX_COST
+            return fills and group.head is None and not group.axes
         return has_room and (fills or (value in shallow and _cost(value) <= _CHEAP and group.head is None))
 
     for value in reversed(graph.computed()):
         if value.made_by((Elementwise, LookUp, *HEADS)):
             group = None if value in exported else groups.get(readers[value][0])
-            groups[value] = group if group and can_join(value, group) else _Group()
-            groups[value].add(value)
+            groups[value] = group = group if group and can_join(value, group) else _Group()
+            if is_total := bool(group.members) and value.made_by(Reduce) and is_of_its_rows(value, group):
+                group.axes = of_rows[value].axes
+            group.add(value, as_head=value.made_by(HEADS) and not is_total)
     return groups
+
+
+def _of_rows(graph: Graph, longest: int) -> dict[Value, _Rows]:
+    """The results of short reductions, and what is computed from those alone."""
+    found: dict[Value, _Rows] = {}
+    for value in graph.computed():
+        assert value.producer is not None
+        if isinstance(primitive := value.producer.primitive, Reduce):
+            shape = value.operands[0].shape
+            if math.prod(shape[axis] for axis in primitive.axes) <= longest:
+                found[value] = _Rows(shape, primitive.axes)
+        elif isinstance(primitive, Elementwise):
+            varying = [operand for operand in value.operands if operand.data is None]
+            sources = {found.get(operand) for operand in varying}
+            if len(sources) == 1 and (rows := sources.pop()) and value.shape == varying[0].shape:
+                found[value] = rows
+    return found
 
 
 def _shallow(graph: Graph) -> set[Value]:
@@ -97,6 +132,8 @@ def _fused(group: _Group, new: dict[Value, Value]) -> Value:
         assert value.producer is not None
         if isinstance(primitive := value.producer.primitive, Elementwise):
             expressions[value] = Call(value.dtype, primitive.op, tuple(map(expression_of, value.operands)))
+        elif isinstance(primitive, Reduce):
+            expressions[value] = Total(value.dtype, primitive.combiner, primitive.axes, expression_of(*value.operands))
         else:
             table, indices = value.operands
             expressions[value] = Entry(

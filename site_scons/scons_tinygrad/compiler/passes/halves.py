@@ -1,13 +1,17 @@
-"""Computes in float32 what the model computes in halves. Weights stay stored as they are."""
+"""Where a graph holds halves."""
 
 from dataclasses import replace
 
 from ..ir import formulas, scalars
+from ..ir.combiner import Combiner
 from ..ir.dtypes import FLOAT, HALF
-from ..ir.graph import Elementwise, Graph, Value
+from ..ir.graph import Elementwise, Graph, Value, coming_from
+from ..ir.primitives import Broadcast, Concat, Conv, MatMul, Pad, Pool, Reshape, Slice, Transpose
 
 
 def widen_halves(graph: Graph) -> Graph:
+    """Computes in float32 what the model computes in halves. Weights stay stored as they are."""
+
     def widened(value: Value, operands: list[Value]) -> Value | None:
         primitive = value.producer and value.producer.primitive
         if not isinstance(primitive, Elementwise):
@@ -32,3 +36,43 @@ def round_natively(graph: Graph) -> Graph:
         return operands[0].operands[0].convert(HALF) if is_rounded else None
 
     return graph.rewritten(direct)
+
+
+def narrow_products(graph: Graph) -> Graph:
+    """Stores as halves whatever a float32 convolution or matrix product reads. Sums and all the rest stay float32."""
+    narrowed: set[Value] = set()
+    for value in reversed(graph.computed()):
+        if _is_wide_product(value) or (value in narrowed and _only_selects(value)):
+            narrowed.update(operand for operand in value.operands if operand.dtype == FLOAT)
+
+    def stored(value: Value, operands: list[Value]) -> Value:
+        assert value.producer is not None
+        primitive = value.producer.primitive
+        if _is_wide_product(value):
+            result = replace(primitive, widens=True)(*map(_as_halves, operands))  # type: ignore[type-var]
+        elif value in narrowed and _only_selects(value):
+            result = primitive(*map(_as_halves, operands))
+        else:
+            result = primitive(*(new.convert(old.dtype) for old, new in zip(value.operands, operands)))
+        return _as_halves(result) if value in narrowed else result
+
+    new = graph.rewritten(stored)
+    outputs = {}
+    for name, value in new.outputs.items():
+        with coming_from([name]):
+            outputs[name] = value.convert(graph.outputs[name].dtype)
+    return replace(new, outputs=outputs)
+
+
+def _is_wide_product(value: Value) -> bool:
+    return value.made_by((Conv, MatMul)) and value.dtype == FLOAT
+
+
+def _only_selects(value: Value) -> bool:
+    primitive = value.producer and value.producer.primitive
+    is_largest = isinstance(primitive, Pool) and primitive.combiner is Combiner.MAXIMUM
+    return is_largest or isinstance(primitive, Broadcast | Concat | Pad | Reshape | Slice | Transpose)
+
+
+def _as_halves(x: Value) -> Value:
+    return x.convert(HALF) if x.dtype == FLOAT else x

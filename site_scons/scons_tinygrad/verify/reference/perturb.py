@@ -40,7 +40,7 @@ class Perturb(Rewrite):
         self.sites: list[Site] = []
         self._inputs, self._halves = inputs, halves
         self.varying = editing.varying_tensors(graph, inputs)
-        self._images = _operands_of_products(graph) if halves is Halves.IN_PRODUCTS else set()
+        self._images = _operands_of_products(graph) if Halves.IN_PRODUCTS in halves else set()
         self._exposed = editing.reaching_outputs(graph, lambda op: op in operators.PRODUCTS or operators.quantises(op))
         self._carried: dict[str, Noise] = {}  # what a tensor's elements are already off by
         self._computed_halves: set[str] = set()
@@ -108,8 +108,10 @@ class Perturb(Rewrite):
         self.keep(node)
 
     def _noise_of(self, name: str) -> Noise:
-        declared = self._halves is Halves.AS_DECLARED and self.types.get(name) in HALVES
-        return Noise.FLOAT16 if declared or name in self._images else Noise.FLOAT32
+        return Noise.FLOAT16 if self._is_declared_half(name) or name in self._images else Noise.FLOAT32
+
+    def _is_declared_half(self, name: str) -> bool:
+        return Halves.AS_DECLARED in self._halves and self.types.get(name) in HALVES
 
     @staticmethod
     def _rounds_operands(op: str) -> bool:
@@ -149,7 +151,7 @@ class Perturb(Rewrite):
     def _round(self, node: NodeProto, exact: str, name: str, noise: Noise) -> None:
         if node.domain or node.op_type in operators.APPROXIMATED:
             # An Adreno image is rounded only when it is stored, after the formula.
-            formula = noise if self._halves is Halves.AS_DECLARED else Noise.FLOAT32
+            formula = noise if self._is_declared_half(name) else Noise.FLOAT32
             exact = self.emit("Add", exact, self._site(exact, name, formula, is_factor=False))
         elif operators.interpolates(node):
             # Its weights are off by the rounding of a coordinate, however small they are.

@@ -4,7 +4,8 @@ from ....formats.manifest import Interface
 from ...ir.graph import Graph
 from ...passes.fuse import fuse
 from ...program import Program
-from . import memory, planner
+from ..shared import memory
+from . import planner
 from .clang import Machine
 
 

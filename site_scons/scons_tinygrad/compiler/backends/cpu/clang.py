@@ -1,17 +1,14 @@
 """The target CPU as clang sees it, and compiling C for it through the kernel cache."""
 
-import contextlib
 import functools
-import subprocess
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ....adapter import machine_code
-from ....cache.kernels import KernelCache
-from ....errors import Error
 from ....host import cpu
+from ..shared.compiling import Workshop, output_of
 
+_REMEDY = "Check the profile's arch, and that TINYGRAD_CC is clang 15 or later."
 _FLAGS = (
     "-x",
     "c",
@@ -50,9 +47,7 @@ class Machine:
 class Clang:
     command: Sequence[str]
     arch: str  # as tinygrad writes it: machine,cpu[,feature|,-feature]...
-    cache: KernelCache
-    borrow_cores: Callable[[int], contextlib.AbstractContextManager[int]]
-    progress: Callable[[int, int], None]
+    workshop: Workshop
 
     def flags(self) -> list[str]:
         machine, name, *features = self.arch.split(",")
@@ -69,28 +64,10 @@ class Clang:
         macros = {line.split()[1] for line in self._run("", "-E", "-dM").decode().splitlines()}
         return Machine(self.arch.partition(",")[0], cpu.features_in(macros))
 
-    def compile_all(self, sources: Sequence[str]) -> dict[str, bytes]:
-        code = {source: self.cache.get(self.arch + source) for source in dict.fromkeys(sources)}
-        missing = [source for source, found in code.items() if found is None]
-        with self.borrow_cores(len(missing) - 1) as spare, ThreadPoolExecutor(spare + 1) as pool:
-            for done, (source, elf) in enumerate(
-                zip(missing, pool.map(lambda source: self._run(source, "-c"), missing))
-            ):
-                code[source] = flat = machine_code.flatten(elf)
-                self.cache.put(self.arch + source, flat)
-                self.progress(done + 1, len(missing))
-        return {source: found or b"" for source, found in code.items()}
+    def compile_all(self, sources: Sequence[str], *flags: str) -> dict[str, bytes]:
+        return self.workshop.make_all(
+            self.arch, sources, lambda source: machine_code.flatten(self._run(source, *flags, "-c"))
+        )
 
     def _run(self, source: str, *mode: str) -> bytes:
-        result = subprocess.run(
-            [*self.command, *self.flags(), *mode, "-", "-o", "-"], input=source.encode(), capture_output=True
-        )
-        if result.returncode:
-            messages = result.stderr.decode(errors="replace")
-            print(messages, source, sep="\n")
-            cause = next((line for line in messages.splitlines() if "error" in line), f"status {result.returncode}")
-            raise Error(
-                f"{self.command[0]} fails for {self.arch}: {cause}. Check the profile's arch, "
-                "and that TINYGRAD_CC is clang 15 or later."
-            )
-        return result.stdout
+        return output_of([*self.command, *self.flags(), *mode, "-", "-o", "-"], source, self.arch, _REMEDY)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...ir.dtypes import FLOAT
+from ..shared.calls import KernelCall, ceiling, label
+from ..shared.formula import Formula
+from ..shared.views import View, merged, offset_of
 from .clang import Machine
-from .formula import Epilogue, Formula
-from .kernel import Kernel, KernelCall, ceiling, label, lanes_for
-from .views import View, merged, offset_of
+from .epilogue import Epilogue
+from .kernel import Kernel, lanes_for
 
 _MAX_ROWS = 8  # each needs a pointer in a general register
 _BLOCK_BYTES = 96 << 10  # of the left operand, which stays in the second-level cache while the weights pass

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,19 @@ from ...ir.dtypes import FLOAT, Number
 from ...ir.expression import Operand
 from ...ir.graph import Value
 from ...ir.primitives import Combiner, Window
+from ..shared.formula import Formula
+from ..shared.layout import channels_last
+from ..shared.views import View
 from . import moves
-from .formula import Formula
 from .gemm import gemm
-from .layout import Layout, channels_last
+from .layout import CpuLayout
 from .reduce import reduce
-from .views import View
 from .window import slide
 
 _LONGEST_UNROLLED_WINDOW = 4096  # a tiled kernel keeps one running sum for a window, and writes out each column of it
 
 
-def _reduction(layout: Layout, primitive: primitives.Reduce, result: Value, formula: Formula, x: Value) -> View:
+def _reduction(layout: CpuLayout, primitive: primitives.Reduce, result: Value, formula: Formula, x: Value) -> View:
     source = layout.view(x)
     output, terms = layout.place(result, source.order), Formula.reading(source, x.dtype)
     layout.add(reduce(primitive.combiner, output, terms, primitive.axes, source.order, formula, layout.machine))
@@ -30,7 +32,7 @@ def _reduction(layout: Layout, primitive: primitives.Reduce, result: Value, form
 
 
 def _sum_of_products(
-    layout: Layout, output: View, left: View, right: View, dtype: np.dtype, inner: int, formula: Formula
+    layout: CpuLayout, output: View, left: View, right: View, dtype: np.dtype, inner: int, formula: Formula
 ) -> None:
     """The operands have the output's axes, and then those that are summed over. Vectors run along `inner`."""
     shape = np.broadcast_shapes(left.shape, right.shape)
@@ -39,7 +41,7 @@ def _sum_of_products(
 
 
 def _combine_last_axes(
-    layout: Layout, combiner: Combiner, output: View, terms: Formula, inner: int, formula: Formula
+    layout: CpuLayout, combiner: Combiner, output: View, terms: Formula, inner: int, formula: Formula
 ) -> None:
     kept, rank = len(output.shape), len(terms.operands[0].shape)
 
@@ -60,7 +62,9 @@ def _combine_last_axes(
     )
 
 
-def _matmul(layout: Layout, _: primitives.MatMul, result: Value, formula: Formula, left: Value, right: Value) -> View:
+def _matmul(
+    layout: CpuLayout, _: primitives.MatMul, result: Value, formula: Formula, left: Value, right: Value
+) -> View:
     output, stacks = layout.place(result, range(result.rank)), result.shape[:-2]
     if left.dtype != FLOAT:
         rows, columns = layout.view(left), layout.view(right)
@@ -78,7 +82,7 @@ def _matmul(layout: Layout, _: primitives.MatMul, result: Value, formula: Formul
     return output
 
 
-def _windows(layout: Layout, image: Value, window: Window, fill: Number) -> View:
+def _windows(layout: CpuLayout, image: Value, window: Window, fill: Number) -> View:
     """(batch, channel, *extent, *size), over a padded copy if there are margins."""
     if any(window.before + window.after):
         source = layout.view(image)
@@ -87,16 +91,17 @@ def _windows(layout: Layout, image: Value, window: Window, fill: Number) -> View
         layout.add(moves.pad(pixels, source, (0, 0, *window.before), fill))
     else:
         pixels = layout.unpacked(image)
-    apart = (np.multiply(pixels.strides[2:], steps).tolist() for steps in (window.strides, window.dilations))
-    shape = (*image.shape[:2], *window.extent(image.shape), *window.size)
-    return View(pixels.storage, shape, (*pixels.strides[:2], *next(apart), *next(apart)), pixels.offset)
+    none = (0,) * len(window.size)
+    return pixels.windows(replace(window, before=none, after=none))
 
 
 def _can_slide(image: Value, window: Window) -> bool:
     return image.dtype == FLOAT and image.rank <= 4 and math.prod(window.size) <= _LONGEST_UNROLLED_WINDOW
 
 
-def _conv(layout: Layout, conv: primitives.Conv, result: Value, formula: Formula, image: Value, weights: Value) -> View:
+def _conv(
+    layout: CpuLayout, conv: primitives.Conv, result: Value, formula: Formula, image: Value, weights: Value
+) -> View:
     output, groups = layout.place(result, channels_last(result.rank)), conv.groups
     (batch, channels, *extent), (_, depth, *size) = result.shape, weights.shape
     if depth == 1 and groups > 1 and weights.data is not None and _can_slide(image, conv.window):
@@ -147,7 +152,7 @@ def _conv(layout: Layout, conv: primitives.Conv, result: Value, formula: Formula
     return output
 
 
-def _filters_last(layout: Layout, weights: Value, groups: int) -> View:
+def _filters_last(layout: CpuLayout, weights: Value, groups: int) -> View:
     """(group, filter, depth, *size), stored so that a vector of filters is one load where that can be arranged now."""
     shape = (groups, weights.shape[0] // groups, *weights.shape[1:])
     if weights.data is None:
@@ -156,7 +161,7 @@ def _filters_last(layout: Layout, weights: Value, groups: int) -> View:
     return stored.permute([0, len(shape) - 1, *range(1, len(shape) - 1)])
 
 
-def _each_channel_repeated(layout: Layout, image: Value, times: int) -> View:
+def _each_channel_repeated(layout: CpuLayout, image: Value, times: int) -> View:
     if times == 1:
         return layout.unpacked(image, 1)
     batch, channels, *sides = image.shape
@@ -166,7 +171,7 @@ def _each_channel_repeated(layout: Layout, image: Value, times: int) -> View:
     return spread
 
 
-def _pool(layout: Layout, pool: primitives.Pool, result: Value, formula: Formula, image: Value) -> View:
+def _pool(layout: CpuLayout, pool: primitives.Pool, result: Value, formula: Formula, image: Value) -> View:
     output = layout.place(result, channels_last(result.rank))
     if _can_slide(image, pool.window):
         _slide(layout, pool.combiner.value, output, layout.unpacked(image, 1), pool.window, None, formula)
@@ -177,7 +182,13 @@ def _pool(layout: Layout, pool: primitives.Pool, result: Value, formula: Formula
 
 
 def _slide(
-    layout: Layout, kind: str, output: View, pixels: View, window: Window, weights: np.ndarray | None, formula: Formula
+    layout: CpuLayout,
+    kind: str,
+    output: View,
+    pixels: View,
+    window: Window,
+    weights: np.ndarray | None,
+    formula: Formula,
 ) -> None:
     def as_picture(view: View) -> View:
         return (view if len(view.shape) == 4 else view.with_axis(2)).permute(channels_last(4))

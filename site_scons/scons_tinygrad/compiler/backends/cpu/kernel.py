@@ -5,24 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from . import c_text
-from .views import View
+from ..shared import c_text
+from ..shared.calls import KernelCall
+from ..shared.views import View
 
 _WORK_PER_TASK = 200_000  # in multiply-adds: some microseconds, far above the cost of handing a task out
 _MAX_TASKS = 24
 _PRELUDE = Path(__file__).with_name("prelude.h").read_text(encoding="utf-8")
-
-
-@dataclass(frozen=True)
-class KernelCall:
-    """A launch whose operands have no addresses yet."""
-
-    name: str
-    source: str
-    operands: tuple[View, ...]
-    tasks: int
-    flops: int
-    origins: tuple[str, ...] = ()
 
 
 @dataclass
@@ -86,11 +75,3 @@ class Kernel:
 def lanes_for(count: int, widest: int) -> int:
     """A vector never reaches past `count` elements; the last one steps back to overlap the one before."""
     return min(widest, 1 << count.bit_length() - 1)
-
-
-def ceiling(count: int, each: int) -> int:
-    return -(-count // each)
-
-
-def label(kind: str, *sizes: int) -> str:
-    return "_".join([kind, *map(str, sizes)])

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from ..shared.calls import KernelCall, ceiling, label
+from ..shared.formula import Formula
+from ..shared.views import View
 from .clang import Machine
-from .formula import Epilogue, Formula
-from .kernel import Kernel, KernelCall, ceiling, label, lanes_for
-from .views import View
+from .epilogue import Epilogue
+from .kernel import Kernel, lanes_for
 
 WORK_PER_ELEMENT = 8  # moving an element takes as long as this many multiply-adds
 _MAX_RUN = 4096

@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ...ir.dtypes import Number
-from . import c_text
-from .kernel import Kernel, KernelCall, label
+from ..shared import c_text
+from ..shared.calls import KernelCall, label
+from ..shared.views import View, offset_of
+from .kernel import Kernel
 from .maps import WORK_PER_ELEMENT
-from .views import View, offset_of
 
 
 def pad(output: View, source: View, before: Sequence[int], fill: Number) -> KernelCall:

@@ -3,30 +3,25 @@
 import math
 from collections.abc import Sequence
 
-from ...ir import functions
 from ...ir.dtypes import DOUBLE, FLOAT
-from ...ir.expression import Expression, Operand
+from ...ir.expression import Operand
 from ...ir.primitives import Combiner
-from . import c_text
+from ..shared import c_text
+from ..shared.calls import KernelCall, ceiling, label
+from ..shared.formula import Formula
+from ..shared.views import View, offset_of
 from .clang import Machine
-from .formula import Epilogue, Formula, Reader
-from .kernel import Kernel, KernelCall, ceiling, label, lanes_for
+from .epilogue import Epilogue, Reader
+from .kernel import Kernel, lanes_for
 from .maps import WORK_PER_ELEMENT, inner_axes
-from .views import View, offset_of
 
 _STRETCH = 128  # additions in float32, after which the sum so far moves to a float64
-
-
-def combined(combiner: Combiner, so_far: Expression, term: Expression) -> Expression:
-    if combiner in (Combiner.SUM, Combiner.PRODUCT):
-        return so_far + term if combiner is Combiner.SUM else so_far * term
-    return functions.maximum(so_far, term) if combiner is Combiner.MAXIMUM else functions.minimum(so_far, term)
 
 
 def define_combine(kernel: Kernel, combiner: Combiner, first: Operand) -> None:
     vector = c_text.vector_type(first.dtype)
     kernel.functions.define(
-        "combine", [f"{vector} x0", f"{vector} x1"], combined(combiner, first, Operand(first.dtype, 1))
+        "combine", [f"{vector} x0", f"{vector} x1"], combiner.of_two(first, Operand(first.dtype, 1))
     )
 
 

@@ -3,11 +3,12 @@
 from ...ir.dtypes import DOUBLE
 from ...ir.expression import Operand
 from ...ir.primitives import Combiner
-from . import c_text
-from .kernel import Kernel, KernelCall, label
+from ..shared import c_text
+from ..shared.calls import KernelCall, label
+from ..shared.views import View
+from .kernel import Kernel
 from .maps import WORK_PER_ELEMENT
 from .reduce import define_combine
-from .views import View
 
 
 def _element(pointer: str, view: View, row: str, column: str) -> str:

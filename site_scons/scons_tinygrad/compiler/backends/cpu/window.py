@@ -4,11 +4,13 @@ import numpy as np
 
 from ...ir.dtypes import FLOAT
 from ...ir.primitives import Window
-from . import c_text
+from ..shared import c_text
+from ..shared.calls import KernelCall, ceiling, label
+from ..shared.formula import Formula
+from ..shared.views import View
 from .clang import Machine
-from .formula import Epilogue, Formula
-from .kernel import Kernel, KernelCall, ceiling, label, lanes_for
-from .views import View
+from .epilogue import Epilogue
+from .kernel import Kernel, lanes_for
 
 
 def slide(

@@ -6,6 +6,7 @@ from typing import Any
 
 from ....formats.manifest import Interface
 from ...ir.graph import Graph
+from ...passes.halves import round_natively
 from ...program import Program
 from ...tracing import Traced, trace
 from . import reading
@@ -21,7 +22,7 @@ class Target:
 
 
 def compile_graph(graph: Graph, interface: Interface, target: Target, *, by_keyword: bool) -> tuple[Program, Traced]:
-    writer = Writer(graph, target.device, stores_halves=target.stores_halves)
+    writer = Writer(round_natively(graph), target.device, stores_halves=target.stores_halves)
     flags = writer.flags | ({} if target.takes_offsets else {"NO_MEMORY_PLANNER": 1})
     traced = trace(writer.results, interface, target.device, by_keyword=by_keyword, flags=flags)
     return reading.program_of(traced, interface, target.tuning_id), traced

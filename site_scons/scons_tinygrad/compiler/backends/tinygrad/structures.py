@@ -120,12 +120,12 @@ def _images_if(suits: bool) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if suits else tensors.without_images()
 
 
-def _matmul(_: primitives.MatMul, left: Any, right: Any) -> Any:
+def _matmul(product: primitives.MatMul, left: Any, right: Any) -> Any:
     if right.ndim > 2:
         stacks = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
         left, right = (x.expand(*stacks, *x.shape[-2:]) for x in (left, right))
     with _images_if(_dtype(left) == dtypes.FLOAT):
-        return (left @ right).cast(left.dtype)
+        return left.matmul(right, dtype=tensors.dtypes.float) if product.widens else (left @ right).cast(left.dtype)
 
 
 def _margins(window: Window) -> list[int]:
@@ -135,11 +135,12 @@ def _margins(window: Window) -> list[int]:
 
 def _conv(conv: primitives.Conv, image: Any, weights: Any) -> Any:
     window, is_line = conv.window.in_two_dimensions(), image.ndim == 3
+    wide = tensors.dtypes.float if conv.widens else None
     if is_line:
         image, weights = image.unsqueeze(2), weights.unsqueeze(2)
     with _images_if(_dtype(image) == dtypes.FLOAT and image.ndim == 4):
-        result = image.conv2d(weights, None, conv.groups, window.strides, window.dilations, _margins(window))
-    return (result.squeeze(2) if is_line else result).cast(image.dtype)
+        result = image.conv2d(weights, None, conv.groups, window.strides, window.dilations, _margins(window), wide)
+    return (result.squeeze(2) if is_line else result).cast(wide or image.dtype)
 
 
 def _pool(pool: primitives.Pool, image: Any) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ....formats.manifest import Interface
 from ...program import Buffer, Launch, Place, Program, Role
-from .kernel import KernelCall, ceiling
+from .calls import KernelCall, ceiling
 from .layout import Layout
 from .views import Storage
 
@@ -34,7 +34,17 @@ def placed(layout: Layout, interface: Interface) -> Program:
             Place(start.buffer, start.offset + view.offset * view.dtype.itemsize)
             for start, view in zip(starts, call.operands)
         )
-        return Launch(call.name, call.source, operands, (call.tasks,), call.origins, call.flops)
+        return Launch(
+            call.name,
+            call.source,
+            operands,
+            (call.tasks,),
+            call.origins,
+            call.flops,
+            tuning_id=call.tuning_id,
+            threads=call.threads,
+            written=call.written,
+        )
 
     return Program(interface, inputs, outputs, tuple(map(launch_of, layout.calls)))
 
@@ -59,8 +69,8 @@ def _sharing_scratch(calls: Sequence[KernelCall], storages: set[Storage]) -> dic
     last_use = {view.storage: index for index, call in enumerate(calls) for view in call.operands}
     offsets: dict[Storage, int] = {}
     live: list[Storage] = []
-    for index, call in enumerate(calls):
-        storage = call.operands[0].storage
+    writes = ((index, call.operands[place].storage) for index, call in enumerate(calls) for place in call.written)
+    for index, storage in writes:
         if storage in storages and storage not in offsets:
             live = sorted((other for other in live if last_use[other] >= index), key=offsets.__getitem__)
             start = 0

@@ -1,43 +1,12 @@
-"""An expression with the views that it reads, and the code that applies it at the end of any kernel."""
+"""The code that applies a formula, at the end of any kernel or to the terms of a reduction."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 
-import numpy as np
-
-from ...ir.expression import Entry, Expression, Operand
-from . import c_text
+from ...ir.expression import Entry, Operand
+from ..shared import c_text
+from ..shared.formula import Formula
+from ..shared.views import View, offset_of
 from .kernel import Kernel
-from .views import View, offset_of
-
-
-@dataclass(frozen=True)
-class Formula:
-    expression: Expression
-    views: tuple[View | None, ...]  # by place. None is what the kernel itself has produced
-
-    @staticmethod
-    def reading(view: View, dtype: np.dtype) -> "Formula":
-        return Formula(Operand(dtype, 0), (view,))
-
-    @property
-    def tables(self) -> set[int]:
-        return {step.table for step in self.expression.steps() if isinstance(step, Entry)}
-
-    @property
-    def operands(self) -> list[View]:
-        """Those that have the result's shape."""
-        return [view for place, view in enumerate(self.views) if view and place not in self.tables]
-
-    @property
-    def work(self) -> int:
-        """Roughly, in vector operations for each vector."""
-        return self.expression.cost
-
-    def arranged(self, arrange: Callable[[View], View]) -> "Formula":
-        tables = self.tables
-        views = (arrange(view) if view and place not in tables else view for place, view in enumerate(self.views))
-        return replace(self, views=tuple(views))
 
 
 class Reader:

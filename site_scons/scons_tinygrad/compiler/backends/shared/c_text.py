@@ -10,7 +10,7 @@ from ...ir.dtypes import BOOL, Number
 from ...ir.expression import Call, Entry, Expression, Literal, Operand, formula_of
 from ...ir.scalars import ScalarOp
 
-_INFIX = {
+INFIX = {
     scalars.ADD: "+",
     scalars.SUBTRACT: "-",
     scalars.MULTIPLY: "*",
@@ -71,6 +71,8 @@ def to_memory(vector: str, dtype: np.dtype) -> str:
 class Functions:
     """The inline functions of one kernel: those for its expressions, and for the formulas that they call."""
 
+    type_of, literal = staticmethod(vector_type), staticmethod(splat)
+
     def __init__(self) -> None:
         self._texts: dict[str, str] = {}
 
@@ -91,32 +93,35 @@ class Functions:
             if isinstance(step, Operand):
                 return f"x{step.place}"
             if isinstance(step, Literal):
-                return splat(step.number, step.dtype)
+                return self.literal(step.number, step.dtype)
             if isinstance(step, Entry):
                 assert entry is not None
                 label, text = "entry", entry(step, parts[0])
             else:
                 assert isinstance(step, Call)
                 label, text = step.op.name, self._call(step.op, [part.dtype for part in step.parts], step.dtype, parts)
-            lines.append(f"    {vector_type(step.dtype)} {label}_{len(lines)} = {text};")
+            lines.append(f"    {self.type_of(step.dtype)} {label}_{len(lines)} = {text};")
             return f"{label}_{len(lines) - 1}"
 
         result = expression.fold(visit)
-        header = f"INLINE {vector_type(expression.dtype)} {name}({', '.join(parameters) or 'void'}) {{"
+        header = f"INLINE {self.type_of(expression.dtype)} {name}({', '.join(parameters) or 'void'}) {{"
         self._texts[name] = "\n".join([header, *lines, f"    return {result};", "}"])
         return name
+
+    def _formula(self, op: ScalarOp, given: list[np.dtype], parts: list[str]) -> str:
+        name = f"{op.name}_{element_type(given[0])}"
+        if name not in self._texts:
+            parameters = [f"{self.type_of(kind)} x{place}" for place, kind in enumerate(given)]
+            self.define(name, parameters, formula_of(op, tuple(given)))
+        return f"{name}({', '.join(parts)})"
 
     def _call(self, op: ScalarOp, given: list[np.dtype], dtype: np.dtype, parts: list[str]) -> str:
         vector = vector_type(dtype)
         if op.formula:
-            name = f"{op.name}_{element_type(given[0])}"
-            if name not in self._texts:
-                parameters = [f"{vector_type(kind)} x{place}" for place, kind in enumerate(given)]
-                self.define(name, parameters, formula_of(op, tuple(given)))
-            call = f"{name}({', '.join(parts)})"
+            call = self._formula(op, given, parts)
             return f"NEAREST({parts[0]}, {call})" if op is formulas.nearest else call
-        if op in _INFIX:
-            text = f"{parts[0]} {_INFIX[op]} {parts[1]}"
+        if op in INFIX:
+            text = f"{parts[0]} {INFIX[op]} {parts[1]}"
             return f"CONVERT(mask, {text})" if op.gives_bool else text
         if op is scalars.SELECT:
             return select(dtype, *parts)

@@ -1,0 +1,17 @@
+"""The CUDA back end: every kernel is C over a small prelude, specialised by shape and by the size of the GPU."""
+
+from ....formats.manifest import Interface
+from ...ir.graph import Graph
+from ...passes.fuse import fuse
+from ...passes.pads import dissolve_pads
+from ...passes.sink_views import sink_views
+from ...program import Program
+from ..shared import memory
+from . import planner
+from .gpu import Gpu
+from .rows import LONGEST_FUSED_ROW
+
+
+def compile_graph(graph: Graph, interface: Interface, gpu: Gpu) -> Program:
+    fused = fuse(sink_views(dissolve_pads(graph)), LONGEST_FUSED_ROW)
+    return memory.placed(planner.plan(fused, gpu), interface)

@@ -1,0 +1,75 @@
+"""From a kernel's source to PTX, to a GPU's machine code, and to code that emulates it on this machine."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..cpu.clang import Clang
+from ..shared.compiling import Workshop, output_of
+from .gpu import Gpu
+from .kernel import PRELUDE_GOES_HERE
+
+_PRELUDE, _NVIDIA, _HOST = (
+    Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("prelude.h", "nvidia.h", "host.h")
+)
+_LANGUAGE = ("-fwrapv", "-fno-strict-aliasing")
+_FLAGS = (
+    "--target=nvptx64-nvidia-cuda",
+    "-x",
+    "c",
+    "-O2",
+    "-nostdinc",
+    "-fno-math-errno",
+    "-fno-ident",
+    "-w",
+    *_LANGUAGE,
+)
+# A driver compiles PTX for any later GPU. JetPack 5's reads versions up to 7.4, and overlapping came with 7.8.
+_PLAIN, _OVERLAPPING = ("-march=sm_80", "--cuda-feature=+ptx71"), ("-march=sm_90", "--cuda-feature=+ptx78")
+
+
+@dataclass(frozen=True)
+class Compilers:
+    clang: Sequence[str]
+    gpu: Gpu
+    workshop: Workshop
+
+    def ptx(self, sources: Iterable[str]) -> dict[str, bytes]:
+        target = _OVERLAPPING if self.gpu.overlaps else _PLAIN
+        command = [*self.clang, *_FLAGS, *target, f"-DOVERLAPS={int(self.gpu.overlaps)}", "-S", "-", "-o", "-"]
+
+        def compiled(source: str) -> bytes:
+            whole = source.replace(PRELUDE_GOES_HERE, _PRELUDE + _NVIDIA)
+            text = output_of(command, whole, "NVIDIA's GPUs", "Check that TINYGRAD_CC is clang 17 or later.").decode()
+            return _with_thread_limit(re.sub(r"[ \t]*//.*", "", text), source).encode()
+
+        return self.workshop.make_all(" ".join(target), sources, compiled)
+
+    def machine_code(self, ptxas: Path, texts: Iterable[bytes]) -> dict[bytes, bytes]:
+        arch = f"sm_{self.gpu.generation}"
+
+        def assembled(text: str) -> bytes:
+            with tempfile.TemporaryDirectory() as folder:
+                source, output = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+                source.write_text(text, encoding="utf-8")
+                command = [str(ptxas), f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin"]
+                output_of(command, "", arch, "Upgrade nvidia-cuda-nvcc-cu12, or uninstall it.", folder)
+                return output.read_bytes()
+
+        made = self.workshop.make_all(f"ptxas {arch}", (text.decode() for text in texts), assembled)
+        return {text.encode(): code for text, code in made.items()}
+
+
+def _with_thread_limit(ptx: str, source: str) -> str:
+    """Has the assembler use the registers that one block may have, and no more. Only CUDA's own C can say this."""
+    threads = re.findall(r"#define THREADS (\d+)", source)[0]
+    return re.sub(r"(\.entry \w+\([^)]*\))", rf"\1\n.maxntid {threads}, 1, 1\n.minnctapersm 1", ptx)
+
+
+def emulations(sources: Iterable[str], clang: Clang) -> dict[str, bytes]:
+    """Each starts with `run_blocks` of host.h."""
+    whole = {source: source.replace(PRELUDE_GOES_HERE, _PRELUDE + _HOST) for source in sources}
+    code = clang.compile_all(list(whole.values()), *_LANGUAGE)
+    return {source: code[text] for source, text in whole.items()}

@@ -1,0 +1,39 @@
+"""The target GPU, as far as kernels are shaped by it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+from typing import Any
+
+Choice = tuple[int, ...]  # the numbers of a tile, as in a tuning record
+
+WARP = 32
+MOST_THREADS = 512  # which leaves each thread of a block 128 registers
+MOST_SHARED_BYTES = 48 << 10  # more must be asked for at the launch, which tinygrad does not do
+_FIRST_THAT_OVERLAPS = 90
+
+
+@dataclass(frozen=True)
+class Gpu:
+    generation: int  # 87 for sm_87
+    multiprocessors: int
+    # Given a kernel's id and its candidates, from the most promising on.
+    prefers: Callable[[str, Sequence[Choice]], Choice | None] = lambda *_: None
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a kernel can start, and fetch its weights, while the one before it still runs."""
+        return self.generation >= _FIRST_THAT_OVERLAPS
+
+    def choose(self, kernel_id: str, candidates: Sequence[Any]) -> Any:
+        """Of dataclasses of integers, the first unless tuning has found a better."""
+        by_numbers = {astuple(candidate): candidate for candidate in candidates}
+        return by_numbers.get(self.prefers(kernel_id, list(by_numbers)) or (), candidates[0])
+
+
+def usual_size(generation: int) -> int:
+    """In multiprocessors: of an Orin NX, an H100, a B200 and a Thor. Cards of the other generations vary widely."""
+    return {87: 8, 90: 132, 100: 148, 101: 20, 110: 20}.get(generation, 64)
+
+
+def power_of_two_from(count: int) -> int:
+    return 1 << (count - 1).bit_length()

@@ -1,0 +1,147 @@
+// What prelude.h describes, on this machine's CPU, so that a kernel's own source can be checked with no GPU.
+// The threads of a block are coroutines. One runs until it needs the others, and then hands over to the next.
+
+enum { STACK_BYTES = (32 << 10) + 192, LARGEST_TILE = 64 };
+typedef VECTOR_OF(f32, 8) Floats;
+
+// A lane may put down its next share while others still read the last, so there are two of these, used in turn.
+typedef struct {
+    Floats rows[LARGEST_TILE][4], columns[LARGEST_TILE][4];
+    u64 words[32];
+} Exchange;
+
+typedef struct {
+    Exchange exchanges[2];
+    Floats shared[(48 << 10) / sizeof(Floats)];
+    void **operands;
+    unsigned first_block, end_block, starting;
+    void *paused[THREADS + 1];  // each thread's stack pointer, and the caller's
+    _Alignas(16) char stacks[THREADS][STACK_BYTES];
+} Machine;
+
+typedef struct {
+    Machine *machine;
+    unsigned block, number, exchanges;
+} Thread;
+
+static void run_kernel(Thread *self, void **operands);
+static void start_thread(void **from, void **to, Machine *machine);
+static void switch_stacks(void **from, void **to, Machine *machine);
+
+#ifdef __x86_64__
+enum { SAVED_WORDS = 8, RETURN_ADDRESS = 6 };
+#else
+enum { SAVED_WORDS = 20, RETURN_ADDRESS = 11 };
+#endif
+
+// The first thing in the code. The caller gives memory for a Machine, aligned to a page.
+void run_blocks(Machine *machine, void **operands, unsigned first_block, unsigned end_block) {
+    if (!COOPERATES) {
+        for (Thread self = {machine, first_block}; self.block < end_block; self.block++)
+            for (self.number = 0; self.number < THREADS; self.number++) run_kernel(&self, operands);
+        return;
+    }
+    machine->operands = operands, machine->first_block = first_block, machine->end_block = end_block;
+    machine->starting = 0;
+    for (int thread = 0; thread < THREADS; thread++) {
+        void **saved = (void **)(machine->stacks[thread] + STACK_BYTES) - SAVED_WORDS;
+        saved[RETURN_ADDRESS] = start_thread;
+        machine->paused[thread] = saved;
+    }
+    switch_stacks(&machine->paused[THREADS], &machine->paused[0], machine);
+}
+
+// Saves the registers that a function must keep, and takes up those of another stack. The third argument passes through.
+static __attribute__((naked, noinline)) void switch_stacks(void **from, void **to, Machine *machine) {
+#ifdef __x86_64__
+    asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
+        "mov %rsp, (%rdi); mov (%rsi), %rsp;"
+        "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+#else
+#define PAIRS(op) \
+    op " x19, x20, [sp]\n" op " x21, x22, [sp, 16]\n" op " x23, x24, [sp, 32]\n" op " x25, x26, [sp, 48]\n" \
+    op " x27, x28, [sp, 64]\n" op " x29, x30, [sp, 80]\n" op " d8, d9, [sp, 96]\n" op " d10, d11, [sp, 112]\n" \
+    op " d12, d13, [sp, 128]\n" op " d14, d15, [sp, 144]\n"
+    asm("sub sp, sp, 160\n" PAIRS("stp") "mov x9, sp\n str x9, [x0]\n ldr x9, [x1]\n mov sp, x9\n" PAIRS("ldp")
+        "add sp, sp, 160\n ret");
+#endif
+}
+
+INLINE void hand_over(Thread *self, unsigned next) {
+    switch_stacks(&self->machine->paused[self->number], &self->machine->paused[next], self->machine);
+}
+
+static void start_thread(void **from, void **to, Machine *machine) {
+    Thread self = {machine, machine->first_block, machine->starting++};
+    for (; self.block < machine->end_block; self.block++) {
+        self.exchanges = 0;
+        run_kernel(&self, machine->operands);
+        flag is_last = self.block + 1 == machine->end_block && self.number + 1 == THREADS;
+        hand_over(&self, is_last ? THREADS : (self.number + 1) % THREADS);
+    }
+}
+
+#define KERNEL(name, ...) \
+    INLINE void kernel(Thread *self, __VA_ARGS__); \
+    static void run_kernel(Thread *self, void **operands) { kernel(self, EACH_OF(operands)); } \
+    INLINE void kernel(Thread *self, __VA_ARGS__)
+#define BLOCK (self->block)
+#define THREAD (self->number)
+#define EACH(index, count) for (int index = 0; index < (count); index++)
+#define ALIGNED(address, bytes) ({ __auto_type checked = address; if ((u64)checked % (bytes)) __builtin_trap(); checked; })
+#define SHARED ((void *)self->machine->shared)
+#define BARRIER() hand_over(self, (THREAD + 1) % THREADS)
+#define AWAIT_OPERANDS()
+
+INLINE Exchange *next_exchange(Thread *self) { return &self->machine->exchanges[self->exchanges++ % 2]; }
+INLINE void await_warp(Thread *self) { hand_over(self, WARP * 32 + (LANE + 1) % 32); }
+
+#define SHUFFLE(x, mask) ({ \
+    Exchange *exchange = next_exchange(self); \
+    *(__typeof__(x) *)&exchange->words[LANE] = x; \
+    await_warp(self); \
+    *(__typeof__(x) *)&exchange->words[LANE ^ (mask)]; \
+})
+
+INLINE Floats terms_of(const Floats *row, const Floats *column) {
+    return row[0] * column[0] + row[1] * column[1] + row[2] * column[2] + row[3] * column[3];
+}
+
+// Neighbours are added up, within each half: those of the first, then those of the second.
+INLINE Floats in_pairs(Floats first, Floats second) {
+    return __builtin_shufflevector(first, second, 0, 2, 8, 10, 4, 6, 12, 14) +
+           __builtin_shufflevector(first, second, 1, 3, 9, 11, 5, 7, 13, 15);
+}
+
+static __attribute__((noinline)) void matrix_step(
+    Thread *self, int m, int n, Sums *sums, const Fragment *left, const Fragment *right
+) {
+    Exchange *exchange = next_exchange(self);
+    unsigned g = LANE / 4, q = LANE % 4;
+    _Pragma("nounroll") EACH(i, 2 * m) exchange->rows[8 * i + g][q] = __builtin_convertvector((Halves)left[i], Floats);
+    _Pragma("nounroll") EACH(j, n) exchange->columns[n * g + j][q] = __builtin_convertvector((Halves)right[j], Floats);
+    await_warp(self);
+    _Pragma("nounroll") EACH(i, m) _Pragma("nounroll") EACH(j, n) {
+        const Floats *upper = exchange->rows[16 * i + g], *lower = exchange->rows[16 * i + 8 + g];
+        const Floats *even = exchange->columns[n * 2 * q + j], *odd = exchange->columns[n * (2 * q + 1) + j];
+        Floats halves = in_pairs(in_pairs(terms_of(upper, even), terms_of(upper, odd)),
+                                 in_pairs(terms_of(lower, even), terms_of(lower, odd)));
+        sums[i * n + j] += halves.lo + halves.hi;
+    }
+}
+#define MATRIX_STEP(m, n, sums, left, right) matrix_step(self, m, n, (sums)[0], left, right)
+
+INLINE f32 quick_quotient(f32 dividend, f32 divisor) { return dividend / divisor; }
+INLINE f32 quotient_of(f32 dividend, f32 divisor) { return dividend / divisor; }
+#define EXPONENTIAL(x, by_formula) (by_formula)
+
+// The compiler may call these for an array, and there is no C library.
+#define BY_BYTES __attribute__((visibility("hidden"), no_builtin, optnone, noinline))
+BY_BYTES void *memset(void *to, int byte, u64 count) {
+    EACH(place, count) ((char *)to)[place] = byte;
+    return to;
+}
+BY_BYTES void *memcpy(void *to, const void *from, u64 count) {
+    EACH(place, count) ((char *)to)[place] = ((const char *)from)[place];
+    return to;
+}

@@ -1,0 +1,53 @@
+// What prelude.h describes, on an NVIDIA GPU.
+
+#define KERNEL(name, ...) __attribute__((nvptx_kernel)) void name(__VA_ARGS__)
+#define BLOCK ((unsigned)__nvvm_read_ptx_sreg_ctaid_x())
+#define THREAD ((unsigned)__nvvm_read_ptx_sreg_tid_x() % THREADS)
+#define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
+#define ALIGNED(address, bytes) (address)
+
+#if SHARED_BYTES
+static __attribute__((address_space(3), loader_uninitialized, aligned(16))) char shared_memory[SHARED_BYTES];
+#define SHARED ((void *)shared_memory)
+#endif
+#define BARRIER() __syncthreads()
+
+INLINE u32 shuffle_word(u32 word, int mask) { return __nvvm_shfl_sync_bfly_i32(-1, word, mask, 31); }
+#define SHUFFLE(x, mask) ({ \
+    union { __typeof__(x) value; u32 words[2]; } moved = {.words = {0, 0}}; \
+    moved.value = x; \
+    EACH(word, sizeof(x) > 4 ? 2 : 1) moved.words[word] = shuffle_word(moved.words[word], mask); \
+    moved.value; \
+})
+
+// The instruction is 16 deep. It takes other depths from a lane than those that the lane holds, which does no harm:
+// a sum is the same in any order that both operands share.
+#define TENSOR_CORE(sums, upper0, lower0, upper1, lower1, right0, right1) \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w) \
+        : "r"(upper0), "r"(lower0), "r"(upper1), "r"(lower1), "r"(right0), "r"(right1))
+#define MATRIX_STEP(m, n, sums, left, right) \
+    EACH(half, 2) EACH(i, m) EACH(j, n) \
+        TENSOR_CORE((sums)[i][j], (left)[2 * i][2 * half], (left)[2 * i + 1][2 * half], (left)[2 * i][2 * half + 1], \
+                    (left)[2 * i + 1][2 * half + 1], (right)[j][2 * half], (right)[j][2 * half + 1])
+
+#if OVERLAPS
+#define AWAIT_OPERANDS() asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")
+#else
+#define AWAIT_OPERANDS()
+#endif
+
+// A branch for rare operands, as exact division has, would keep a thread's elements from being worked on together.
+// This one is within two units of the last place, for a divisor of ordinary size.
+INLINE f32 quick_quotient(f32 dividend, f32 divisor) { return __nvvm_div_approx_ftz_f(dividend, divisor); }
+
+// And this one is exact wherever the quotient can be, and else as good as always the nearest.
+INLINE f32 quotient_of(f32 dividend, f32 divisor) {
+    f32 guess;
+    asm("div.full.f32 %0, %1, %2;" : "=f"(guess) : "f"(dividend), "f"(divisor));
+    f32 remainder = __builtin_fmaf(-divisor, guess, dividend);
+    f32 corrected = __builtin_fmaf(remainder, quick_quotient(1, divisor), guess);
+    return remainder != 0 & __builtin_fabsf(corrected) < __builtin_inff() ? corrected : guess;
+}
+
+#define EXPONENTIAL(x, by_formula) __nvvm_ex2_approx_ftz_f((x) * 1.442695041f)

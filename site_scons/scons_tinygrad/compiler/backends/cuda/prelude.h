@@ -1,0 +1,61 @@
+// Every kernel starts with its launch's sizes, then this, then nvidia.h or host.h. Those two give the same things:
+//
+//   KERNEL(name, ...)      starts the definition of the kernel
+//   BLOCK, THREAD          which block of the launch this is, and which thread of the block
+//   SHARED                 SHARED_BYTES of memory that belong to the block
+//   BARRIER()              waits for all the threads of the block
+//   SHUFFLE(x, mask)       the x of the lane whose number differs from this one's by the bits of the mask
+//   MATRIX_STEP(m, n, sums, left, right)   see below
+//   AWAIT_OPERANDS()       comes before any memory but the weights is touched: a kernel may start before the last has ended
+//   quotient_of, quick_quotient, EXPONENTIAL   for float32
+//
+// All the lanes of a warp must reach the same shuffles and matrix steps, and all the threads of a block the same barriers.
+//
+// In a matrix step a warp adds the product of 16 m rows and 8 n columns, 32 deep, to its sums. With g = LANE / 4 and
+// q = LANE % 4, a lane holds the eight halves from depth 8 q on of row 8 i + g in left[i], and of column n g + j in
+// right[j]. Its sums[i][j][2 h + e] is that of row 16 i + 8 h + g and column n (2 q + e) + j.
+
+#define INLINE static inline __attribute__((always_inline))
+typedef _Float16 f16;
+typedef float f32;
+typedef double f64;
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long u64;
+typedef _Bool flag;
+
+#define VECTOR_OF(type, count) type __attribute__((ext_vector_type(count)))
+typedef VECTOR_OF(u32, 4) Fragment;  // eight halves
+typedef VECTOR_OF(f16, 8) Halves;
+typedef VECTOR_OF(f32, 4) Sums;
+
+#define LANE (THREAD % 32)
+#define WARP (THREAD / 32)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define BITCAST(to, from, x) ((union { from given; to taken; }){x}).taken
+
+// Of `count` elements at once, which must be aligned to their size together, or to 16 bytes.
+#define ALIGNMENT(type, count) MIN(16, count * sizeof(type))
+#define LOAD(type, count, array, address) { \
+    typedef VECTOR_OF(type, count) Whole; \
+    typedef Whole Aligned __attribute__((aligned(ALIGNMENT(type, count)))); \
+    Whole whole = *(const Aligned *)ALIGNED(address, ALIGNMENT(type, count)); \
+    EACH(lane, count) (array)[lane] = whole[lane]; \
+}
+// The value is an expression in `lane`.
+#define STORE(type, count, address, value) { \
+    typedef VECTOR_OF(type, count) Whole; \
+    typedef Whole Aligned __attribute__((aligned(ALIGNMENT(type, count)))); \
+    Whole whole; \
+    EACH(lane, count) whole[lane] = value; \
+    *(Aligned *)ALIGNED(address, ALIGNMENT(type, count)) = whole; \
+}
+#define LOAD_FRAGMENT(address) (*(const Fragment *)ALIGNED(address, 16))
+#define FRAGMENT_OF(array) ({ Halves halves; EACH(lane, 8) halves[lane] = (array)[lane]; (Fragment)halves; })
+
+INLINE int clamped(i64 index, int count) { return index < 0 ? 0 : index < count ? index : count - 1; }

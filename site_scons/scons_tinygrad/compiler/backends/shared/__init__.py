@@ -1,0 +1,1 @@
+"""What the back ends that write C have in common."""

@@ -1,0 +1,54 @@
+"""A CUDA Program as a TinyJit, which holds its kernels' PTX and so runs with tinygrad alone."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...adapter import cuda_jit, tensors
+from ...formats.manifest import Device
+from ...runtime import cuda
+from ..program import Buffer, Program, Role
+from ..tracing import Traced, arguments_for, returned
+
+
+def assembled(
+    program: Program, ptx: Mapping[str, bytes], machine_code: Mapping[bytes, bytes], *, overlaps: bool, by_keyword: bool
+) -> Traced:
+    """`ptx` is by source, and `machine_code` by PTX."""
+    interface = program.interface.without_empty()
+    arguments = arguments_for(interface, by_keyword=by_keyword)
+    held = {program.inputs[name]: tensor for name, tensor in arguments.items()}
+    copies = []
+    for spec in (spec for spec in interface.inputs if spec.device != Device.CUDA):
+        held[program.inputs[spec.name]] = target = tensors.empty(spec.shape, spec.dtype, Device.CUDA)
+        copies.append((target, arguments[spec.name]))
+    results = {spec.name: tensors.empty(spec.shape, spec.dtype, Device.CUDA) for spec in interface.outputs}
+    held |= {program.outputs[name]: tensor for name, tensor in results.items()}
+    held |= {buffer: _tensor_for(buffer) for buffer in program.buffers if buffer not in held}
+    calls = [
+        cuda_jit.Call(
+            launch.name,
+            ptx[launch.source or ""],
+            launch.grid[0],
+            launch.threads,
+            [(held[place.buffer], place.offset) for place in launch.operands],
+            launch.written,
+            launch.flops,
+        )
+        for launch in program.launches
+    ]
+    names = list(arguments) if by_keyword else None
+    jit = cuda_jit.assembled(list(arguments.values()), names, copies, calls, returned(results, by_keyword=by_keyword))
+    by_hash = {hashlib.sha256(text).hexdigest(): cuda_jit.Compressed(code) for text, code in machine_code.items()}
+    jit.extras = {cuda.EXTRAS_KEY: {"format": cuda.FORMAT, "overlaps": overlaps, "machine_code": by_hash}}
+    return Traced(jit, arguments)
+
+
+def _tensor_for(buffer: Buffer) -> Any:
+    if buffer.role is Role.SCRATCH:
+        return tensors.empty((buffer.size,), np.uint8, Device.CUDA)
+    assert buffer.fill is not None
+    buffer.fill(memory := np.empty(buffer.size, np.uint8))
+    return tensors.from_numpy(memory, Device.CUDA)

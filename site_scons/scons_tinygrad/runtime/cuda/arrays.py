@@ -1,0 +1,68 @@
+"""Other libraries' arrays on the GPU, such as PyTorch's and CuPy's, by the CUDA Array Interface."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...errors import Error, first_line
+from .driver import POINTER_DEVICE, cuda, result_of
+
+INTERFACE = "__cuda_array_interface__"
+_DEFAULT_STREAM = 1
+
+
+@dataclass(frozen=True)
+class GpuArray:
+    owner: Any  # which keeps the memory
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def to_numpy(self) -> np.ndarray:
+        array = np.empty(self.shape, self.dtype)
+        cuda.cuMemcpyDtoHAsync_v2(array.ctypes.data, self.address, array.nbytes, None)
+        cuda.cuStreamSynchronize(None)
+        return array
+
+
+def taken(value: Any, label: str) -> GpuArray | None:
+    """None if it is not on a GPU. It is ready for work on the default stream."""
+    try:
+        described = getattr(value, INTERFACE, None)
+    except Exception as error:
+        raise Error(f"{label} cannot be shared ({first_line(error)}). Give a plain tensor or a numpy array.") from None
+    if described is None:
+        return None
+    array = GpuArray(value, described["data"][0], tuple(described["shape"]), np.dtype(described["typestr"]))
+    if described.get("mask") is not None or not _is_in_order(array, described.get("strides")):
+        raise Error(f"{label} is on the GPU, and its elements are not in order. Make it contiguous.")
+    if 0 not in array.shape:
+        _check_device(array, label)
+    if described.get("stream") not in (None, _DEFAULT_STREAM):
+        cuda.cuStreamSynchronize(described["stream"])
+    return array
+
+
+def _is_in_order(array: GpuArray, strides: tuple[int, ...] | None) -> bool:
+    return all(
+        size == 1 or stride == array.dtype.itemsize * math.prod(array.shape[axis + 1 :])
+        for axis, (size, stride) in enumerate(zip(array.shape, strides or ()))
+    )
+
+
+def _check_device(array: GpuArray, label: str) -> None:
+    try:
+        device = result_of(cuda.cuPointerGetAttribute, POINTER_DEVICE, array.address, kind=ctypes.c_int)
+    except Error:
+        raise Error(f"{label} names memory that NVIDIA's driver does not know. Give an array that is alive.") from None
+    if device:
+        raise Error(f"{label} is on GPU {device}, and the model on GPU 0. Move it, or set CUDA_VISIBLE_DEVICES.")
+
+
+def offer(holder: Any, address: int, shape: tuple[int, ...], dtype: str) -> None:
+    """Lets those libraries use the memory behind an object of ours."""
+    described = {"shape": shape, "typestr": np.dtype(dtype).str, "data": (address, False), "strides": None}
+    setattr(holder, INTERFACE, described | {"version": 3, "stream": _DEFAULT_STREAM})

@@ -1,0 +1,116 @@
+"""The few calls of libcuda that we make. All work goes to the default stream, as tinygrad's and PyTorch's does."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import weakref
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from ...errors import Error
+
+MULTIPROCESSOR_COUNT, POINTER_DEVICE = 16, 9
+HOST_MEMORY, DEVICE_MEMORY = 1, 2
+_PORTABLE = 1
+_ARGUMENTS: dict[str, tuple[Any, ...]] = {
+    "cuCtxGetCurrent": (c_void_p,),
+    "cuCtxSetCurrent": (c_void_p,),
+    "cuDeviceGetAttribute": (c_void_p, c_int, c_int),
+    "cuEventCreate": (c_void_p, c_uint),
+    "cuEventDestroy_v2": (c_void_p,),
+    "cuEventElapsedTime": (c_void_p, c_void_p, c_void_p),
+    "cuEventRecord": (c_void_p, c_void_p),
+    "cuGraphAddDependencies": (c_void_p, c_void_p, c_void_p, c_size_t),
+    "cuGraphAddDependencies_v2": (c_void_p, c_void_p, c_void_p, c_void_p, c_size_t),
+    "cuGraphAddKernelNode": (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p),
+    "cuGraphCreate": (c_void_p, c_uint),
+    "cuGraphDestroy": (c_void_p,),
+    "cuGraphExecDestroy": (c_void_p,),
+    "cuGraphExecKernelNodeSetParams": (c_void_p, c_void_p, c_void_p),
+    "cuGraphInstantiateWithFlags": (c_void_p, c_void_p, c_uint64),
+    "cuGraphLaunch": (c_void_p, c_void_p),
+    "cuMemFreeHost": (c_void_p,),
+    "cuMemHostAlloc": (c_void_p, c_size_t, c_uint),
+    "cuMemcpy2DAsync_v2": (c_void_p, c_void_p),
+    "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
+    "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
+    "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
+    "cuModuleGetFunction": (c_void_p, c_void_p, c_char_p),
+    "cuModuleLoadData": (c_void_p, c_char_p),
+    "cuModuleUnload": (c_void_p,),
+    "cuPointerGetAttribute": (c_void_p, c_int, c_uint64),
+    "cuStreamSynchronize": (c_void_p,),
+}
+
+
+class RectangleCopy(ctypes.Structure):
+    _fields_ = [
+        *(
+            (f"{side}_{name}", kind)
+            for side in ("source", "target")
+            for name, kind in (
+                *(("x", c_size_t), ("y", c_size_t), ("memory", c_int), ("host", c_void_p)),
+                *(("device", c_uint64), ("array", c_void_p), ("pitch", c_size_t)),
+            )
+        ),
+        ("width", c_size_t),
+        ("height", c_size_t),
+    ]
+
+
+class _Driver:
+    """Each function raises an Error where it would return one."""
+
+    @functools.cached_property
+    def _library(self) -> ctypes.CDLL:
+        return ctypes.CDLL("libcuda.so.1")
+
+    def __getattr__(self, name: str) -> Any:
+        function = getattr(self._library, name)
+        function.argtypes, function.errcheck = _ARGUMENTS[name], self._check
+        setattr(self, name, function)
+        return function
+
+    def _check(self, status: int, function: Any, _: Any) -> None:
+        if status:
+            self._library.cuGetErrorString(status, ctypes.byref(text := c_char_p()))
+            cause = text.value.decode() if text.value else f"error {status}"
+            raise Error(f"NVIDIA's driver fails in {function.__name__}: {cause}. Run `scons-tinygrad doctor`.")
+
+
+cuda = _Driver()
+
+
+def result_of(function: Any, *arguments: Any, kind: Any = c_void_p) -> Any:
+    """Of a function that writes it through its first argument."""
+    result = kind()
+    function(ctypes.byref(result), *arguments)
+    return result.value
+
+
+def release_with(owner: object, function: str, handle: int) -> None:
+    """Not at exit, when the driver may be gone."""
+    weakref.finalize(owner, _release, function, handle, os.getpid()).atexit = False
+
+
+def _release(function: str, handle: int, process: int) -> None:
+    if os.getpid() == process:  # a forked child has no driver
+        with contextlib.suppress(Error):
+            getattr(cuda, function)(handle)
+
+
+def pinned(size: int) -> np.ndarray:
+    """Zeros in host memory that the GPU can copy by itself."""
+    address = result_of(cuda.cuMemHostAlloc, size, _PORTABLE)
+    memory = (ctypes.c_char * size).from_address(address)
+    release_with(memory, "cuMemFreeHost", address)
+    array = np.frombuffer(memoryview(memory), np.uint8)
+    array[:] = 0
+    return array
+
+
+def multiprocessors() -> int:
+    return result_of(cuda.cuDeviceGetAttribute, MULTIPROCESSOR_COUNT, 0, kind=c_int)

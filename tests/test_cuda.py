@@ -1,0 +1,245 @@
+"""Building for NVIDIA's GPUs, and running there. Without one, a fake driver stands in."""
+
+import json
+import pickletools
+import re
+import zlib
+
+import numpy as np
+import pytest
+
+from scons_tinygrad.formats import warp as warps
+from scons_tinygrad.runtime.cuda import frames
+from support import fake_cuda, graphs, needs
+from support import warps as exact_warps
+
+only_fake = pytest.mark.skipif(fake_cuda.is_real(), reason="needs the fake driver's counters")
+MODEL = "env.TinygradModel('m.onnx')"
+LOADED = """
+        import numpy as np, pytest, scons_tinygrad
+        from support import fake_cuda, graphs
+        model = scons_tinygrad.load("m_tinygrad.pkl")
+"""
+
+
+@pytest.fixture(scope="module")
+def with_state(module_project):
+    module_project.declare(MODEL, m=graphs.with_state()).scons("profile=cuda", env=fake_cuda.variables())
+    return module_project
+
+
+def unpacked(project):
+    """The PTX and the machine code in the pickle."""
+    data = (project / project.manifest()["chunks"][0]["name"]).read_bytes()
+    packed = (argument for op, argument, _ in pickletools.genops(data) if op.name.endswith("BINBYTES"))
+    codes = [zlib.decompress(item) for item in packed if item.startswith(b"\x78\xda")]
+    return [code.decode() for code in codes if b".entry" in code[:400]], [
+        code for code in codes if code.startswith(b"\x7fELF")
+    ]
+
+
+@pytest.mark.xdist_group("cuda")
+def test_state_and_tensors(with_state):
+    fake_cuda.run(
+        with_state,
+        LOADED
+        + """
+        graphs.assert_follows_state(model, "m.onnx")
+        model.reset()
+        given = [graphs.inputs_for(model, seed)["x_img"] for seed in range(4)]
+        expected, buffer = graphs.steps_with_state("m.onnx", given), model.buffer("x_img")
+        for step, array in enumerate((np.empty_like(buffer), np.empty_like(buffer), buffer, buffer)):
+            array[...] = given[step]
+            latest = model.tensors(x_img=array)
+            array[...] = 100  # the call has returned, so the array is the caller's again
+        graphs.assert_close({name: tensor.numpy() for name, tensor in latest.items()}, expected[-1])
+        arrays = {"x_img": given[0], "a": expected[-1]["next_b"], "b": expected[-1]["next_a"]}
+        crossed = model(x_img=given[0], a=latest["next_b"], b=latest["next_a"])
+        graphs.assert_close(crossed, graphs.reference("m.onnx", arrays))
+    """,
+    )
+
+
+@pytest.mark.xdist_group("cuda")
+def test_the_pickle_runs_without_our_package(with_state):
+    fake_cuda.run(
+        with_state,
+        """
+        import json, pickle, sys, numpy as np
+        sys.modules["scons_tinygrad"] = None
+        from tinygrad import Tensor
+        from support import graphs
+        jit = pickle.load(open(json.load(open("m_tinygrad.pkl.json"))["chunks"][0]["name"], "rb"))
+        for seed in range(3):
+            inputs = dict(zip(("x_img", "a", "b"), np.random.default_rng(seed).random((3, 1, 4, 4, 4), "f")))
+            results = jit(**{name: Tensor(array, device="CUDA") for name, array in inputs.items()})
+            found = {name: y.numpy() for name, y in results.items()}
+            graphs.assert_close(found, graphs.reference("m.onnx", inputs))
+    """,
+    )
+
+
+@pytest.mark.xdist_group("cuda")
+def test_arrays_of_other_libraries(with_state):
+    fake_cuda.run(
+        with_state,
+        LOADED
+        + """
+        from types import SimpleNamespace
+        from tinygrad import Tensor
+        inputs = graphs.inputs_for(model)
+        expected = graphs.reference("m.onnx", inputs)
+
+        def foreign(skipped=0, **changed):
+            memory = Tensor(np.concatenate([np.zeros(skipped, "f"), inputs["a"].ravel()]), device="CUDA").realize()
+            data = memory.uop.base.buffer._buf.value + 4 * skipped, False
+            described = {"shape": (1, 4, 4, 4), "typestr": "<f4", "data": data, "version": 3, **changed}
+            return SimpleNamespace(memory=memory, __cuda_array_interface__=described)
+
+        for array in (foreign(), foreign(1), foreign(4, strides=(0, 64, 16, 4)), inputs["a"]):
+            graphs.assert_close(model(inputs | {"a": array}), expected)
+        for changed, words in (
+            ({"strides": (256, 4, 64, 16)}, "Make it contiguous"),
+            ({"typestr": "<f2"}, "Convert it on the GPU"),
+            ({"shape": (4, 4, 4)}, "should have"),
+            ({"data": (4096, False)}, "does not know"),
+        ):
+            with pytest.raises(scons_tinygrad.Error, match=words):
+                model(inputs | {"a": foreign(**changed)})
+        shared = SimpleNamespace(__cuda_array_interface__=model.tensors(inputs)["next_b"].__cuda_array_interface__)
+        expected = graphs.reference("m.onnx", inputs | {"b": expected["next_b"]})
+        graphs.assert_close(model(inputs | {"b": shared}), expected)
+    """,
+    )
+
+
+@pytest.mark.xdist_group("cuda")
+@pytest.mark.skipif(not fake_cuda.is_real(), reason="needs an NVIDIA GPU")
+def test_beside_pytorch_and_cupy(with_state):
+    for name in ("torch", "cupy"):
+        pytest.importorskip(name)
+    fake_cuda.run(
+        with_state,
+        """
+        import cupy, torch
+        layer, picture = torch.nn.Conv2d(4, 4, 3).cuda(), torch.ones(1, 4, 8, 8, device="cuda")
+        before = layer(picture)
+    """.rstrip(" ")
+        + LOADED
+        + """
+        inputs = graphs.inputs_for(model)
+        given = inputs | {"a": torch.tensor(inputs["a"]).cuda(), "b": cupy.asarray(inputs["b"])}
+        y = model.tensors(given)["y"]
+        seen = torch.as_tensor(y, device="cuda")
+        assert seen.data_ptr() == cupy.asarray(y).data.ptr == y.__cuda_array_interface__["data"][0]
+        graphs.assert_close({"y": seen.cpu().numpy()}, {"y": graphs.reference("m.onnx", inputs)["y"]})
+        assert torch.equal(layer(picture), before)
+        with pytest.raises(scons_tinygrad.Error, match="cannot be shared"):
+            model(given | {"a": given["a"].clone().requires_grad_()})
+    """,
+    )
+
+
+@only_fake
+@pytest.mark.xdist_group("cuda")
+def test_a_step_is_one_graph_in_the_primary_context(with_state):
+    output = fake_cuda.run(
+        with_state,
+        LOADED
+        + """
+        from tinygrad import Tensor
+        x = Tensor(graphs.inputs_for(model)["x_img"], device="CUDA").realize()
+        names = ("graph_launches", "uploaded_bytes", "device_copies")
+        before = np.array(list(map(fake_cuda.count_of, names)))
+        model(x_img=x)
+        print(*(list(map(fake_cuda.count_of, names)) - before))
+        print(*map(fake_cuda.count_of, ("own_contexts", "overlapping_edges")))
+    """,
+    )
+    copies_of_state, edges = 2, with_state.manifest()["stats"]["kernels"] - 1
+    assert list(map(int, output.split())) == [1, 0, copies_of_state, 0, edges]
+
+
+def test_a_warp_uploads_only_what_it_reads(project):
+    project.declare("env.DrivingWarp('w.pkl', camera=(192, 120), size=(32, 16), frame_skip=0)")
+    project.scons("profile=cuda", env=fake_cuda.variables())
+    fake_cuda.run(
+        project,
+        """
+        import numpy as np, scons_tinygrad
+        from scons_tinygrad.formats.warp import frame_of
+        from support import fake_cuda, warps
+        model, layout = scons_tinygrad.load("w.pkl"), frame_of((192, 120))
+        narrow = np.float32([[1, 0, 50], [0, 1, 70], [0, 0, 1]])
+        beyond = np.float32([[9, 1, -40], [-1, 9, 30], [0, 0, 1]])
+        for seed, matrices in enumerate([(narrow, beyond), (beyond, narrow), (narrow, narrow)]):
+            frame, planes = warps.frame(seed, (192, 120), layout.stride, layout.uv_offset, layout.size)
+            pinned = model.buffer("frame")
+            pinned[:] = frame
+            before = 0 if fake_cuda.is_real() else fake_cuda.count_of("uploaded_bytes")
+            found = model(frame=pinned, M=matrices[0], big_frame=frame.repeat(2)[::2], big_M=matrices[1])
+            for name, matrix in zip(("new_queue", "new_big_queue"), matrices):
+                np.testing.assert_array_equal(found[name], warps.driving(planes, matrix, (32, 16)))
+        assert fake_cuda.is_real() or fake_cuda.count_of("uploaded_bytes") - before < 2 * 1.5 * (32 + 12) * (16 + 12)
+    """,
+    )
+
+
+def test_the_rectangles_hold_every_pixel_that_a_warp_reads():
+    random, layout, cut = np.random.default_rng(0), warps.frame_of((96, 64), {"stride": 112}), 0
+    warp = warps.Warp(layout, 24, 12, frame_skip=0)
+    frame, _ = exact_warps.frame(0, (96, 64), layout.stride, layout.uv_offset, layout.size)
+    for _ in range(300):
+        matrix = np.eye(3) + random.normal(size=(3, 3)) * [[1, 1, 60], [1, 1, 40], [0.02, 0.02, 0.3]] * random.choice(
+            [0.3, 1, 50]
+        )
+        matrix = np.float32(matrix * random.choice([1, -1, 1e-20, 1e20]))
+        kept = np.full_like(frame, exact_warps.PADDING)
+        for part in frames.rectangles_read(warp, matrix):
+            for start in range(part.start, part.start + part.height * layout.stride, layout.stride):
+                kept[start : start + part.width] = frame[start : start + part.width]
+        luma, chroma = (rows.reshape(-1, layout.stride)[:, :96] for rows in np.split(kept, [layout.uv_offset]))
+        assert exact_warps.PADDING not in exact_warps.driving((luma, chroma[:, ::2], chroma[:, 1::2]), matrix, (24, 12))
+        cut += exact_warps.PADDING in luma
+    assert cut > 100
+    for odd in (np.nan, np.inf, 0):
+        assert frames.rectangles_read(warp, np.float32([[1, 0, 0], [0, 1, 0], [0, 0, odd]]))[0].height == 64
+
+
+def test_native_and_cross_builds_give_the_same_kernels(project):
+    project.declare(MODEL, m=graphs.dense()).scons("profile=cuda", env=fake_cuda.variables())
+    native = unpacked(project)
+    project.scons(f"profile=cross-cuda:{fake_cuda.arch()}", env=fake_cuda.variables())
+    assert unpacked(project) == native and native[0]
+    fake_cuda.run(project, LOADED + "        graphs.assert_matches(model, 'm.onnx')")
+
+
+def test_an_orin_gets_ptx_that_jetpack_5_reads_and_machine_code(project):
+    needs.ptxas()
+    project.declare(MODEL, m=graphs.with_state()).scons("profile=cross-cuda")
+    texts, machine_code = unpacked(project)
+    assert {float(re.search(r"\.version (\S+)", text)[1]) <= 7.4 for text in texts} == {True}
+    assert len(machine_code) == len(set(texts)) and "ptxas" in project.manifest()["compiler"]
+    assert project.manifest()["verification"]["checked_on_host"]
+
+
+def test_an_older_gpu_and_optimize_0_keep_the_kernels_of_tinygrad(project):
+    for arguments in ("profile='cross-cuda:sm_75'", "profile='cross-cuda', TINYGRAD_OPTIMIZE=0, precision='fp16'"):
+        project.declare(f"env.TinygradModel('m.onnx', {arguments})", m=graphs.with_state()).scons()
+        assert project.manifest()["stats"]["c_kernels"] == 0 and not project.manifest()["verification"]["unchecked"]
+    assert project.manifest()["verification"]["precision"]["y"] == "fp16"
+
+
+def test_tuning_records_tiles_that_a_cross_build_then_uses(project):
+    graph = graphs.Graph()
+    graph.output(graph.op("MatMul", graph.input((40, 64)), graph.weights(64, 48)))
+    project.declare(MODEL, m=graph.model()).scons("profile=cuda", env=fake_cuda.variables() | {"TINYGRAD_TUNE": 1})
+    record, tuned = json.loads((project / "tuning.json").read_text()), unpacked(project)
+    ((name, entry),) = record["artifacts"]["m_tinygrad.pkl"][f"CUDA:{fake_cuda.arch()}"].items()
+    assert (name, entry["beam"], len(entry["tile"])) == ("matmul32_40_48_64", 1, 4)
+    project.scons(f"profile=cross-cuda:{fake_cuda.arch()}", env=fake_cuda.variables())
+    assert unpacked(project) == tuned
+    entry["tile"] = [7, 7, 7, 7]  # as another release might write
+    (project / "tuning.json").write_text(json.dumps(record))
+    project.scons(f"profile=cross-cuda:{fake_cuda.arch()}", env=fake_cuda.variables())
+    assert project.manifest()["verification"]["errors"]["y0"] < 1e-6
