@@ -17,6 +17,7 @@ from tinygrad.uop.ops import Ops, UOp
 
 from ..cache.kernels import KernelCache
 from ..errors import Error
+from .gates import keep_inner_gates
 from .launches import workgroups
 
 SAFE_WORKGROUP = 128  # every Adreno 630 kernel admits this many threads, however many registers it uses
@@ -136,6 +137,7 @@ def _host_renderer() -> Any:
 def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
     ast, renderer, context = task
     sys.setrecursionlimit(20000)
+    keep_inner_gates()  # this may be a helper process
     with Context(**context):
         try:
             program = codegen.do_to_program(ast, renderer)
