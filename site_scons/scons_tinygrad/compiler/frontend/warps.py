@@ -46,9 +46,11 @@ def _planes(warp: Warp, frame: Value, matrix: Value) -> Value:
     x, y = (tensors.count_up((1, height, width), axis, FLOAT) for axis in (2, 1))
     rows = [[entry * scale for entry, scale in zip(*pair)] for pair in zip(_entries(matrix), _CHROMA_SCALES)]
     column, row, is_inside = _source_pixels(rows, x, y, warp.frame.width // 2, warp.frame.height // 2)
-    u_and_v = constant(warp.frame.uv_offset + np.arange(2)[:, None, None], INT32)
-    chroma = tensors.look_up(frame, row * warp.frame.stride + column * 2 + u_and_v)
-    return tensors.concat([luma, chroma if warp.border is None else is_inside.select(chroma, NEUTRAL_CHROMA)], 0)
+    u_places = tensors.reshape(row * warp.frame.stride + column * 2 + warp.frame.uv_offset, (1, height, width))
+    chroma = [tensors.look_up(frame, places) for places in (u_places, u_places + 1)]
+    if warp.border is not None:
+        chroma = [is_inside.select(plane, NEUTRAL_CHROMA) for plane in chroma]
+    return tensors.concat([luma, *chroma], 0)
 
 
 def _luma(warp: Warp, frame: Value, matrix: Value, x: Value, y: Value) -> Value:
