@@ -214,6 +214,20 @@ def test_a_gpu_artifact_is_refused_without_its_gpu(project):
     assert "built for CUDA sm_87, and this machine cannot open the CUDA device" in output
 
 
+def test_a_clamp_costs_a_convolution_no_more_image_reads_than_a_relu(project):
+    def convolutions(activation):
+        """Twelve channels are three pixels, an axis short enough for tinygrad to unroll if it seems masked."""
+        graph = graphs.Graph()
+        x = graph.op("Conv", graph.input((1, 8, 64, 64)), graph.weights(12, 8, 3, 3), graph.weights(12), pads=[1] * 4)
+        graph.output(graph.op("Conv", graph.op(activation, x), graph.weights(4, 12, 1, 1)))
+        return graph.model()
+
+    body = "env.TinygradModel('a.onnx'); env.TinygradModel('b.onnx')"
+    project.declare(body, a=convolutions("HardSwish"), b=convolutions("Relu")).scons("profile=null")
+    clamped, plain = (json.loads((project / f"{name}_tinygrad.pkl.report.json").read_text()) for name in "ab")
+    assert clamped["image_reads"] == plain["image_reads"]
+
+
 def test_null_reports_and_enforces_budgets(project):
     project.declare("env.TinygradModel('m.onnx')", m=graphs.small_vision())
     assert "image reads" in project.scons("profile=null").output

@@ -36,6 +36,11 @@ def _nearest_quotient(dividend: Any, divisor: Any) -> Any:
     return _rounded(below, ((divisor < 0).where(-excess, excess) > 0) & ~is_half, is_half)
 
 
+def at_most(x: Any, bound: Any) -> Any:
+    """In the form that tinygrad makes a maximum of. It takes a selection for a mask, and tiles a kernel for that."""
+    return -(-x < -bound).where(-bound, -x)
+
+
 _DIRECT: dict[ScalarOp, Callable[..., Any]] = {
     scalars.ADD: operator.add,
     scalars.SUBTRACT: operator.sub,

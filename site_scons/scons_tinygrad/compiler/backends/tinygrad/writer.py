@@ -8,7 +8,7 @@ import numpy as np
 
 from ....adapter import tensors
 from ....errors import Error, first_line
-from ...ir import primitives
+from ...ir import primitives, scalars
 from ...ir.dtypes import DOUBLE, HALF
 from ...ir.graph import Elementwise, Graph, Value
 from ...ir.primitives import Combiner
@@ -41,6 +41,22 @@ def _adds_or_multiplies(value: Value) -> bool:
         Combiner.SUM,
         Combiner.PRODUCT,
     )
+
+
+def _selects_an_extreme(value: Value, *, larger: bool) -> bool:
+    """Whether it is `functions.at_least`, or else `at_most`, of a float and one known number."""
+    if value.dtype.kind != "f" or not (value.made_by(scalars.SELECT) and value.operands[0].made_by(scalars.LESS)):
+        return False
+    condition, bound, x = value.operands
+    compared, limit = condition.operands if larger else condition.operands[::-1]
+    if compared is not x or any(number.data is None or number.size > 1 for number in (bound, limit)):
+        return False
+    return bool(bound.array().item() == limit.array().item())
+
+
+def _ends_a_clamp(value: Value) -> bool:
+    """Not an upper bound alone: a device's maximum may drop a NaN, which after a lower bound it has done already."""
+    return _selects_an_extreme(value, larger=False) and _selects_an_extreme(value.operands[2], larger=True)
 
 
 class Writer:
@@ -103,6 +119,8 @@ class Writer:
     def _written(self, value: Value, operands: list[Any]) -> Any:
         assert value.producer is not None
         primitive = value.producer.primitive
+        if _ends_a_clamp(value):
+            return elements.at_most(operands[2], operands[1])
         if isinstance(primitive, Elementwise):
             given = [operand.dtype for operand in value.operands]
             return elements.apply(primitive.op, operands, given, value.dtype, self._device)
