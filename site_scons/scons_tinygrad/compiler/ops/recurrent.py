@@ -102,21 +102,20 @@ def _unrolled(
 
 
 def _run(cell: Cell, projected: Value, state: list[Value], lengths: Value | None, *, backward: bool) -> list[Value]:
-    sequence, lengths = {}, lengths and tensors.reshape(lengths, (-1, 1))
+    sequence, lengths = {}, None if lengths is None else tensors.reshape(lengths, (-1, 1))
     for step in range(projected.shape[0])[:: -1 if backward else 1]:
         new_state = cell(tensors.at(projected, 0, step), *state)
         output = new_state[0]
-        if lengths:
+        if lengths is not None:
             is_running = lengths > step
             new_state, output = (
                 [is_running.select(*pair) for pair in zip(new_state, state)],
                 is_running.select(output, 0),
             )
         state, sequence[step] = new_state, tensors.reshape(output, (1, 1, *output.shape))
-    if lengths:
-        state = [
-            (lengths > 0).select(final, 0) for final in state
-        ]  # as in onnxruntime, an empty sequence ends in zeros
+    if lengths is not None:
+        # As in onnxruntime, an empty sequence ends in zeros.
+        state = [(lengths > 0).select(final, 0) for final in state]
     whole = tensors.concat([sequence[step] for step in sorted(sequence)], 0)
     return [whole, *(tensors.reshape(final, (1, *final.shape)) for final in state)]
 
