@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..errors import Error, print_any_name
 from ..host import toolchain
@@ -94,11 +93,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 1 if result.get("failures") else 0
 
 
-def _show_json(result: dict[str, Any]) -> None:
+def _show_json(result: object) -> None:
     print(json.dumps(result, indent=1))
 
 
-def _print(show: Callable[[dict[str, Any]], None], result: dict[str, Any]) -> None:
+def _print(show: Callable[[object], None], result: object) -> None:
     """A reader such as `head` may leave early, which is no failure."""
     try:
         show(result)

@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -13,19 +13,30 @@ from .opened import Opened, runs_of
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
-def run(options: argparse.Namespace) -> dict[str, Any]:
+class Result(TypedDict):
+    """Each spread of times is by percentile."""
+
+    runs: int
+    load_ms: float
+    enqueue_ms: dict[str, float]
+    total_ms: dict[str, float]
+    unjitted_ms: dict[str, float]
+    failures: NotRequired[list[str]]
+
+
+def run(options: argparse.Namespace) -> Result:
     runs = runs_of(options)
     if options.max_ms is not None and not options.max_ms > 0:
         raise Error(f"--max-ms is {options.max_ms}. Give a number above 0.")
     opened = Opened(options.artifact, options)
     enqueued, finished = opened.time_calls(runs)
-    result: dict[str, Any] = {
+    result: Result = {
         "runs": runs,
         "load_ms": opened.load_seconds * 1e3,
         "enqueue_ms": _spread(enqueued),
         "total_ms": _spread(finished),
+        "unjitted_ms": _spread([_one_by_one(opened) for _ in range(min(runs, 5))]),
     }
-    result["unjitted_ms"] = _spread([_one_by_one(opened) for _ in range(min(runs, 5))])
     if options.max_ms is not None and result["total_ms"]["p50"] > options.max_ms:
         result["failures"] = [
             f"{opened.path}: the median call takes {result['total_ms']['p50']:.3f} ms, "
@@ -45,16 +56,16 @@ def _spread(seconds: list[float]) -> dict[str, float]:
     return {name: float(np.percentile(seconds, rank)) * 1e3 for name, rank in _PERCENTILES.items()}
 
 
-def show(result: dict[str, Any]) -> None:
+def show(result: Result) -> None:
     print(f"loaded in {result['load_ms']:.0f} ms, and called {result['runs']} times")
-    labels = {
-        "enqueue_ms": "jitted, enqueue",
-        "total_ms": "jitted, total",
-        "unjitted_ms": "un-jitted, kernel by kernel",
+    spreads = {
+        "jitted, enqueue": result["enqueue_ms"],
+        "jitted, total": result["total_ms"],
+        "un-jitted, kernel by kernel": result["unjitted_ms"],
     }
     text.table(
         [
             ("ms", *_PERCENTILES),
-            *((label, *(f"{value:.3f}" for value in result[key].values())) for key, label in labels.items()),
+            *((label, *(f"{value:.3f}" for value in spread.values())) for label, spread in spreads.items()),
         ]
     )

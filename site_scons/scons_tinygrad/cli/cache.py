@@ -4,7 +4,7 @@ import argparse
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from ..cache import counters
 from ..cache import folder as cache_folder
@@ -12,7 +12,18 @@ from ..errors import Error
 from . import text
 
 
-def run(options: argparse.Namespace) -> dict[str, Any]:
+class Usage(TypedDict):
+    hits: int
+    misses: int
+    folder: NotRequired[str]
+    bytes: NotRequired[int]
+    uploads: NotRequired[int]
+
+
+Result = dict[str, Usage]
+
+
+def run(options: argparse.Namespace) -> Result:
     named = os.environ.get("TINYGRAD_CACHE")
     own = Path(named).expanduser() if named else cache_folder.user_cache_folder()
     if options.cache_dir and not options.cache_dir.is_dir():
@@ -20,9 +31,9 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     folders = {"kernel": own, "local": options.cache_dir and options.cache_dir / "tinygrad", "remote": None}
     limit = None if options.prune is None else _bytes(options.prune)
     counts = counters.read(own) if own else {}
-    result: dict[str, Any] = {}
+    result: Result = {}
     for name, folder in folders.items():
-        result[name] = {kind: counts.get(f"{name}_{kind}", 0) for kind in ("hits", "misses")}
+        result[name] = {"hits": counts.get(f"{name}_hits", 0), "misses": counts.get(f"{name}_misses", 0)}
         if folder:
             if limit is not None:
                 cache_folder.prune(folder, limit)
@@ -38,7 +49,7 @@ def _bytes(size: str) -> int:
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
-def show(result: dict[str, Any]) -> None:
+def show(result: Result) -> None:
     labels = {"kernel": "kernels", "local": "CacheDir", "remote": "remote"}
     rows = [
         (

@@ -4,7 +4,7 @@ import argparse
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Required, TypedDict
 
 from ..errors import Error
 from ..verify import compare, limits, vectors
@@ -14,10 +14,20 @@ from .opened import Opened, runs_of
 _TOO_DETAILED = ("kernels", "chunks", "key")
 
 
-def run(options: argparse.Namespace) -> dict[str, Any]:
+class Result(TypedDict, total=False):
+    """It ends where a comparison failed."""
+
+    provenance: Required[dict[str, list[Any]]]
+    total_ms: list[float]
+    largest_difference: dict[str, float]
+    beyond_rounding: dict[str, str | None]
+    failures: list[str]
+
+
+def run(options: argparse.Namespace) -> Result:
     paths, runs = (options.artifact, options.other), runs_of(options)
     first, second = (_facts(path) for path in paths)
-    result: dict[str, Any] = {
+    result: Result = {
         "provenance": {
             key: [first.get(key), second.get(key)] for key in {**first, **second} if first.get(key) != second.get(key)
         }
@@ -25,13 +35,13 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     try:
         pair = [Opened(path, options) for path in paths]
     except Error as error:
-        return result | {"failures": [f"outputs and speed were not compared: {error}"]}
+        return {**result, "failures": [f"outputs and speed were not compared: {error}"]}
     result["total_ms"] = [1e3 * statistics.median(opened.time_calls(runs)[1]) for opened in pair]
     inputs = pair[0].sample(1)
     try:
         ours, theirs = (opened.model(inputs) for opened in pair)
     except Error as error:
-        return result | {"failures": [f"outputs were not compared: {error}"]}
+        return {**result, "failures": [f"outputs were not compared: {error}"]}
     shared = {
         name: compare.distance(array, theirs[name])
         for name, array in ours.items()
@@ -40,7 +50,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if (name := next(iter(ours))) in shared:
         shared |= {f"{name}.{key}": shared[name][..., part] for key, part in pair[0].model.slices.items()}
     result["largest_difference"] = {name: float(distance.max(initial=0)) for name, distance in shared.items()}
-    return result | {"beyond_rounding": _beyond_rounding(*pair)}
+    return {**result, "beyond_rounding": _beyond_rounding(*pair)}
 
 
 def _beyond_rounding(first: Opened, second: Opened) -> dict[str, str | None]:
@@ -77,7 +87,7 @@ def _facts(path: Path) -> dict[str, Any]:
     return dict(pair for key, value in found.items() if key not in _TOO_DETAILED for pair in flat(key, value))
 
 
-def show(result: dict[str, Any]) -> None:
+def show(result: Result) -> None:
     text.table((key, *(str(value)[:48] for value in values)) for key, values in result["provenance"].items())
     text.table(
         ("largest difference", name, f"{value:.3g}") for name, value in result.get("largest_difference", {}).items()

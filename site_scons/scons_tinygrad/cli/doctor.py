@@ -4,7 +4,7 @@ import argparse
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from .. import profiles
 from ..adapter import probe
@@ -24,12 +24,31 @@ _DRIVERS = {
 }
 
 
-def run(options: argparse.Namespace) -> dict[str, Any]:
+class Readiness(TypedDict):
+    ok: bool
+    detail: str
+
+
+class Result(TypedDict):
+    """None is for what was not found."""
+
+    tinygrad: str
+    clang: str | None
+    llvm: str | None
+    numpy: str | None
+    onnx: str | None
+    onnxruntime: str | None
+    tinymesa: str | None
+    pyopencl: str | None
+    profiles: dict[str, Readiness]
+
+
+def run(options: argparse.Namespace) -> Result:
     root, named_clang = os.environ.get("TINYGRAD_ROOT"), os.environ.get("TINYGRAD_CC")
     package = toolchain.find_tinygrad(Path(root).absolute() if root else None, Path.cwd())
     clang, llvm = toolchain.find_clang(named_clang), toolchain.find_llvm()
 
-    def check(profile: Profile) -> dict[str, Any]:
+    def check(profile: Profile) -> Readiness:
         try:
             toolchain.require(profile, named_clang)
             if profile.cross and b"def lower_and_compile" not in (package / "engine" / "realize.py").read_bytes():
@@ -50,8 +69,12 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     return {
         "tinygrad": f"{fingerprint.version_of(package)} in {package}",
         "clang": toolchain.output_of(*clang, "--version").partition("\n")[0] if clang else None,
-        "llvm": llvm and str(llvm),
-        **{name: toolchain.package_version(name) for name in ("numpy", "onnx", "onnxruntime", "tinymesa", "pyopencl")},
+        "llvm": str(llvm) if llvm else None,
+        "numpy": toolchain.package_version("numpy"),
+        "onnx": toolchain.package_version("onnx"),
+        "onnxruntime": toolchain.package_version("onnxruntime"),
+        "tinymesa": toolchain.package_version("tinymesa"),
+        "pyopencl": toolchain.package_version("pyopencl"),
         "profiles": checked,
     }
 
@@ -65,7 +88,7 @@ def _probe(profile: Profile, package: Path) -> str:
         raise Error(f"{error}. {_DRIVERS[profile.device]}") from None
 
 
-def show(result: dict[str, Any]) -> None:
+def show(result: Result) -> None:
     text.table((name, value or "not found") for name, value in result.items() if name != "profiles")
     print()
     text.table((name, "ready" if found["ok"] else "no", found["detail"]) for name, found in result["profiles"].items())

@@ -1,7 +1,7 @@
 """`known-good`: saves what an artifact gives today."""
 
 import argparse
-from typing import Any
+from typing import TypedDict
 
 from ..verify import recorded
 from .opened import Opened
@@ -9,7 +9,12 @@ from .opened import Opened
 _SEEDS = (21, 22)
 
 
-def run(options: argparse.Namespace) -> dict[str, Any]:
+class Result(TypedDict):
+    file: str
+    samples: int
+
+
+def run(options: argparse.Namespace) -> Result:
     opened = Opened(options.artifact, options)
     specs = list(opened.model.inputs.values())
     if options.file.exists():
@@ -23,5 +28,5 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     return {"file": str(options.file), "samples": len(inputs)}
 
 
-def show(result: dict[str, Any]) -> None:
+def show(result: Result) -> None:
     print(f"Saved {result['samples']} samples in {result['file']}. Name it in the builder's known_good argument.")

@@ -3,20 +3,35 @@
 import argparse
 import itertools
 import statistics
-from typing import Any
+from collections.abc import Sequence
+from typing import TypedDict
 
 from ..formats.files import write_json
 from . import text
 from .opened import Opened, runs_of
 
 
-def run(options: argparse.Namespace) -> dict[str, Any]:
+class Kernel(TypedDict):
+    name: str
+    global_size: Sequence[int] | None
+    local_size: Sequence[int] | None
+    ms: float
+    share: float
+    gflops: float | None
+
+
+class Result(TypedDict):
+    kernels: list[Kernel]
+    total_ms: float
+
+
+def run(options: argparse.Namespace) -> Result:
     runs, opened = runs_of(options), Opened(options.artifact, options)
     opened.model(opened.sample(1))
     rounds = [opened.engine.kernel_times() for _ in range(runs)]
     seconds = [statistics.median(kernel.seconds for kernel in repeats) for repeats in zip(*rounds)]
     total = sum(seconds)
-    kernels = [
+    kernels: list[Kernel] = [
         {
             "name": kernel.name,
             "global_size": kernel.global_size,
@@ -45,8 +60,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     return {"kernels": kernels, "total_ms": total * 1e3}
 
 
-def show(result: dict[str, Any]) -> None:
-    def sizes(values: Any) -> str:
+def show(result: Result) -> None:
+    def sizes(values: Sequence[int] | None) -> str:
         return "x".join(map(str, values or "-"))
 
     rows = [

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Required, TypedDict
 
 from ..errors import Error
 from ..formats import manifest as manifests
@@ -15,8 +15,22 @@ from . import text
 from .opened import Opened
 
 
-def run(options: argparse.Namespace) -> dict[str, Any]:
-    found, failures = {}, []
+class Outcome(TypedDict, total=False):
+    ok: Required[bool]
+    checks: list[str]
+    errors: dict[str, float]
+    unchecked: str | None
+    warnings: list[str]
+
+
+class Result(TypedDict):
+    artifacts: dict[str, Outcome]
+    failures: list[str]
+
+
+def run(options: argparse.Namespace) -> Result:
+    found: dict[str, Outcome] = {}
+    failures = []
     for artifact in _artifacts(options):
         try:
             found[str(artifact)] = _verify(artifact, options)
@@ -47,7 +61,7 @@ def _artifacts(options: argparse.Namespace) -> list[Path]:
     return found
 
 
-def _verify(artifact: Path, options: argparse.Namespace) -> dict[str, Any]:
+def _verify(artifact: Path, options: argparse.Namespace) -> Outcome:
     opened, checks = Opened(artifact, options), ["integrity"]
     manifest = opened.manifest
     if manifest and manifest.source:
@@ -76,13 +90,13 @@ def _verify(artifact: Path, options: argparse.Namespace) -> dict[str, Any]:
         checks.append("test vectors")
     else:
         opened.model(opened.sample(1))
-    result: dict[str, Any] = {"ok": True, "checks": checks}
-    unchecked = manifest and verdict.why_unchecked(manifest.verification)
+    result: Outcome = {"ok": True, "checks": checks}
+    unchecked = verdict.why_unchecked(manifest.verification) if manifest else None
     if options.onnx:
         reference, result["errors"] = _against_onnx(opened, options.onnx)
         checks.append(reference)
     elif manifest:
-        result |= {"unchecked": unchecked, "warnings": verdict.warnings(manifest.verification)}
+        result["unchecked"], result["warnings"] = unchecked, verdict.warnings(manifest.verification)
     if options.record and manifest and manifest.vectors and not unchecked:
         with locked(artifact.parent):
             if manifests.read(artifact) == manifest:
@@ -107,8 +121,8 @@ def _against_onnx(opened: Opened, path: Path) -> tuple[str, dict[str, float]]:
     return against_onnx.check(opened, path)
 
 
-def show(result: dict[str, Any]) -> None:
-    def status(found: dict[str, Any]) -> str:
+def show(result: Result) -> None:
+    def status(found: Outcome) -> str:
         return "FAILED" if not found["ok"] else "unchecked" if found.get("unchecked") else "ok"
 
     artifacts = result["artifacts"].items()

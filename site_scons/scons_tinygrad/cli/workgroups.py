@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from typing import Any
+from typing import TypedDict
 
 from ..adapter.launches import Launch, workgroups
 from ..errors import Error
@@ -13,7 +13,14 @@ MAX_CANDIDATES = 48
 _REPEATS = 3
 
 
-def run(options: argparse.Namespace) -> dict[str, Any]:
+class Result(TypedDict):
+    record: str
+    kernels: int
+    before_ms: float
+    after_ms: float
+
+
+def run(options: argparse.Namespace) -> Result:
     opened = Opened(options.artifact, options)
     manifest = opened.manifest
     if (
@@ -57,7 +64,7 @@ def _search(launch: Launch) -> tuple[float, float, tuple[int, ...] | None]:
     return before, min(before, after), size if after <= before else launch.local_size
 
 
-def show(result: dict[str, Any]) -> None:
+def show(result: Result) -> None:
     print(
         f"{result['kernels']} kernels: {result['before_ms']:.2f} ms -> {result['after_ms']:.2f} ms. "
         f"Commit {result['record']}, and build again."
