@@ -11,7 +11,7 @@ import shutil
 import tarfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 from ..errors import Error
 from . import pinned, signing
@@ -20,6 +20,11 @@ from .files import MAX_JSON_BYTES, copy_hashing, locked, plain_name, replacing, 
 FORMAT = 1
 _LISTING, _SIGNATURE = "bundle.json", "bundle.sig"
 _REMEDY = "Copy or build the bundle again. The installed set is unchanged."
+
+
+class _Entry(TypedDict):
+    size: int
+    sha256: str
 
 
 class _Hashing:
@@ -35,9 +40,7 @@ class _Hashing:
 def write(
     path: Path, files: Mapping[str, Path], signing_key: Path | None, hash_file: Callable[[Path], str] = sha256_file
 ) -> None:
-    entries: dict[str, Any] = {
-        name: {"size": file.stat().st_size, "sha256": hash_file(file)} for name, file in sorted(files.items())
-    }
+    entries = {name: _Entry(size=file.stat().st_size, sha256=hash_file(file)) for name, file in sorted(files.items())}
     listing = json.dumps({"format": FORMAT, "files": entries}, indent=1).encode()
     signature = signing.sign(signing_key, listing) if signing_key else b""
     with replacing(path) as stream, tarfile.open(fileobj=stream, mode="w") as archive:
