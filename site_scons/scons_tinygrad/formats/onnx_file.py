@@ -4,7 +4,7 @@ import hashlib
 import mmap
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypedDict
 
 from ..errors import Error
 from . import parts, pinned
@@ -82,8 +82,13 @@ class ModelFile:
         return self._external[location]
 
 
-def scan(path: Path) -> dict[str, Any]:
-    """The model's hash, the hash of its graph without the weights, and the names of its external data."""
+class Scan(TypedDict):
+    sha256: str
+    graph: str  # the hash of the graph without its weights
+    external_data: list[str]  # file names
+
+
+def scan(path: Path) -> Scan:
     files = pieces(path)
     for file in files:
         parts.refuse_lfs_pointer(file)

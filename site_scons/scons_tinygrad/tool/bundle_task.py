@@ -8,7 +8,7 @@ from ..formats import bundle, fingerprint
 from .compile_task import CompileTask
 from .project import PACKAGE, Project
 from .settings import Settings
-from .task import BuildTask
+from .task import BuildTask, Built, Record
 
 _BUILD_ONLY = ("compiler", "tool", "worker")
 
@@ -36,7 +36,7 @@ class BundleTask(BuildTask):
         for task in self.members:
             compiled: CompileTask = getattr(task, "whole", task)
             folder = Path(compiled.request.name).parent
-            for name in task.record().get("files", ()):
+            for name in record["files"] if (record := task.record()) else ():
                 if files.setdefault(str(folder / name), task.artifact.with_name(name)) != task.artifact.with_name(name):
                     raise Error(f"two artifacts would both be {folder / name}. Make one bundle for each profile.")
             if setup := compiled.recipe.setup:
@@ -61,12 +61,12 @@ class BundleTask(BuildTask):
             "key": key and self.project.digests.of(key),
         }
 
-    def explain(self, record: dict[str, Any]) -> str:
+    def explain(self, record: Record) -> str:
         return "its contents or its key changed"
 
-    def build(self, reason: str) -> dict[str, Any]:
+    def build(self, reason: str) -> Built:
         self.announce(self.verb, reason)
         files, parts = self._files(), self.recipe_parts()
         hashes = {path: parts["files"][name] for name, path in files.items()}
         bundle.write(self.artifact, files, self.signing_key, hashes.__getitem__)
-        return {"files": [self.artifact], "recipe": parts}  # that of what was packed, whatever has changed since
+        return Built([self.artifact], recipe=parts)  # that of what was packed, whatever has changed since

@@ -6,13 +6,14 @@ import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ..cache import counters
 from ..cache import local as local_cache
 from ..errors import Error
 from ..formats import manifest as manifests
 from ..formats import pinned, publish, tuning, verdict
+from ..formats.events import Measurements, WorkerEvent
 from ..formats.files import sha256_file
 from ..formats.manifest import Kind
 from ..host import toolchain
@@ -22,7 +23,7 @@ from . import admission, process, recipe
 from .project import Project
 from .recipe import Recipe
 from .settings import Settings
-from .task import BuildTask
+from .task import BuildEvent, BuildTask, Built, Origin, Record
 
 
 class CompileTask(BuildTask):
@@ -71,7 +72,7 @@ class CompileTask(BuildTask):
     def recipe_parts(self) -> dict[str, Any]:
         return self.recipe.parts | (self._local_facts() if self.has_manifest else {})
 
-    def explain(self, record: dict[str, Any]) -> str:
+    def explain(self, record: Record) -> str:
         return recipe.difference(
             record["recipe"], self.recipe_parts(), record.get("tinygrad_files", {}), self.recipe.tinygrad_files
         )
@@ -79,7 +80,7 @@ class CompileTask(BuildTask):
     def reason(self) -> str | None:
         return f"tune={self.settings.tune}" if self._wants_tuning else super().reason()
 
-    def build(self, reason: str) -> dict[str, Any]:
+    def build(self, reason: str) -> Built:
         with self.scratch() as scratch:
             output = scratch / "out" / self.final.name
             output.parent.mkdir()
@@ -91,7 +92,7 @@ class CompileTask(BuildTask):
             for warning in verdict.warnings(verification) if verification else ():
                 self.project.say_once(f"warning: {self.label}: {warning}", topic=f"{self.label} {warning}")
             self._share(files, is_checked=not (verification and verdict.why_unchecked(verification)))
-            return {"files": self._publish(output), "tinygrad_files": self.recipe.tinygrad_files}
+            return Built(self._publish(output), tinygrad_files=self.recipe.tinygrad_files)
 
     def _cache_folder(self) -> Path | None:
         cache = self.env.get_CacheDir()
@@ -102,7 +103,7 @@ class CompileTask(BuildTask):
 
         return remote_cache.of(self.project, self.settings)
 
-    def _fetch(self, files: dict[str, Path], reason: str) -> str | None:
+    def _fetch(self, files: dict[str, Path], reason: str) -> Origin | None:
         if folder := self._cache_folder():
             try:
                 found = local_cache.fetch(folder, self.recipe.local_key, files)
@@ -143,19 +144,17 @@ class CompileTask(BuildTask):
         ):
             counters.add(self.settings.cache, remote_uploads=1)
 
-    def _compile(self, output: Path, reason: str) -> str:
+    def _compile(self, output: Path, reason: str) -> Origin:
         events = self._work(output, self.verb, reason)
         if touched := self.project.touched_code():
             raise pinned.changed(touched)
         # A file saved during the compile would leave new content under the old key, in every cache.
         if recipe.make(self.project, self.request, self.profile, self.settings, fresh=True).parts != self.recipe.parts:
             raise Error("its sources changed during the compile. Run scons again.")
-        self.event |= {
-            key: events[key]
-            for key in ("kernel_hits", "kernel_misses", "slowest", "step_seconds", "pictures")
-            if key in events
-        }
-        counters.add(self.settings.cache, **{key: events.get(key, 0) for key in ("kernel_hits", "kernel_misses")})
+        sent = dict(events)
+        self.event.update(cast(BuildEvent, {key: sent[key] for key in Measurements.__annotations__ if key in sent}))
+        hits, misses = events.get("kernel_hits", 0), events.get("kernel_misses", 0)
+        counters.add(self.settings.cache, kernel_hits=hits, kernel_misses=misses)
         if self.profile and self.profile.compile_only:
             stats = events["stats"]
             self.project.say(
@@ -173,7 +172,7 @@ class CompileTask(BuildTask):
         self._work(output, "tune", reason, self.settings.tune)
         self._recipe, self._wants_tuning = None, False
 
-    def _work(self, output: Path, verb: str, reason: str, beam: int = 0) -> dict[str, Any]:
+    def _work(self, output: Path, verb: str, reason: str, beam: int = 0) -> WorkerEvent:
         settings, setup = self.settings, self.recipe.setup
         job = Job(
             self.request,
@@ -195,17 +194,17 @@ class CompileTask(BuildTask):
             if self.uses_gpu:
                 held.append(stack.enter_context(admission.gpu(settings.lock_folder)))
                 self.event["gpu_locked"] = time.time()
-                stack.callback(lambda: self.event.update(gpu_unlocked=time.time()))
+                stack.callback(lambda: self.event.update({"gpu_unlocked": time.time()}))
             stack.enter_context(
                 admission.memory.reserved(admission.memory_needed(self.recipe.source_bytes), settings.memory_bytes)
             )
             stack.enter_context(admission.core(settings.lock_folder))
             self.event["admitted"] = time.time()
-            stack.callback(lambda: self.event.update(released=time.time()))
+            stack.callback(lambda: self.event.update({"released": time.time()}))
             self.announce(verb, reason)
             return process.run(self.project, job, self.folder / "log.txt", held, self._on_event)
 
-    def _on_event(self, event: dict[str, Any]) -> None:
+    def _on_event(self, event: WorkerEvent) -> None:
         if "note" in event:
             self.project.say_once(event["note"])
         if found := event.get("tuning"):

@@ -31,7 +31,7 @@ class Digests:
     def of(self, file: Path) -> str:
         return self._remembered(str(file), [file], lambda: sha256_file(file))
 
-    def of_model(self, path: Path) -> dict[str, Any]:
+    def of_model(self, path: Path) -> onnx_file.Scan:
         return self._remembered(f"onnx:{path}", onnx_file.pieces(path), lambda: onnx_file.scan(path))
 
     def _remembered(self, key: str, files: list[Path], compute: Callable[[], Any]) -> Any:

@@ -12,9 +12,9 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..errors import Error
+from ..formats.events import WorkerEvent
 from ..host import toolchain
 from ..job import EVENT_PREFIX, Job
 from .action import check_interrupt
@@ -51,8 +51,8 @@ def environment(job: Job) -> dict[str, str]:
 
 
 def run(
-    project: Project, job: Job, log: Path, held: Sequence[int], on_event: Callable[[dict[str, Any]], None]
-) -> dict[str, Any]:
+    project: Project, job: Job, log: Path, held: Sequence[int], on_event: Callable[[WorkerEvent], None]
+) -> WorkerEvent:
     """Returns the worker's events, merged. It shares the locks in `held`, so that none is free while it lives."""
     description = job.scratch / "job"
     description.write_bytes(pickle.dumps(job))
@@ -82,8 +82,8 @@ def run(
 
 
 def _follow(
-    project: Project, job: Job, worker: subprocess.Popen[bytes], log: Path, on_event: Callable[[dict[str, Any]], None]
-) -> dict[str, Any]:
+    project: Project, job: Job, worker: subprocess.Popen[bytes], log: Path, on_event: Callable[[WorkerEvent], None]
+) -> WorkerEvent:
     lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
     def read() -> None:
@@ -99,7 +99,7 @@ def _follow(
 
     for target in (read, reap):
         threading.Thread(target=target, daemon=True).start()
-    events: dict[str, Any] = {}
+    events: WorkerEvent = {}
     started = reported = time.monotonic()
     with log.open("w", encoding="utf-8", errors="backslashreplace") as file:
         print(f"{job.request.name}: {job.tinygrad_setup.flags if job.tinygrad_setup else job.request.kind}", file=file)
@@ -117,8 +117,10 @@ def _follow(
                 return events
             text = line.decode(errors="replace").rstrip()
             if text.startswith(EVENT_PREFIX):
-                event = json.loads(text.removeprefix(EVENT_PREFIX))
-                events |= event | ({"progress": event["phase"]} if "phase" in event else {})
+                event: WorkerEvent = json.loads(text.removeprefix(EVENT_PREFIX))
+                events |= event
+                if "phase" in event:
+                    events["progress"] = event["phase"]
                 on_event(event)
                 text = f"{time.monotonic() - started:6.2f} s  {text.removeprefix(EVENT_PREFIX)[:400]}"
             if text:

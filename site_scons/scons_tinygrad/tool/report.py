@@ -10,7 +10,7 @@ from ..formats import verdict
 from ..formats.files import replacing, sha256_json
 from .compile_task import CompileTask
 from .project import Project
-from .task import BuildTask
+from .task import BuildEvent, BuildTask, Built, Record
 
 _ORIGINS = {"compiled": "built", "local": "CacheDir hit", "remote": "remote cache hit"}
 _KEY = {"working": "working", "gpu": "holding the GPU lock", "cached": "cache hit", "waiting": "waiting, or storing"}
@@ -24,18 +24,18 @@ class ReportTask(BuildTask):
     def __init__(self, project: Project, env: Any, page: Path) -> None:
         super().__init__(project, env, page, project.folder / project.relative(page).lstrip("/"))
 
-    def _events(self) -> list[tuple[BuildTask, dict[str, Any]]]:
+    def _events(self) -> list[tuple[BuildTask, BuildEvent]]:
         tasks = [getattr(node.attributes, "tinygrad_task", None) for node in self.sources]
         wanted = dict.fromkeys(part for task in tasks if task for part in (getattr(task, "whole", task), task))
-        return [(task, event) for task in wanted if (event := task.record().get("event"))]
+        return [(task, event) for task in wanted if (record := task.record()) and (event := record.get("event"))]
 
     def recipe_parts(self) -> dict[str, Any]:
         return {"events": sha256_json([event for _, event in self._events()])}
 
-    def explain(self, record: dict[str, Any]) -> str:
+    def explain(self, record: Record) -> str:
         return "new builds"
 
-    def build(self, reason: str) -> dict[str, Any]:
+    def build(self, reason: str) -> Built:
         self.announce(self.verb, reason)
         events = self._events()
         compiled = [(task, event) for task, event in events if isinstance(task, CompileTask)]
@@ -48,7 +48,7 @@ class ReportTask(BuildTask):
         )
         with replacing(self.artifact) as file:
             file.write(page.encode(errors="replace"))
-        return {"files": [self.artifact]}
+        return Built([self.artifact])
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[int], kind: str = "") -> str:
@@ -62,7 +62,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequ
     return f'<table class="{kind}">{row("th", headings)}{"".join(row("td", cells) for cells in rows)}</table>'
 
 
-def _timeline(events: Sequence[tuple[BuildTask, dict[str, Any]]]) -> str:
+def _timeline(events: Sequence[tuple[BuildTask, BuildEvent]]) -> str:
     run = max((event["run"] for _, event in events), default=0)
     latest = sorted(
         (pair for pair in events if pair[1]["run"] == run), key=lambda pair: pair[1].get("admitted", pair[1]["start"])
@@ -90,7 +90,7 @@ def _timeline(events: Sequence[tuple[BuildTask, dict[str, Any]]]) -> str:
     )
 
 
-def _artifacts(events: Sequence[tuple[CompileTask, dict[str, Any]]]) -> str:
+def _artifacts(events: Sequence[tuple[CompileTask, BuildEvent]]) -> str:
     rows = []
     for task, event in events:
         checked = _verification(task)
@@ -118,7 +118,7 @@ def _verification_cells(checked: dict[str, Any]) -> list[str]:
     return [reference, verdict.precision(checked), "; ".join(findings)]
 
 
-def _fp16_costs(events: Sequence[tuple[CompileTask, dict[str, Any]]]) -> str:
+def _fp16_costs(events: Sequence[tuple[CompileTask, BuildEvent]]) -> str:
     rows = []
     for task, _ in events:
         checked = _verification(task)
@@ -140,7 +140,7 @@ def _cards(title: str, cards: Sequence[tuple[str, str]]) -> str:
     return f"<h2>{title}</h2>" + (f'<div class="cards">{body}</div>' if cards else missing)
 
 
-def _slowest(events: Sequence[tuple[CompileTask, dict[str, Any]]]) -> str:
+def _slowest(events: Sequence[tuple[CompileTask, BuildEvent]]) -> str:
     cards = []
     for task, event in events:
         if total := event.get("step_seconds"):
@@ -151,7 +151,7 @@ def _slowest(events: Sequence[tuple[CompileTask, dict[str, Any]]]) -> str:
     return _cards("Slowest kernels, timed during the build", cards)
 
 
-def _warps(events: Sequence[tuple[CompileTask, dict[str, Any]]]) -> str:
+def _warps(events: Sequence[tuple[CompileTask, BuildEvent]]) -> str:
     def images(pictures: Sequence[str]) -> str:
         return "".join(
             f'<img alt="{text}" src="data:image/png;base64,{escape(data)}">'

@@ -5,7 +5,7 @@ from typing import Any
 from ..formats import manifest as manifests
 from ..formats import parts, publish
 from .compile_task import CompileTask
-from .task import BuildTask
+from .task import BuildTask, Built, Record
 
 
 class SplitTask(BuildTask):
@@ -18,19 +18,20 @@ class SplitTask(BuildTask):
         self.whole, self.chunk_bytes, self.style = whole, chunk_bytes, style
 
     def recipe_parts(self) -> dict[str, Any]:
-        return {"pickle": self.whole.record().get("files"), "chunk_bytes": self.chunk_bytes, "chunk_style": self.style}
+        whole = self.whole.record()
+        return {"pickle": whole and whole["files"], "chunk_bytes": self.chunk_bytes, "chunk_style": self.style}
 
-    def explain(self, record: dict[str, Any]) -> str:
+    def explain(self, record: Record) -> str:
         old, new = record["recipe"], self.recipe_parts()
         changes = (
             f"{key} {old.get(key)} -> {new[key]}" for key in ("chunk_bytes", "chunk_style") if old.get(key) != new[key]
         )
         return ", ".join(changes) or "new pickle"
 
-    def build(self, reason: str) -> dict[str, Any]:
+    def build(self, reason: str) -> Built:
         self.announce(self.verb, reason)
         self.artifact.parent.mkdir(parents=True, exist_ok=True)
         parts.split(
             self.whole.artifact, manifests.read(self.whole.artifact), self.artifact, self.chunk_bytes, self.style
         )
-        return {"files": [manifests.path_of(self.artifact), *publish.split_files(self.artifact)]}
+        return Built([manifests.path_of(self.artifact), *publish.split_files(self.artifact)])

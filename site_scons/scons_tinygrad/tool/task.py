@@ -4,13 +4,45 @@ import contextlib
 import shutil
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from ..errors import Error
 from ..formats import publish
+from ..formats.events import Measurements
 from ..formats.files import locked, read_state, write_json
 from .project import Project
+
+Origin = Literal["compiled", "local", "remote"]
+
+
+class BuildEvent(Measurements, total=False):
+    """A task's last run, for the report. The floats are times, in seconds since the epoch."""
+
+    run: float  # when that scons started
+    start: float
+    end: float
+    reason: str
+    origin: Origin
+    admitted: float
+    released: float
+    gpu_locked: float
+    gpu_unlocked: float
+
+
+class Record(TypedDict):
+    recipe: dict[str, Any]
+    files: dict[str, str]  # hashes by name
+    event: NotRequired[BuildEvent]
+    tinygrad_files: NotRequired[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Built:
+    files: list[Path]
+    recipe: dict[str, Any] | None = None  # if not the one that the task has afterwards
+    tinygrad_files: dict[str, str] | None = None
 
 
 class BuildTask:
@@ -23,28 +55,27 @@ class BuildTask:
     def __init__(self, project: Project, env: Any, artifact: Path, folder: Path) -> None:
         self.project, self.env, self.artifact, self.folder = project, env, artifact, folder
         self.label = project.relative(artifact)
-        self.event: dict[str, Any] = {}
+        self.event: BuildEvent = {}
         self.targets: list[Any] = []
         self.sources: list[Any] = []
 
     def recipe_parts(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def explain(self, record: dict[str, Any]) -> str:
+    def explain(self, record: Record) -> str:
         raise NotImplementedError
 
-    def build(self, reason: str) -> dict[str, Any]:
-        """Returns what the record should hold besides the recipe: at least `files`, a list of paths."""
+    def build(self, reason: str) -> Built:
         raise NotImplementedError
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record | None:
         record = read_state(self.folder / self.record_name)
-        return record if all(isinstance(record.get(key), dict) for key in ("recipe", "files")) else {}
+        return cast(Record, record) if all(isinstance(record.get(key), dict) for key in ("recipe", "files")) else None
 
     def reason(self) -> str | None:
         """Why it must run; None if it is current."""
         record, parts = self.record(), self.recipe_parts()
-        if not record:
+        if record is None:
             return "first build"
         if record["recipe"] != parts:
             return self.explain(record)
@@ -68,13 +99,15 @@ class BuildTask:
         with locked(self.folder / "lock"):
             if reason := self.reason():
                 self.event = {"run": self.project.started, "start": time.time(), "reason": reason}
-                extra = self.build(reason)
-                files = {path.name: self.project.digests.of(path) for path in extra.pop("files")}
-                event = self.event | {"end": time.time()}
-                write_json(
-                    self.folder / self.record_name,
-                    {"recipe": self.recipe_parts(), "files": files, "event": event, **extra},
-                )
+                write_json(self.folder / self.record_name, self._record_of(self.build(reason)))
+
+    def _record_of(self, built: Built) -> Record:
+        files = {path.name: self.project.digests.of(path) for path in built.files}
+        self.event["end"] = time.time()
+        record = Record(recipe=built.recipe or self.recipe_parts(), files=files, event=self.event)
+        if built.tinygrad_files is not None:
+            record["tinygrad_files"] = built.tinygrad_files
+        return record
 
     def announce(self, verb: str, reason: str) -> None:
         self.project.say(self.line(verb, reason))

@@ -1,12 +1,13 @@
 """What the worker tells the SCons side. Anything else that it prints goes to the job's log."""
 
 import json
-from typing import Any
+from typing import Unpack
 
+from ..formats.events import WorkerEvent
 from ..job import EVENT_PREFIX
 
 
-def send(**event: Any) -> None:
+def send(**event: Unpack[WorkerEvent]) -> None:
     print(f"\n{EVENT_PREFIX}{json.dumps(event)}", flush=True)
 
 
