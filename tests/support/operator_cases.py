@@ -92,6 +92,8 @@ def doubles(cases):
     offsets = cases.op("Sub", cases.given(near), cases.constant(origin))
     cases.case("MatMul", offsets, weights, expected=(near - origin) @ weights)
     cases.case("ReduceSum", cases.given([1e15, 1, -1e15]), expected=np.ones(1))
+    stretched = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    cases.case("Resize", cases.given([1.0, 2.0]), "", "", [8], expected=np.linspace(1, 2, 8), **stretched)
 
 
 def _pairs(cases, values, dtype):
@@ -284,6 +286,8 @@ def as_exported(cases):
     cases.case("Cast", cases.op("Pow", cases.constant(2, np.float32), exponents), to=7, expected=2 ** np.arange(24))
     flags = cases.op("Cast", cases.op("Cast", cases.given([0, 900]), to=9), to=7)
     cases.case("Gather", np.float32([3, 4]), flags)
+    level, scales = cases.given(np.full((1, 1, 4, 4), 3), np.float16), np.float32([1, 1, 1.5, 1.5])
+    cases.case("Resize", level, "", scales, mode="cubic", expected=np.full((1, 1, 6, 6), 3, np.float32))
 
 
 @family

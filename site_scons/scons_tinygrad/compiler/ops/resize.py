@@ -1,4 +1,8 @@
-"""Resize, one axis at a time. Coordinates are worked out in float32, as onnxruntime does, so that ties fall alike."""
+"""Resize, one axis at a time.
+
+Coordinates are worked out in float32, as onnxruntime does, so that ties fall alike. Only to interpolate float64 are
+they float64.
+"""
 
 import functools
 import math
@@ -9,43 +13,47 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..ir import dtypes, functions, tensors
-from ..ir.dtypes import FLOAT, Unsupported
+from ..ir.dtypes import DOUBLE, FLOAT, Unsupported
 from ..ir.graph import Value, constant
 from .registry import operator
 
 _HALF = np.float32(0.5)
+_OLD_NEAREST = "before opset 11"  # the element before when it enlarges, and the one after when it shrinks
 
 
 @dataclass(frozen=True)
 class _Axis:
     old: int
     new: int
-    scale: np.float32
+    scale: np.floating  # its type is that of the coordinates
     region: tuple[float, float]
 
     def coordinates(self, mode: str) -> np.ndarray:
         """In the source, of each element of the result."""
-        places, last = np.arange(self.new, dtype=np.float32), np.float32(self.old - 1)
+        real = type(self.scale)
+        places, last = np.arange(self.new, dtype=real), real(self.old - 1)
         centres = (places + _HALF) / self.scale - _HALF
         if mode == "half_pixel" or (mode == "pytorch_half_pixel" and self.new > 1):
             return centres
         if mode == "half_pixel_symmetric":
-            return centres + np.float32(self.old / 2) * (1 - np.float32(self.new) / (self.scale * np.float32(self.old)))
+            return centres + real(self.old / 2) * (1 - real(self.new) / (self.scale * real(self.old)))
         if mode in ("asymmetric", "pytorch_half_pixel"):
             return places / self.scale
         if mode == "tf_half_pixel_for_nn":
             return (places + _HALF) / self.scale
         if mode == "align_corners":
-            return places * last / np.float32(max(self.new - 1, 1))
+            return places * last / real(max(self.new - 1, 1))
         if mode != "tf_crop_and_resize":
             raise Unsupported(f"has the coordinates {mode!r}")
-        start, end = map(np.float32, self.region)
+        start, end = map(real, self.region)
         if self.new == 1:
             return np.array([_HALF * (start + end) * last])
-        return start * last + places * (end - start) * last / np.float32(self.new - 1)
+        return start * last + places * (end - start) * last / real(self.new - 1)
 
 
-def _nearest(coordinates: np.ndarray, mode: str) -> np.ndarray:
+def _nearest(axis: _Axis, coordinates: np.ndarray, mode: str) -> np.ndarray:
+    if mode == _OLD_NEAREST:
+        mode = "ceil" if axis.scale < 1 else "floor"
     below = np.floor(coordinates)
     fraction = coordinates - below
     goes_up = {"floor": fraction > 1, "ceil": fraction > 0, "round_prefer_floor": fraction > 0.5}
@@ -72,17 +80,23 @@ def _taps(
 
 
 def _axes(
-    x: Value, named: Sequence[int], roi: Sequence[float], scales: Sequence[float], sizes: Sequence[int], policy: str
+    x: Value,
+    named: Sequence[int],
+    roi: Sequence[float],
+    scales: Sequence[float],
+    sizes: Sequence[int],
+    policy: str,
+    real: np.dtype,
 ) -> dict[int, _Axis]:
-    old = np.array([x.shape[axis] for axis in named], np.float32)
+    old = np.array([x.shape[axis] for axis in named], real)
     if sizes:
-        factors = np.array(sizes, np.float32) / old
+        factors = np.array(sizes, real) / old
         if policy != "stretch":
             factors[:] = factors.min() if policy == "not_larger" else factors.max()
             sizes = np.floor(factors * old + _HALF).astype(int).tolist()
     else:
-        factors = np.array(scales, np.float32)
-        sizes = (factors * old).astype(int).tolist()
+        factors = np.array(scales, real)
+        sizes = (factors * old).astype(FLOAT).astype(int).tolist()
     regions = zip(roi[: len(named)], roi[len(named) :]) if roi else [(0.0, 1.0)] * len(named)
     return {
         axis: _Axis(x.shape[axis], size, factor, region)
@@ -109,39 +123,40 @@ def resize(
 ) -> Value:
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     named = [tensors.axis_of(x, axis) for axis in axes or range(x.rank)]
-    found = _axes(x, named, roi if roi and crops else (), scales or (), sizes or (), keep_aspect_ratio_policy)
+    real = DOUBLE if x.dtype == DOUBLE and mode != "nearest" else FLOAT
+    found = _axes(x, named, roi if roi and crops else (), scales or (), sizes or (), keep_aspect_ratio_policy, real)
+    if not crops and all(axis.new == axis.old for axis in found.values()):
+        return x  # as in onnxruntime and PyTorch, even if a scale is a little over 1
     found = {number: axis for number, axis in found.items() if axis.scale != 1 or axis.region != (0, 1)}
     coordinates = {number: axis.coordinates(coordinate_transformation_mode) for number, axis in found.items()}
     if mode == "nearest":
-        result = tensors.take(x, {number: _nearest(places, nearest_mode) for number, places in coordinates.items()})
+        result = tensors.take(
+            x, {number: _nearest(found[number], places, nearest_mode) for number, places in coordinates.items()}
+        )
     else:
-        result = x if x.dtype.kind == "f" else x.convert(FLOAT)
+        result = x.convert(real)  # as halves, the weights would not add up to 1
         for number, axis in found.items():
             cubic = cubic_coeff_a if mode == "cubic" else None
             taps = _taps(
                 axis, coordinates[number], cubic, antialias=bool(antialias), exclude_outside=bool(exclude_outside)
             )
             terms = [
-                tensors.take(result, {number: places}) * tensors.along(constant(weights, result.dtype), number, x.rank)
+                tensors.take(result, {number: places}) * tensors.along(constant(weights, real), number, x.rank)
                 for places, weights in zip(*taps)
             ]
             result = functools.reduce(python.add, terms)
         if x.dtype.kind != "f":
-            result = functions.cast(functions.clamp(result, *map(float, dtypes.extremes(x.dtype))), x.dtype)
+            result = functions.clamp(result, *map(float, dtypes.extremes(x.dtype)))
+        result = functions.cast(result, x.dtype)
     for number, places in coordinates.items() if crops else ():
         is_outside = tensors.along(constant((places < 0) | (places > x.shape[number] - 1)), number, x.rank)
         result = is_outside.select(np.array(extrapolation_value, x.dtype).item(), result)
     return result
 
 
-@operator("Resize", "Upsample", fixed=["scales"])
+@operator("Resize", "Upsample", since=7, fixed=["scales"])
 def old_resize(x: Value, scales: Sequence[float], *, mode: str) -> Value:
-    """It takes no region. The nearest element is the one before when it enlarges, and the one after when it shrinks."""
-    for rounding, part in (("floor", np.maximum(scales, 1)), ("ceil", np.minimum(scales, 1))):
-        x = resize(
-            x, None, part.tolist(), mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=rounding
-        )
-    return x
+    return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=_OLD_NEAREST)
 
 
 @operator("AffineGrid", fixed=["size"], in_float32=True)
