@@ -39,7 +39,10 @@ class Graph:
         graph = helper.make_graph(
             self.nodes, "test", self.inputs, [onnx.ValueInfoProto(name=name) for name in self.outputs], self.constants
         )
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
+        opsets = {node.domain: 1 for node in self.nodes} | {"": self.opset}
+        model = helper.make_model(
+            graph, opset_imports=[helper.make_opsetid(*item) for item in opsets.items()], ir_version=9
+        )
         helper.set_model_props(model, properties)
         return onnx.shape_inference.infer_shapes(model)
 

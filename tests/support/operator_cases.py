@@ -116,6 +116,7 @@ def float_pairs(cases):
     cases.case("IsNaN", first)
     cases.case("IsInf", first, detect_negative=0)
     cases.case("Clip", first, np.float32(-1), np.float32(2), expected=left.clip(-1, 2))
+    cases.case("Clip", cases.given(1, np.float32), np.float32([2]), expected=np.array(2, np.float32))
     cases.case("Cast", first, to=onnx.TensorProto.BOOL)
 
 
@@ -134,6 +135,7 @@ def integers(cases):
         expected=np.array([5**9, 18245**2, -243, -1, 3**39]),
     )
     cases.case("MatMul", cases.given([[2**40, 1]]), [[3], [1]], expected=np.array([[3 * 2**40 + 1]]))
+    cases.case("Gemm", cases.given([[2**40, 1]]), [[3], [1]], alpha=-2.0, expected=np.array([[-6 * 2**40 - 2]]))
     cases.case("ReduceSum", cases.given([2**60, 1, 1]), expected=np.array([2**60 + 2]))
     cases.case("CumSum", cases.given([2**60, 1, -5]), 0, expected=np.cumsum([2**60, 1, -5]))
     cases.case("BitShift", cases.given([1, 255], np.uint8), cases.given([7, 3], np.uint8), direction="LEFT")

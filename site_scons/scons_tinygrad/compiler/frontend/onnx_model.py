@@ -21,6 +21,7 @@ from . import onnx_schemas, onnx_source
 from .onnx_schemas import domain_of
 
 _DEEPEST_CALL = 64
+_TAKING_ANY_TYPE = ("Identity", "Shape", "Size", "DequantizeLinear")
 _OBSOLETE_ATTRIBUTES = ("consumed_inputs",)
 Results = Sequence[Value | None]
 
@@ -186,7 +187,7 @@ def _narrowed(results: Results, inputs: Results) -> Results:
 def _defined(
     definition: ops.Definition, node: onnx.NodeProto, inputs: Results, attributes: Mapping[str, Any], opset: int
 ) -> Results:
-    if definition.name not in ("Identity", "Shape", "Size"):
+    if definition.name not in _TAKING_ANY_TYPE:
         for value in filter(None, inputs):
             dtypes.require(value.dtype)
     arguments: list[Any] = list(_widened(inputs) if definition.in_float32 else inputs)

@@ -87,7 +87,7 @@ def split(
     return [tensors.cut(x, axis, start, end) for start, end in itertools.pairwise(ends)]
 
 
-@operator("Pad", fixed=["pads", "axes"])
+@operator("Pad", since=2, fixed=["pads", "axes"])
 def pad(
     x: Value,
     pads: Sequence[int],

@@ -39,8 +39,9 @@ def batch_normalization(
     spatial: int = 1,
     is_test: int = 1,
 ) -> list[Value]:
-    if not spatial or (outputs > 1 and not training_mode):
-        raise Unsupported("is in a training mode, or a per-element one, of an old opset")
+    """Without `spatial`, its settings are for each element of a sample, and not for each channel."""
+    if outputs > 1 and not training_mode:
+        raise Unsupported("is in the training mode of an old opset")
     is_known = not training_mode and all(value.data is not None for value in (scale, bias, centre, variance))
     exact = DOUBLE if is_known or x.dtype == DOUBLE else FLOAT
     running = []
@@ -55,7 +56,10 @@ def batch_normalization(
     factor = scale.convert(exact) / square_root(variance.convert(exact) + epsilon)
     shift = bias.convert(exact) - centre.convert(exact) * factor
     wide = x if x.dtype == DOUBLE else x.convert(FLOAT)
-    return [(wide * _per_channel(factor, wide) + _per_channel(shift, wide)).convert(x.dtype), *running]
+    factor, shift = (
+        _per_channel(part, wide) if part.rank == 1 else part.convert(wide.dtype) for part in (factor, shift)
+    )
+    return [(wide * factor + shift).convert(x.dtype), *running]
 
 
 @operator("InstanceNormalization", in_float32=True)
@@ -92,7 +96,7 @@ def root_mean_square_normalization(x: Value, scale: Value, *, axis: int, epsilon
     return (wide * factor * scale.convert(wide.dtype)).convert(scale.dtype)
 
 
-@operator("MeanVarianceNormalization", in_float32=True)
+@operator("MeanVarianceNormalization", since=9, in_float32=True)
 def mean_variance_normalization(x: Value, *, axes: Sequence[int], epsilon: float = 1e-9) -> Value:
     centred = x - mean(x, axes)
     return centred / (square_root(mean(centred * centred, axes)) + epsilon)

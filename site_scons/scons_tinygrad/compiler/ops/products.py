@@ -6,8 +6,8 @@ import re
 import numpy as np
 
 from ..ir import functions, tensors
-from ..ir.dtypes import FLOAT
-from ..ir.graph import Value
+from ..ir.dtypes import FLOAT, INT64
+from ..ir.graph import Value, constant
 from .registry import operator
 
 operator("MatMul")(tensors.matmul)
@@ -16,7 +16,11 @@ operator("MatMul")(tensors.matmul)
 def _times(x: Value, factor: float) -> Value:
     if factor == 1:
         return x
-    return x * factor if x.dtype.kind == "f" else functions.cast(x.convert(FLOAT) * factor, x.dtype)
+    if x.dtype.kind == "f":
+        return x * factor
+    if factor.is_integer():
+        return x * functions.cast(constant(factor, FLOAT), INT64).convert(x.dtype)
+    return functions.cast(x.convert(FLOAT) * factor, x.dtype)
 
 
 @operator("Gemm")

@@ -1,5 +1,6 @@
 """Operators on numbers that are stored as small integers, with a scale and a zero point."""
 
+import math
 from typing import Any
 
 from ..ir import dtypes, formulas, functions, tensors
@@ -32,7 +33,7 @@ def _saturated(levels: Value, zero: Value) -> Value:
 
 
 def _centred(x: Value, zero: Value | None) -> Value:
-    if x.dtype.kind == "f" or x.dtype.name.startswith("float"):
+    if "int" not in x.dtype.name:
         raise Unsupported(f"dequantises {x.dtype}")
     return x.convert(INT32) - zero.convert(INT32) if zero else x.convert(INT32)
 
@@ -158,4 +159,6 @@ def quantized_global_average_pool(
     image: Value, image_scale: Value, image_zero: Value, scale: Value, zero: Value, *, channels_last: int = 0
 ) -> Value:
     axes = range(1, image.rank - 1) if channels_last else range(2, image.rank)
-    return quantize(tensors.mean(dequantize(image, image_scale, image_zero), axes), scale, zero)
+    sums = tensors.total(_centred(image, _laid_over(image_zero, image)), axes)  # exact, so that ties stay ties
+    count = math.prod(image.shape[axis] for axis in axes)
+    return _requantized(sums, image_scale, constant(1, FLOAT), scale * count, zero)

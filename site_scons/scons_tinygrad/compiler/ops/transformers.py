@@ -75,6 +75,7 @@ def attention(
     mask: Value | None = None,
     past: Value | None = None,
     attention_bias: Value | None = None,
+    shared_length: Value | None = None,
     *,
     num_heads: int,
     unidirectional: int = 0,
@@ -82,6 +83,7 @@ def attention(
     mask_filter_value: float = -10000,
     scale: float = 0,
     do_rotary: int = 0,
+    rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
 ) -> list[Value]:
     if do_rotary or past_present_share_buffer:
@@ -99,10 +101,11 @@ def attention(
         keys, values = (tensors.concat([tensors.at(past, 0, side), new], 2) for side, new in enumerate((keys, values)))
     scores = tensors.matmul(queries, tensors.move_axis(keys, 2, 3)) * (scale or 1 / math.sqrt(queries.shape[3]))
     scores = scores + attention_bias if attention_bias else scores
-    if mask:
+    if mask and mask.shape[1:] != (1,):  # one that is the same for all keys changes nothing
         scores = _attended(mask, batch, keys.shape[2]).select(scores, scores + mask_filter_value)
     if unidirectional:
-        scores = constant(np.tri(length, keys.shape[2], keys.shape[2] - length, bool)).select(scores, -math.inf)
+        is_past = constant(np.tri(length, keys.shape[2], keys.shape[2] - length, bool))
+        scores = is_past.select(scores, float(np.finfo(np.float32).min))  # a mask's filter value can tie with it
     result = tensors.reshape(tensors.move_axis(tensors.matmul(softmax(scores, 3), values), 1, 2), (batch, length, -1))
     if keys.shape != values.shape:
         return [result]

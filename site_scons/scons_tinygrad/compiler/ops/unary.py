@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ..ir import formulas, functions, trigonometry
+from ..ir import formulas, functions, tensors, trigonometry
 from ..ir.dtypes import FLOAT
 from ..ir.formulas import (
     LN_2,
@@ -139,7 +139,9 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
 
 
 @operator("PRelu")
-def parametric_relu(x: Value, slope: Value) -> Value:
+def parametric_relu(x: Value, slope: Value, *, opset: int) -> Value:
+    if opset < 7 and x.rank > 2 and slope.shape == x.shape[1:2]:
+        slope = tensors.along(slope, 1, x.rank)  # before broadcasting, a list had a slope for each channel
     return (x < 0).select(x * slope, x)
 
 
@@ -150,8 +152,10 @@ def thresholded_relu(x: Value, *, alpha: float = 1) -> Value:
 
 @operator("Clip")
 def clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
-    x = x if min is None else at_least(x, min)
-    return x if max is None else at_most(x, max)
+    for bounded, bound in ((at_least, min), (at_most, max)):
+        if bound is not None:
+            x = bounded(x, tensors.reshape(bound, ()) if isinstance(bound, Value) and bound.size == 1 else bound)
+    return x
 
 
 @operator("Elu", in_float32=True)
