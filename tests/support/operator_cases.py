@@ -92,6 +92,8 @@ def doubles(cases):
     offsets = cases.op("Sub", cases.given(near), cases.constant(origin))
     cases.case("MatMul", offsets, weights, expected=(near - origin) @ weights)
     cases.case("ReduceSum", cases.given([1e15, 1, -1e15]), expected=np.ones(1))
+    stretched = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    cases.case("Resize", cases.given([1.0, 2.0]), "", "", [8], expected=np.linspace(1, 2, 8), **stretched)
 
 
 def _pairs(cases, values, dtype):
@@ -114,6 +116,7 @@ def float_pairs(cases):
     cases.case("IsNaN", first)
     cases.case("IsInf", first, detect_negative=0)
     cases.case("Clip", first, np.float32(-1), np.float32(2), expected=left.clip(-1, 2))
+    cases.case("Clip", cases.given(1, np.float32), np.float32([2]), expected=np.array(2, np.float32))
     cases.case("Cast", first, to=onnx.TensorProto.BOOL)
 
 
@@ -132,6 +135,7 @@ def integers(cases):
         expected=np.array([5**9, 18245**2, -243, -1, 3**39]),
     )
     cases.case("MatMul", cases.given([[2**40, 1]]), [[3], [1]], expected=np.array([[3 * 2**40 + 1]]))
+    cases.case("Gemm", cases.given([[2**40, 1]]), [[3], [1]], alpha=-2.0, expected=np.array([[-6 * 2**40 - 2]]))
     cases.case("ReduceSum", cases.given([2**60, 1, 1]), expected=np.array([2**60 + 2]))
     cases.case("CumSum", cases.given([2**60, 1, -5]), 0, expected=np.cumsum([2**60, 1, -5]))
     cases.case("BitShift", cases.given([1, 255], np.uint8), cases.given([7, 3], np.uint8), direction="LEFT")
@@ -284,6 +288,8 @@ def as_exported(cases):
     cases.case("Cast", cases.op("Pow", cases.constant(2, np.float32), exponents), to=7, expected=2 ** np.arange(24))
     flags = cases.op("Cast", cases.op("Cast", cases.given([0, 900]), to=9), to=7)
     cases.case("Gather", np.float32([3, 4]), flags)
+    level, scales = cases.given(np.full((1, 1, 4, 4), 3), np.float16), np.float32([1, 1, 1.5, 1.5])
+    cases.case("Resize", level, "", scales, mode="cubic", expected=np.full((1, 1, 6, 6), 3, np.float32))
 
 
 @family
