@@ -90,15 +90,28 @@ def time_the_monorepo(work):
     warp = scons_tinygrad.load(folder / "models" / cameras.driving_warp(camera))
     road, wide = (np.float32(cameras.centred_view(camera, constants.DRIVING_SIZE, share)) for share in (0.5, 1))
     frames = np.random.default_rng(0).integers(0, 256, (16, *warp.inputs["frame"].shape), np.uint8)
-    pairs = itertools.cycle(zip(frames[::2], frames[1::2]))  # more than the CPU's cache holds of one pair
+    buffers = [warp.buffer("frame"), warp.buffer("big_frame")]
+    sources = {
+        "from numpy, the same two frames": frames[:2],
+        "from numpy, 16 frames in turn": frames,
+        "from its own buffers": buffers,
+    }
 
-    def step():
-        frame, big_frame = next(pairs)
-        warp.tensors(frame=frame, M=road, big_frame=big_frame, big_M=wide)
-        warp._engine.wait()
+    def warp_ms(source):
+        pairs = itertools.cycle(zip(source[::2], source[1::2]))
+
+        def step():
+            frame, big_frame = next(pairs)
+            warp.tensors(frame=frame, M=road, big_frame=big_frame, big_M=wide)
+            warp._engine.wait()
+
+        return 1e3 * timing.median_seconds(step)
 
     loop = json.loads(python("-m", "modeld", "--frames", 500, "--json", cwd=folder).output)
-    rows = [["scons -j8 profile=cuda (s)", built], ["Driving warp, from numpy (ms)", 1e3 * timing.median_seconds(step)]]
+    rows = [
+        ["scons -j8 profile=cuda (s)", built],
+        *([f"Driving warp {name} (ms)", warp_ms(source)] for name, source in sources.items()),
+    ]
     rows += [
         ["modeld (frames a second)", loop["frames_per_second"]],
         *([f"  {stage} (ms)", ms] for stage, ms in loop["stage_ms"].items()),

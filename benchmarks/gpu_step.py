@@ -9,9 +9,11 @@ import json
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+import torch._inductor.config
 
 import scons_tinygrad
 
@@ -31,7 +33,8 @@ def under_a_graph(network, inputs):
     return graph.replay, result
 
 
-def peers(path):
+def prepared(path):
+    """The network as it is and compiled, and its inputs."""
     if path.stem in torch_models.MODELS:
         network, picture = torch_models.network(path.stem)
         inputs = {"x": picture}
@@ -40,10 +43,16 @@ def peers(path):
     network = network.cuda().to(memory_format=torch.channels_last).eval()
     inputs = {name: x.cuda() for name, x in inputs.items()}
     laid_out = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs.values()]
-    eager, result = under_a_graph(network, laid_out)
-    compiled, _ = under_a_graph(torch.compile(network), laid_out)
-    eager()
-    return {"PyTorch": eager, "torch.compile": compiled}, inputs, result.float().clone(), (network, laid_out)
+    networks = {"PyTorch": network, "torch.compile": torch.compile(network)}
+    networks["torch.compile"](*laid_out)
+    return networks, inputs, laid_out
+
+
+def captured(networks, inputs):
+    """cuDNN times its algorithms here, when the GPU is free. It remembers them by thread, so this needs its own."""
+    torch.backends.cudnn.benchmark = True
+    with torch.no_grad():
+        return {name: under_a_graph(network, inputs) for name, network in networks.items()}
 
 
 def median_ms(steps):
@@ -60,13 +69,15 @@ def median_ms(steps):
 
 
 def main():
-    torch.backends.cudnn.benchmark = True
     torch._inductor.config.freezing = True  # which folds the batch norms, as an exporter does
     torch.set_grad_enabled(False)
-    steps, inputs, expected, _kept_alive = peers(Path(sys.argv[1]))
+    networks, inputs, laid_out = prepared(Path(sys.argv[1]))
     inputs = {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}
     print("ready", flush=True)
     artifacts = json.loads(input())
+    graphs = ThreadPoolExecutor(1).submit(captured, networks, laid_out).result()
+    steps, expected = {name: replay for name, (replay, _) in graphs.items()}, graphs["PyTorch"][1]
+    steps["PyTorch"]()
     models = {name: scons_tinygrad.load(path) for name, path in artifacts.items()}
     (ours,) = models["ours"].tensors(inputs).values()
     difference = (torch.as_tensor(ours, device="cuda") - expected).abs().max() / expected.abs().max()

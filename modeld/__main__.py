@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     )
     clip = frames.from_file(options.clip, layout) if options.clip else frames.synthetic(layout)
     loop = Loop(options.models, camera, options.threads)
-    for frame in itertools.islice(clip, count):
+    for frame in frames.in_ring(itertools.islice(clip, count), lambda: loop.warp.buffer("frame")):
         outputs = loop.step(frame, frame, frame, np.zeros(constants.DESIRES, np.float32))
     checkpoints = {name: manifest.read(options.models / f"{name}_tinygrad.pkl").checkpoint for name in MODELS}
     return {
@@ -51,7 +51,7 @@ def main() -> int:
     parser.add_argument("--models", type=Path, default=_ROOT / "models", help="the artifacts' folder")
     parser.add_argument("--camera", choices=_CAMERAS, default=next(iter(_CAMERAS)))
     parser.add_argument("--frames", help="how many to run (default: the whole clip, or 40 synthetic ones)")
-    parser.add_argument("--threads", help="for the CPU")
+    parser.add_argument("--threads", help="of the CPU")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     toolchain.import_from_checkout(_ROOT)

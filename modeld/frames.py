@@ -1,7 +1,7 @@
 """NV12 frames from a raw file, or from a synthetic clip."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,14 @@ import numpy as np
 from scons_tinygrad import Error
 from scons_tinygrad.formats.warp import Frame
 
-_SYNTHETIC_FRAMES = 8
+_RING = 8  # frames
+
+
+def in_ring(frames: Iterator[np.ndarray], new_buffer: Callable[[], np.ndarray]) -> Iterator[np.ndarray]:
+    """As a camera's driver does, puts each frame into the next of a few buffers that its reader has chosen."""
+    for frame, buffer in zip(frames, itertools.cycle([new_buffer() for _ in range(_RING)])):
+        buffer[:] = frame
+        yield buffer
 
 
 def from_file(path: Path, layout: Frame) -> Iterator[np.ndarray]:
@@ -33,9 +40,7 @@ def from_file(path: Path, layout: Frame) -> Iterator[np.ndarray]:
 def synthetic(layout: Frame) -> Iterator[np.ndarray]:
     """Diagonal stripes that drift."""
     x, y = np.arange(layout.width), np.arange(layout.height * 3 // 2)[:, None]
-    return itertools.cycle(
-        [_padded(((x + 2 * y + 32 * step) % 256).astype(np.uint8), layout) for step in range(_SYNTHETIC_FRAMES)]
-    )
+    return itertools.cycle([_padded(((x + 2 * y + 32 * step) % 256).astype(np.uint8), layout) for step in range(_RING)])
 
 
 def _padded(rows: np.ndarray, layout: Frame) -> np.ndarray:

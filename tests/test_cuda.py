@@ -185,6 +185,26 @@ def test_a_warp_uploads_only_what_it_reads(project):
     )
 
 
+def test_large_frames_are_staged_by_several_threads(project):
+    project.declare("env.LumaWarp('w.pkl', camera=(1928, 1208), size=(64, 40))")
+    project.scons("profile=cuda", env=fake_cuda.variables())
+    fake_cuda.run(
+        project,
+        """
+        import numpy as np, scons_tinygrad, threading
+        from scons_tinygrad.formats.warp import frame_of
+        from support import warps
+        model, layout = scons_tinygrad.load("w.pkl", threads=3), frame_of((1928, 1208))
+        matrix = np.float32([[30, 0, 0], [1, 29, 0], [0, 0, 1]])
+        for seed in range(2):
+            frame, planes = warps.frame(seed, (1928, 1208), layout.stride, layout.uv_offset, layout.size)
+            expected = warps.sample(planes[0], matrix, (64, 40))
+            np.testing.assert_array_equal(model(frame=frame, M=matrix)["luma"].reshape(40, 64), expected)
+        assert threading.active_count() > 1
+    """,
+    )
+
+
 def test_the_rectangles_hold_every_pixel_that_a_warp_reads():
     random, layout, cut = np.random.default_rng(0), warps.frame_of((96, 64), {"stride": 112}), 0
     warp = warps.Warp(layout, 24, 12, frame_skip=0)

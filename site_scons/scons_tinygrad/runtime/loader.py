@@ -119,7 +119,7 @@ def engine_for(jit: Any, manifest: Manifest, threads: int) -> Engine:
     if getattr(jit, "extras", {}).get(cuda.EXTRAS_KEY, {}).get("format") == cuda.FORMAT:
         from .cuda.engine import CudaEngine
 
-        return CudaEngine(jit, manifest)
+        return CudaEngine(jit, manifest, threads)
     if "dispatcher" in getattr(jit, "extras", ()):
         return StagedEngine(jit, manifest, threads)
     return JitEngine(jit, manifest)  # which runs any pickle, though on one thread

@@ -2,8 +2,7 @@
 
 import ctypes
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +13,7 @@ INTERFACE = "__cuda_array_interface__"
 _DEFAULT_STREAM = 1
 
 
-@dataclass(frozen=True)
-class GpuArray:
+class GpuArray(NamedTuple):
     owner: Any  # which keeps the memory
     address: int
     shape: tuple[int, ...]
@@ -37,7 +35,8 @@ def taken(value: Any, label: str) -> GpuArray | None:
     if described is None:
         return None
     array = GpuArray(value, described["data"][0], tuple(described["shape"]), np.dtype(described["typestr"]))
-    if described.get("mask") is not None or not _is_in_order(array, described.get("strides")):
+    strides = described.get("strides")
+    if described.get("mask") is not None or (strides and not _is_in_order(array, strides)):
         raise Error(f"{label} is on the GPU, and its elements are not in order. Make it contiguous.")
     if 0 not in array.shape:
         _check_device(array, label)
@@ -46,10 +45,10 @@ def taken(value: Any, label: str) -> GpuArray | None:
     return array
 
 
-def _is_in_order(array: GpuArray, strides: tuple[int, ...] | None) -> bool:
+def _is_in_order(array: GpuArray, strides: tuple[int, ...]) -> bool:
     return all(
         size == 1 or stride == array.dtype.itemsize * math.prod(array.shape[axis + 1 :])
-        for axis, (size, stride) in enumerate(zip(array.shape, strides or ()))
+        for axis, (size, stride) in enumerate(zip(array.shape, strides))
     )
 
 

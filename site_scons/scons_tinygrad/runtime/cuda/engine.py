@@ -21,7 +21,7 @@ class CudaEngine(Engine):
     driver: str | None = Device.CUDA
     reads_in_place = True
 
-    def __init__(self, jit: Any, manifest: Manifest) -> None:
+    def __init__(self, jit: Any, manifest: Manifest, threads: int) -> None:
         self.jit, self.turn, interface = jit, Turn(cuda_jit.context()), manifest.interface.without_empty()
         specs, self._outputs = ({spec.name: spec for spec in side} for side in (interface.inputs, interface.outputs))
         self._own = {
@@ -35,7 +35,8 @@ class CudaEngine(Engine):
             self._build_graph(jit.extras[EXTRAS_KEY])
             cuda_jit.settle()
         self._sizes = {name: _bytes_of(spec) for name, spec in specs.items()}
-        self._uploads = uploads.Uploads(specs, self._homes, Warp.from_record(manifest.warp) if manifest.warp else None)
+        warp = Warp.from_record(manifest.warp) if manifest.warp else None
+        self._uploads = uploads.Uploads(specs, self._homes, warp, threads)
         self._pointed_at, self._bound, self._given = dict(self._homes), dict[str, int](), dict[str, np.ndarray]()
         self._held: dict[str, Any] = {}  # the caller's arrays, which the GPU may still be reading
         self._downloads: dict[str, tuple[np.ndarray, int]] = {}
@@ -47,6 +48,7 @@ class CudaEngine(Engine):
         buffers = {name: tensor.uop.base.buffer for name, tensor in self._own.items()}
         self._homes = {name: cuda_jit.address_of(copies.get(id(own), own)) for name, own in buffers.items()}
         self._written = {name: cuda_jit.address_of(tensors.buffer_of(tensor)) for name, tensor in self._results.items()}
+        self._overwritten = [(start, start + _bytes_of(self._outputs[name])) for name, start in self._written.items()]
         for name, spec in self._outputs.items():
             arrays.offer(self._results[name], self._written[name], spec.shape, spec.dtype)
         self._launches = [launch for launch in self._launches if launch.program is not None]
@@ -81,11 +83,7 @@ class CudaEngine(Engine):
         is_foreign = isinstance(tensor, arrays.GpuArray)
         address = tensor.address if is_foreign else cuda_jit.address_of(tensors.buffer_of(tensor))
         self._held[name], end = tensor, address + self._sizes[name]
-        is_overwritten = any(
-            start < end and address < start + _bytes_of(self._outputs[output])
-            for output, start in self._written.items()
-        )
-        if is_overwritten or address % _ALIGNMENT:
+        if address % _ALIGNMENT or any(first < end and address < last for first, last in self._overwritten):
             cuda.cuMemcpyDtoDAsync_v2(self._homes[name], address, self._sizes[name], None)
         else:
             self._bound[name] = address

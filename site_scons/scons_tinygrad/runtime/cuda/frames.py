@@ -1,23 +1,27 @@
 """The parts of a camera frame that a warp reads, so that only those are uploaded."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ...formats.warp import Warp
 
 _ROUNDING = 2.0**-21  # of the few float32 operations that give a coordinate, with room to spare
+_NEARLY_WHOLE = 0.85  # of a row. Whole rows are one run, which is copied faster
 _MARGIN = 4  # pixels: one for that rounding, and the rest for the nearest pixel of chroma
 
 
-@dataclass(frozen=True)
-class Rectangle:
-    """Of bytes, in rows that are the frame's stride apart."""
+class Rectangle(NamedTuple):
+    """Of a frame's bytes."""
 
     start: int
     width: int
     height: int
+    stride: int
+
+    def within(self, frame: np.ndarray) -> np.ndarray:
+        return np.ndarray((self.height, self.width), np.uint8, frame, self.start, (self.stride, 1))
 
 
 def rectangles_read(warp: Warp, matrix: np.ndarray) -> list[Rectangle]:
@@ -26,8 +30,12 @@ def rectangles_read(warp: Warp, matrix: np.ndarray) -> list[Rectangle]:
         _span([corner[axis] for corner in corners], side) if corners else (0, side)
         for axis, side in enumerate((frame.width, frame.height))
     )
-    luma = Rectangle(top * frame.stride + left, right - left, bottom - top)
-    chroma = Rectangle(frame.uv_offset + top // 2 * frame.stride + left, right - left, (bottom - top) // 2)
+    if right - left > _NEARLY_WHOLE * frame.stride:
+        left, right = 0, frame.stride
+    luma = Rectangle(top * frame.stride + left, right - left, bottom - top, frame.stride)
+    chroma = Rectangle(
+        frame.uv_offset + top // 2 * frame.stride + left, right - left, (bottom - top) // 2, frame.stride
+    )
     return [luma] if warp.frame_skip is None else [luma, chroma]
 
 

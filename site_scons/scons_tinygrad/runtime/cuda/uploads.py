@@ -2,7 +2,9 @@
 
 import ctypes
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +12,10 @@ from ...formats.manifest import TensorSpec
 from ...formats.warp import Warp
 from . import frames
 from .driver import DEVICE_MEMORY, HOST_MEMORY, RectangleCopy, cuda, pinned
+from .frames import Rectangle
 
+_WORTH_A_THREAD = 768 << 10  # bytes. One core copies far slower than the GPU does
+_MATRICES = {"frame": "M", "big_frame": "big_M"}
 _lent: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # to callers, by identity
 
 
@@ -24,9 +29,32 @@ def lend(spec: TensorSpec) -> np.ndarray:
     return array
 
 
+class _Part(NamedTuple):
+    """Of a frame."""
+
+    given: np.ndarray
+    stage: np.ndarray
+    source: int  # the stage's address
+    target: int
+    rectangle: Rectangle
+
+    def fill_stage(self) -> None:
+        self.rectangle.within(self.stage)[...] = self.rectangle.within(self.given)
+
+    def send(self) -> None:
+        start, width, height, stride = self.rectangle
+        copy = RectangleCopy(width=width, height=height, source_pitch=stride, target_pitch=stride)
+        copy.source_memory, copy.source_host = HOST_MEMORY, self.source + start
+        copy.target_memory, copy.target_device = DEVICE_MEMORY, self.target + start
+        cuda.cuMemcpy2DAsync_v2(ctypes.byref(copy), None)
+
+
 class Uploads:
-    def __init__(self, specs: Mapping[str, TensorSpec], addresses: Mapping[str, int], warp: Warp | None) -> None:
-        self._specs, self._addresses, self._warp = specs, addresses, warp
+    def __init__(
+        self, specs: Mapping[str, TensorSpec], targets: Mapping[str, int], warp: Warp | None, threads: int
+    ) -> None:
+        self._specs, self._targets, self._warp, self._threads = specs, targets, warp, threads
+        self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "scons-tinygrad")
         self._stages: dict[str, tuple[np.ndarray, int]] = {}
         self._under_way: set[str] = set()
 
@@ -39,17 +67,22 @@ class Uploads:
         if not self._under_way.isdisjoint(arrays):
             self.wait()
         self._under_way.update(arrays)
+        parts, reads_the_callers = list[_Part](), False
         for name, array in arrays.items():
-            stage, address = (array, array.ctypes.data) if _lent.get(id(array)) is array else self._stage(name)
-            matrix = arrays.get(name.replace("frame", "M")) if name.endswith("frame") else None
-            if self._warp and matrix is not None:
-                for rectangle in frames.rectangles_read(self._warp, matrix):
-                    self._send_rectangle(array, stage, self._addresses[name], rectangle, self._warp.frame.stride)
-            else:
-                if stage is not array:
-                    stage[...] = array
-                cuda.cuMemcpyHtoDAsync_v2(self._addresses[name], address, stage.nbytes, None)
-        if any(id(array) in _lent for array in arrays.values()):
+            is_pinned = id(array) in _lent
+            stage, source = (array, array.ctypes.data) if is_pinned else self._stage(name)
+            reads_the_callers |= is_pinned
+            if self._warp and _MATRICES.get(name) in arrays:
+                rectangles = frames.rectangles_read(self._warp, arrays[_MATRICES[name]])
+                frame = np.ascontiguousarray(array)
+                parts += [_Part(frame, stage, source, self._targets[name], rectangle) for rectangle in rectangles]
+                continue
+            if not is_pinned:
+                stage[...] = array
+            cuda.cuMemcpyHtoDAsync_v2(self._targets[name], source, stage.nbytes, None)
+        for part in self._staged(parts) if parts else ():
+            part.send()
+        if reads_the_callers:
             self.wait()
 
     def _stage(self, name: str) -> tuple[np.ndarray, int]:
@@ -58,17 +91,33 @@ class Uploads:
             self._stages[name] = stage, stage.ctypes.data
         return self._stages[name]
 
-    @staticmethod
-    def _send_rectangle(frame: np.ndarray, stage: np.ndarray, target: int, part: frames.Rectangle, stride: int) -> None:
-        if stage is not frame:
-            staged, given = (_rows(memory, part, stride) for memory in (stage, frame))
-            staged[...] = given
-        copy = RectangleCopy(width=part.width, height=part.height, source_pitch=stride, target_pitch=stride)
-        copy.source_memory, copy.source_host = HOST_MEMORY, stage.ctypes.data + part.start
-        copy.target_memory, copy.target_device = DEVICE_MEMORY, target + part.start
-        cuda.cuMemcpy2DAsync_v2(ctypes.byref(copy), None)
+    def _staged(self, parts: Sequence[_Part]) -> Iterator[_Part]:
+        """Each as soon as it is in pinned memory, so that the GPU copies it while the next is staged."""
+        yield from (part for part in parts if part.given is part.stage)
+        own, *others = _shares([part for part in parts if part.given is not part.stage], self._threads)
+        helping = [self._helpers.submit(_fill_stages, share) for share in others]
+        for part in own:
+            part.fill_stage()
+            yield part
+        for share, done in zip(others, helping):
+            done.result()
+            yield from share
 
 
-def _rows(frame: np.ndarray, part: frames.Rectangle, stride: int) -> np.ndarray:
-    (step,) = frame.strides
-    return np.lib.stride_tricks.as_strided(frame[part.start :], (part.height, part.width), (stride * step, step))
+def _fill_stages(parts: Sequence[_Part]) -> None:
+    for part in parts:
+        part.fill_stage()
+
+
+def _shares(parts: Sequence[_Part], threads: int) -> list[list[_Part]]:
+    """Of about the same size, and with as few cuts as can be."""
+    total = sum(part.rectangle.width * part.rectangle.height for part in parts)
+    shares: list[list[_Part]] = [[] for _ in range(min(max(total // _WORTH_A_THREAD, 1), threads))]
+    each, dealt = total // len(shares) + 1, 0
+    for part in parts:
+        start, width, height, stride = part.rectangle
+        while height:
+            rows = min(height, (each - dealt % each) // width + 1)
+            shares[dealt // each].append(part._replace(rectangle=Rectangle(start, width, rows, stride)))
+            start, height, dealt = start + rows * stride, height - rows, dealt + rows * width
+    return shares

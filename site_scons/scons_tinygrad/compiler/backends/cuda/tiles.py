@@ -82,7 +82,7 @@ class Tile:
         finishing = rows * self.columns / self.threads * (problem.finish_cost + 2 * self.shares)
         of_a_warp = rounds * turns * of_a_step + finishing + 4 * self.m * self.n + 80
         fetched = blocks * (rows + self.columns) * problem.depth * (2 if problem.in_halves else 4)
-        return 300 * waves * (rounds + 1) + of_a_warp * (2 * waves + blocks * warps / 4) + fetched / 64
+        return 300 * waves * (rounds + 1) + of_a_warp * (2 * waves + blocks * warps / 4) + 24 * blocks + fetched / 64
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[Tile]:

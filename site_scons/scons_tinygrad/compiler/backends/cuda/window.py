@@ -15,7 +15,7 @@ from ..shared.calls import KernelCall, ceiling, label
 from ..shared.formula import Formula
 from ..shared.views import View
 from .addresses import Run
-from .gpu import WARP, Gpu
+from .gpu import Gpu
 from .kernel import PLAIN_THREADS, Kernel
 from .reader import Reader
 from .scalar_text import computed_type, literal
@@ -65,14 +65,14 @@ def _strips(task: Slide, gpu: Gpu) -> list[Strip]:
     can_share = task.window.dilations[-1] == 1 and task.window.strides[-1] < task.taps_at_once
 
     def cycles(strip: Strip) -> float:
-        warps = task.output.size // width // strip.channels * ceiling(width, strip.pixels) / WARP
-        loads = task.columns_for(strip.pixels) + task.taps_at_once * bool(task.weights)
-        of_a_line = loads * (3 + strip.channels) + task.taps_at_once * strip.pixels * strip.channels
-        of_a_thread = (
-            task.terms // task.taps_at_once * of_a_line + strip.pixels * strip.channels * task.formula.work + 60
+        """Of the busiest multiprocessor, as fitted to times on an H200."""
+        threads = task.output.size // width // strip.channels * ceiling(width, strip.pixels)
+        blocks, results = ceiling(threads, PLAIN_THREADS * gpu.multiprocessors), strip.pixels * strip.channels
+        loads = (
+            task.terms // task.taps_at_once * (task.columns_for(strip.pixels) + task.taps_at_once * bool(task.weights))
         )
-        # A multiprocessor issues four instructions in a cycle, and a warp on its own one in about four.
-        return of_a_thread * (4 + warps / gpu.multiprocessors / 4)
+        of_one_thread = 11 * loads + 2.3 * task.terms * results
+        return of_one_thread + blocks * (74 + 1.4 * loads * strip.channels + results * task.formula.work)
 
     strips = [
         Strip(lanes, pixels)
