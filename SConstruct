@@ -7,8 +7,8 @@ sys.path.insert(0, Dir(".").abspath)  # for modeld and models
 
 options = Variables(None, ARGUMENTS)
 options.Add("profile", "What to build for; join several with commas. See docs/profiles.md", "")
-options.Add("tune", "Search for faster kernels on this GPU with this beam width, and write tuning.json", "")
-options.Add("optimize", "0 leaves tinygrad's own kernels on the CPU", "")
+options.Add("tune", "Search for faster kernels on this GPU this widely, and write tuning.json", "")
+options.Add("optimize", "0 has tinygrad write the kernels for every device", "")
 options.Add("cache_dir", "SCons's CacheDir, for finished artifacts. Default: none", "")
 options.Add("TINYGRAD_ROOT", "A tinygrad checkout. Default: a filled tinygrad_repo/, else the installed one", "")
 options.Add("TINYGRAD_CC", "A clang to use. Default: that of the ziglang package", "")

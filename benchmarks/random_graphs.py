@@ -1,11 +1,13 @@
 """Builds seeded random graphs, and compares each with onnxruntime.
 
 Usage: python -m benchmarks.random_graphs [--profile NAME] [--no-optimize] [--seed N] [--keep FOLDER] COUNT
+With --alone, COUNT is the number in one graph's name.
 
 Every graph uses only operators that we accept, so it exits non-zero if any is wrong or refused.
 """
 
 import math
+import random
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -212,16 +214,21 @@ def from_onnxruntime(model, feeds):
     return {value.name: result for value, result in zip(model.graph.output, results)}
 
 
+def case_of(seed):
+    grower = Grower(random.Random(seed))
+    model = grower.grown(grower.random.randint(4, 14))
+    return counting.Case(f"graph_{seed}", model, grower.feeds, from_onnxruntime(model, grower.feeds))
+
+
 def cases(count, seed):
+    """Each is named for a seed of its own, since what hypothesis draws also depends on the modules that are loaded."""
     found = []
 
     @hypothesis.seed(seed)
     @hypothesis.settings(max_examples=count, database=None, deadline=None, phases=[hypothesis.Phase.generate])
-    @hypothesis.given(strategies.randoms(use_true_random=True), strategies.integers(4, 14))
-    def draw(random, steps):
-        grower = Grower(random)
-        model = grower.grown(steps)
-        found.append(counting.Case(f"graph_{len(found)}", model, grower.feeds, from_onnxruntime(model, grower.feeds)))
+    @hypothesis.given(strategies.binary(min_size=6, max_size=6))
+    def draw(own_seed):
+        found.append(case_of(int.from_bytes(own_seed)))
 
     draw()
     return found
@@ -232,8 +239,9 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a folder to save the models in")
+    parser.add_argument("--alone", action="store_true")
     options = parser.parse_args()
-    drawn = cases(options.count, options.seed)
+    drawn = [case_of(options.count)] if options.alone else cases(options.count, options.seed)
     for case in drawn if options.keep else ():
         onnx.save(case.model, options.keep / f"{case.name}.onnx")
     return counting.count(drawn, options)["right"] < len(drawn)

@@ -16,7 +16,7 @@ from ..profiles import Profile
 from . import text
 
 _DRIVERS = {
-    "CUDA": "Install NVIDIA's driver and nvrtc.",
+    "CUDA": "Install NVIDIA's driver.",
     "CL": "Install an OpenCL driver, such as pocl-opencl-icd.",
     "METAL": "It needs macOS.",
     "QCOM": "It needs an Adreno 630; elsewhere use cross-qcom.",
