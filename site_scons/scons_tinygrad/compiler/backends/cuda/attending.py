@@ -8,8 +8,8 @@ from ...ir.graph import Value
 from ...ir.primitives import Fused, MatMul
 from .attention import MOST_KEYS, attention
 from .formulas import formula_of
-from .heads import columns_of, rows_of
 from .layout import GpuLayout
+from .operands import columns_of, rows_of
 from .results import Results
 
 _WIDEST_VALUES = 256  # a block has 64 of their columns, and computes all its scores itself

@@ -1,5 +1,6 @@
 """The kernel for expressions on their own, which is also the one that copies. Several can share a launch."""
 
+import operator
 from collections.abc import Sequence
 
 from ..shared.calls import KernelCall, ceiling, label
@@ -19,8 +20,8 @@ def map_elements(maps: Sequence[Map], gpu: Gpu) -> KernelCall:
     kernel, blocks = Kernel(PLAIN_THREADS), 0
     kernel.add("AWAIT_OPERANDS();")
     for number, (output, formula) in enumerate(maps):
-        order = output.order
-        output, formula = output.permute(order), formula.arranged(lambda view, order=order: view.permute(order))  # type: ignore[misc]
+        in_order = operator.methodcaller("permute", output.order)
+        output, formula = in_order(output), formula.arranged(in_order)
         run = _run(output, formula, gpu)
         first, blocks = blocks, blocks + ceiling(output.size // run.lanes, kernel.threads)
         with kernel.block(f"if (BLOCK < {blocks})"):
