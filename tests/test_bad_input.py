@@ -74,6 +74,7 @@ def test_a_models_properties_execute_nothing(project):
             "SConstruct:5: TinygradModel(m.onnx): unknown profile 'qcon'. Did you mean 'qcom'?",
         ),
         ("env.TinygradModel('m.onnx', profile='cross-cuda:90')", "Write it like sm_87"),
+        ("env.TinygradModel('m.onnx', precision='half')", "precision is 'half'. Give 'fp16'"),
         ("env.TinygradModel('m.onnx', chunk_bytes=0)", "chunk_bytes is 0. Give a whole number"),
         ("env.TinygradModel('m.onnx', TG_CHUNK_BYTES='45MB')", "TG_CHUNK_BYTES is '45MB'"),
         ("env.TinygradModel('m.onnx', shape={})", "unknown argument 'shape'. Did you mean 'shapes'?"),

@@ -85,6 +85,7 @@ def test_arrays_of_other_libraries(with_state):
         with_state,
         LOADED
         + """
+        from concurrent.futures import ThreadPoolExecutor
         from types import SimpleNamespace
         from tinygrad import Tensor
         inputs = graphs.inputs_for(model)
@@ -106,6 +107,7 @@ def test_arrays_of_other_libraries(with_state):
         ):
             with pytest.raises(scons_tinygrad.Error, match=words):
                 model(inputs | {"a": foreign(**changed)})
+        graphs.assert_close(ThreadPoolExecutor().submit(model, inputs | {"a": foreign()}).result(), expected)
         shared = SimpleNamespace(__cuda_array_interface__=model.tensors(inputs)["next_b"].__cuda_array_interface__)
         expected = graphs.reference("m.onnx", inputs | {"b": expected["next_b"]})
         graphs.assert_close(model(inputs | {"b": shared}), expected)

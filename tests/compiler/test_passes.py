@@ -13,8 +13,10 @@ from scons_tinygrad.compiler.ir.check import check, interpret
 from scons_tinygrad.compiler.passes.boundary import set_boundary
 from scons_tinygrad.compiler.passes.fold_scales import fold_scales
 from scons_tinygrad.compiler.passes.fuse import fuse
-from scons_tinygrad.compiler.passes.halves import round_natively, widen_halves
+from scons_tinygrad.compiler.passes.halves import narrow_products, round_natively, widen_halves
 from scons_tinygrad.compiler.passes.long_products import split_long_products
+from scons_tinygrad.compiler.passes.pads import dissolve_pads
+from scons_tinygrad.compiler.passes.sink_views import sink_views
 from scons_tinygrad.formats.onnx_file import ModelFile
 from scons_tinygrad.verify.precision import Halves
 from support import graphs, random_graphs
@@ -48,16 +50,46 @@ def assert_alike(before, after, tolerance=1e-5):
     graphs.assert_close(interpret(after, feeds_for(before)), interpret(before, feeds_for(before)), tolerance)
 
 
+@pytest.mark.parametrize(
+    "last_passes", [[fuse], [dissolve_pads, sink_views, lambda graph: fuse(graph, 1000)]], ids=["cpu", "gpu"]
+)
 @pytest.mark.parametrize("kind", random_graphs.KINDS)
-def test_the_graph_is_well_formed_and_right_after_every_pass(tmp_path, kind):
+def test_the_graph_is_well_formed_and_right_after_every_pass(tmp_path, kind, last_passes):
     onnx.save(model := random_graphs.of([kind], 20, 3), tmp_path / "m.onnx")
     graph = imported(model)
     feeds = feeds_for(graph)
     expected = graphs.reference(tmp_path / "m.onnx", feeds)
-    for apply in (*pipeline.passes(Halves.NOWHERE), fuse):
+    for apply in (*pipeline.passes(Halves.NOWHERE), *last_passes):
         graph = apply(graph)
         check(graph)
         graphs.assert_close(interpret(graph, feeds), expected)
+
+
+def test_a_view_after_a_product_moves_behind_the_arithmetic_but_not_into_a_norm():
+    start = "(float[3, 4] x, float[4, 5] w, float[5, 3] r) => (float[5, 3] y) { p = MatMul(x, w)\n t = Transpose(p)\n"
+    residual = parsed(start + "a = Add(t, r)\n y = Mul(a, t) }")
+    assert kinds(fuse(sink_views(residual))) == ["Transpose", "Fused", "Transpose"]
+    assert_alike(residual, sink_views(residual))
+    normalised = parsed(start + "a = Add(t, r)\n y = Softmax(a) }")
+    assert kinds(fuse(sink_views(normalised), 100)) == ["Fused", "Transpose", "Fused"]
+
+
+def test_a_pad_joins_the_margins_of_a_convolution_only_if_it_holds_zeros():
+    for fill, expected in ((0, ["Conv"]), (2, ["Take", "select", "select", "Conv"])):
+        constants = f"<int64[8] p = {{0, 0, 1, 0, 0, 0, 2, 1}}, float f = {{{fill}}}>"
+        graph = parsed(
+            f"(float[1, 2, 4, 4] x, float[3, 2, 2, 2] w) => (float y) {constants} {{ a = Pad(x, p, f)\n y = Conv(a, w) }}"
+        )
+        assert kinds(dissolve_pads(graph)) == expected
+        assert_alike(graph, dissolve_pads(graph))
+
+
+def test_narrowing_rounds_what_products_read_and_nothing_else():
+    graph = parsed("(float[3, 4] x, float[4, 4] w) => (float y) { a = Abs(x)\n p = MatMul(a, w)\n y = Add(p, x) }")
+    feeds, narrowed = feeds_for(graph), narrow_products(graph)
+    check(narrowed)
+    left, right = (np.float64(np.float16(array)) for array in (np.abs(feeds["x"]), feeds["w"]))
+    graphs.assert_close(interpret(narrowed, feeds), {"y": left @ right + feeds["x"]}, 1e-6)
 
 
 def test_two_branches_may_use_one_name():
