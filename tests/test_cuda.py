@@ -216,16 +216,16 @@ def test_the_rectangles_hold_every_pixel_that_a_warp_reads():
             [0.3, 1, 50]
         )
         matrix = np.float32(matrix * random.choice([1, -1, 1e-20, 1e20]))
+        matrix[1:, 0] *= random.choice([0, 1])  # level rows, of which some are passed over
         kept = np.full_like(frame, exact_warps.PADDING)
         for part in frames.rectangles_read(warp, matrix):
-            for start in range(part.start, part.start + part.height * layout.stride, layout.stride):
-                kept[start : start + part.width] = frame[start : start + part.width]
+            part.copy(kept, frame)
         luma, chroma = (rows.reshape(-1, layout.stride)[:, :96] for rows in np.split(kept, [layout.uv_offset]))
         assert exact_warps.PADDING not in exact_warps.driving((luma, chroma[:, ::2], chroma[:, 1::2]), matrix, (24, 12))
         cut += exact_warps.PADDING in luma
     assert cut > 100
     for odd in (np.nan, np.inf, 0):
-        assert frames.rectangles_read(warp, np.float32([[1, 0, 0], [0, 1, 0], [0, 0, odd]]))[0].height == 64
+        assert frames.rectangles_read(warp, np.float32([[1, 0, 0], [0, 1, 0], [0, 0, odd]]))[0].is_read.sum() == 64
 
 
 def test_native_and_cross_builds_give_the_same_kernels(project):

@@ -78,7 +78,8 @@ def test_a_pad_joins_the_margins_of_a_convolution_only_if_it_holds_zeros():
     for fill, expected in ((0, ["Conv"]), (2, ["Take", "select", "select", "Conv"])):
         constants = f"<int64[8] p = {{0, 0, 1, 0, 0, 0, 2, 1}}, float f = {{{fill}}}>"
         graph = parsed(
-            f"(float[1, 2, 4, 4] x, float[3, 2, 2, 2] w) => (float y) {constants} {{ a = Pad(x, p, f)\n y = Conv(a, w) }}"
+            f"(float[1, 2, 4, 4] x, float[3, 2, 2, 2] w) => (float y) {constants} "
+            f"{{ a = Pad(x, p, f)\n y = Conv(a, w) }}"
         )
         assert kinds(dissolve_pads(graph)) == expected
         assert_alike(graph, dissolve_pads(graph))

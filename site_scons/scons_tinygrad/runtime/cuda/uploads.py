@@ -39,11 +39,11 @@ class _Part(NamedTuple):
     rectangle: Rectangle
 
     def fill_stage(self) -> None:
-        self.rectangle.within(self.stage)[...] = self.rectangle.within(self.given)
+        self.rectangle.copy(self.stage, self.given)
 
     def send(self) -> None:
-        start, width, height, stride = self.rectangle
-        copy = RectangleCopy(width=width, height=height, source_pitch=stride, target_pitch=stride)
+        start, width, stride, is_read = self.rectangle
+        copy = RectangleCopy(width=width, height=len(is_read), source_pitch=stride, target_pitch=stride)
         copy.source_memory, copy.source_host = HOST_MEMORY, self.source + start
         copy.target_memory, copy.target_device = DEVICE_MEMORY, self.target + start
         cuda.cuMemcpy2DAsync_v2(ctypes.byref(copy), None)
@@ -110,14 +110,14 @@ def _fill_stages(parts: Sequence[_Part]) -> None:
 
 
 def _shares(parts: Sequence[_Part], threads: int) -> list[list[_Part]]:
-    """Of about the same size, and with as few cuts as can be."""
-    total = sum(part.rectangle.width * part.rectangle.height for part in parts)
-    shares: list[list[_Part]] = [[] for _ in range(min(max(total // _WORTH_A_THREAD, 1), threads))]
-    each, dealt = total // len(shares) + 1, 0
+    """Of about the same size. Each has a band of every part."""
+    total = sum(part.rectangle.width * np.count_nonzero(part.rectangle.is_read) for part in parts)
+    count = min(max(int(total) // _WORTH_A_THREAD, 1), threads)
+    if count == 1:
+        return [list(parts)]
+    shares: list[list[_Part]] = [[] for _ in range(count)]
     for part in parts:
-        start, width, height, stride = part.rectangle
-        while height:
-            rows = min(height, (each - dealt % each) // width + 1)
-            shares[dealt // each].append(part._replace(rectangle=Rectangle(start, width, rows, stride)))
-            start, height, dealt = start + rows * stride, height - rows, dealt + rows * width
+        ends = [len(part.rectangle.is_read) * share // count for share in range(count + 1)]
+        for share, first, end in zip(shares, ends, ends[1:]):
+            share += [part._replace(rectangle=part.rectangle.cut(first, end))] * (first < end)
     return shares
