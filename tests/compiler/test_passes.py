@@ -86,11 +86,13 @@ def test_a_pad_joins_the_margins_of_a_convolution_only_if_it_holds_zeros():
 
 
 def test_narrowing_rounds_what_products_read_and_nothing_else():
-    graph = parsed("(float[3, 4] x, float[4, 4] w) => (float y) { a = Abs(x)\n p = MatMul(a, w)\n y = Add(p, x) }")
+    graph = parsed(
+        "(float[3, 4] x, float[4, 4] w) => (float y, float a) { a = Abs(x)\n p = MatMul(a, w)\n y = Add(p, x) }"
+    )
     feeds, narrowed = feeds_for(graph), narrow_products(graph)
     check(narrowed)
     left, right = (np.float64(np.float16(array)) for array in (np.abs(feeds["x"]), feeds["w"]))
-    graphs.assert_close(interpret(narrowed, feeds), {"y": left @ right + feeds["x"]}, 1e-6)
+    graphs.assert_close(interpret(narrowed, feeds), {"y": left @ right + feeds["x"], "a": np.abs(feeds["x"])}, 1e-6)
 
 
 def test_two_branches_may_use_one_name():

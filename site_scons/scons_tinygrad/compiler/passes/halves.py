@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..ir import formulas, scalars
 from ..ir.combiner import Combiner
 from ..ir.dtypes import FLOAT, HALF
-from ..ir.graph import Elementwise, Graph, Value, coming_from
+from ..ir.graph import Elementwise, Graph, Value
 from ..ir.primitives import Broadcast, Concat, Conv, MatMul, Pad, Pool, Reshape, Slice, Transpose
 
 
@@ -39,11 +39,11 @@ def round_natively(graph: Graph) -> Graph:
 
 
 def narrow_products(graph: Graph) -> Graph:
-    """Stores as halves whatever a float32 convolution or matrix product reads. Sums and all the rest stay float32."""
-    narrowed: set[Value] = set()
+    """Stores as halves whatever a float32 convolution or matrix product reads. Sums, outputs and the rest stay."""
+    narrowed, exported = set[Value](), set(graph.outputs.values())
     for value in reversed(graph.computed()):
         if _is_wide_product(value) or (value in narrowed and _only_selects(value)):
-            narrowed.update(operand for operand in value.operands if operand.dtype == FLOAT)
+            narrowed.update(operand for operand in value.operands if operand.dtype == FLOAT and operand not in exported)
 
     def stored(value: Value, operands: list[Value]) -> Value:
         assert value.producer is not None
@@ -56,12 +56,7 @@ def narrow_products(graph: Graph) -> Graph:
             result = primitive(*(new.convert(old.dtype) for old, new in zip(value.operands, operands)))
         return _as_halves(result) if value in narrowed else result
 
-    new = graph.rewritten(stored)
-    outputs = {}
-    for name, value in new.outputs.items():
-        with coming_from([name]):
-            outputs[name] = value.convert(graph.outputs[name].dtype)
-    return replace(new, outputs=outputs)
+    return graph.rewritten(stored)
 
 
 def _is_wide_product(value: Value) -> bool:
