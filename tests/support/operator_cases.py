@@ -121,6 +121,63 @@ def float_pairs(cases):
 
 
 @family
+def quotients(cases):
+    """One that its type can hold is exact, however large or small the operands."""
+    for dtype, powers in ((np.float32, (0, -140, -110, -70, 70, 112)), (np.float64, (0, -1060, -990, 1008))):
+        whole, odd = np.arange(-120.0, 120)[:, None], np.arange(3.0, 200, 2)
+        divisors = np.concatenate([np.ldexp(odd, power) for power in powers])
+        expected = np.broadcast_to(whole, (len(whole), len(divisors))).astype(dtype)
+        quotient = cases.op("Div", cases.given(whole * divisors, dtype), cases.given(divisors, dtype))
+        cases.case("Floor", quotient, expected=expected)
+        cases.case("Ceil", quotient, expected=expected)
+    counts = np.arange(200)
+    x = cases.given(counts * 41, np.float32)
+
+    def by(divisor):
+        return cases.op("Div", x, cases.constant(divisor, np.float32))
+
+    cases.case("Cast", by(41), to=onnx.TensorProto.INT32, expected=counts.astype(np.int32))
+    cases.case("Round", by(82), expected=np.rint(counts / 2).astype(np.float32))
+    cases.case("Less", by(-41), np.float32(-counts), expected=np.zeros(200, bool))
+    summed = cases.op("MatMul", by(41), cases.constant(np.eye(200), np.float32))
+    cases.case("Floor", summed, expected=counts.astype(np.float32))
+    cases.case("Floor", cases.op("ReduceMean", cases.given(np.ones(41), np.float32)), expected=np.ones(1, np.float32))
+    values = [0, 1, -3, 1e-39, 1e-20, 1e20, 3e38, np.finfo(np.float32).max, INF, -INF, NAN]
+    left, right, first, second = _pairs(cases, values, np.float32)
+    with np.errstate(all="ignore"):
+        cases.case("Div", first, second, expected=left / right, slack=1e-44)
+
+
+@family
+def float_algebra(cases):
+    """Identities of real numbers, which floats do not obey."""
+    values = np.float32([NAN, INF, -INF, 0, 1e-9, 1e-6, 2.3, -7.5, 1e20, 3e38])
+    x, large = cases.given(values), np.float32(12582912)
+
+    def op(kind, *inputs):
+        return cases.op(kind, *(item if isinstance(item, str) else cases.constant(item, np.float32) for item in inputs))
+
+    places = cases.given(np.arange(len(values)))
+    with np.errstate(all="ignore"):
+        cases.case("Equal", op("Sub", x, x), np.float32(0), expected=np.isfinite(values))
+        cases.case("Add", op("Mul", x, 0), np.float32(1), expected=values * 0 + 1)
+        cases.case("Div", x, x, expected=values / values)
+        cases.case("Div", op("Mul", x, x), x, expected=values * values / values)
+        cases.case("Sub", op("Add", x, large), large, expected=values + large - large)
+        cases.case("Sub", op("Add", x, 1), x, expected=values + 1 - values)
+        cases.case("Div", x, op("Add", x, 1), expected=values / (values + 1))
+        cases.case("Mul", op("Mul", x, 1e30), np.float32(1e-30), expected=values * 1e30 * 1e-30)
+        cases.case("Greater", op("Add", x, large), large, expected=values + large > large)
+        tiny = cases.given([1e-30], np.float32)
+        cases.case("ReduceSum", op("Mul", cases.given([3e38] * 40, np.float32), tiny), expected=np.float32([1.2e10]))
+        # tinygrad has further rules for what it looks up.
+        cases.case("Gather", op("Less", op("Add", x, large), large + 3), places, expected=values + large < large + 3)
+        cases.case("Gather", op("Equal", op("Add", x, large), large), places, expected=values + large == large)
+        mask = cases.op("Cast", op("Less", x, 1), to=onnx.TensorProto.FLOAT)
+        cases.case("Gather", op("Mul", x, mask), places, expected=values * (values < 1))
+
+
+@family
 def integers(cases):
     for dtype in (np.int32, np.int64):
         bounds = np.iinfo(dtype)

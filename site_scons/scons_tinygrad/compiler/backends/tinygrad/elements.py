@@ -11,29 +11,17 @@ from ...ir import formulas, scalars
 from ...ir.dtypes import FLOAT, HALF
 from ...ir.expression import Call, Expression, Literal, Operand, formula_of
 from ...ir.scalars import ScalarOp
+from .division import exact_quotient
 
 
 def _divide(dividend: Any, divisor: Any) -> Any:
     return dividend / divisor if dividend.is_floating_point() else dividend.div(divisor, rounding_mode="trunc")
 
 
-def _rounded(below: Any, is_past_half: Any, is_half: Any) -> Any:
-    is_odd = (below * 0.5).floor() * 2 != below
-    return (is_past_half | (is_half & is_odd)).where(below + 1, below)
-
-
 def _nearest(x: Any) -> Any:
     below = x.floor()
-    return _rounded(below, x - below > 0.5, x - below == 0.5)
-
-
-def _nearest_quotient(dividend: Any, divisor: Any) -> Any:
-    """tinygrad divides by multiplying with a reciprocal, which moves exact ties, so the remainder decides."""
-    quotient = dividend / divisor
-    below = quotient.floor()
-    excess = 2 * (dividend - below * divisor) - divisor
-    is_half = (excess == 0) | (quotient - below == 0.5)
-    return _rounded(below, ((divisor < 0).where(-excess, excess) > 0) & ~is_half, is_half)
+    is_odd = (below * 0.5).floor() * 2 != below
+    return ((x - below > 0.5) | ((x - below == 0.5) & is_odd)).where(below + 1, below)
 
 
 def at_most(x: Any, bound: Any) -> Any:
@@ -67,7 +55,6 @@ _DIRECT: dict[ScalarOp, Callable[..., Any]] = {
     formulas.sigmoid: lambda x: x.sigmoid(),
     formulas.floor: lambda x: x.floor(),
     formulas.nearest: _nearest,
-    formulas.nearest_quotient: _nearest_quotient,
 }
 
 
@@ -79,8 +66,10 @@ def apply(op: ScalarOp, operands: Sequence[Any], given: Sequence[np.dtype], dtyp
         return operands[0].cast(tensors.dtype_for(dtype))
     if op is scalars.BITCAST:
         return operands[0].bitcast(tensors.dtype_for(dtype))
-    if op.formula and dtype == HALF:
+    if (op.formula or op is scalars.DIVIDE) and dtype == HALF:  # a small half has no reciprocal among halves
         return apply(op, [x.float() for x in operands], [FLOAT] * len(given), FLOAT, device).half()
+    if op is formulas.nearest_quotient:
+        return _nearest(apply(exact_quotient, operands, given, dtype, device))
     if op in _DIRECT:
         return _DIRECT[op](*operands)
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from ....adapter import tensors
 from ....errors import Error, first_line
-from ...ir import primitives, scalars
+from ...ir import primitives
 from ...ir.dtypes import DOUBLE, HALF
 from ...ir.graph import Elementwise, Graph, Value
 from ...ir.primitives import Combiner
-from . import elements, structures
+from . import clamps, division, elements, structures
 
 # tinygrad would make one kernel of any chain of cheap operations, in a time that grows faster than the chain.
 _LONGEST_CHAIN = 192
@@ -43,26 +43,11 @@ def _adds_or_multiplies(value: Value) -> bool:
     )
 
 
-def _selects_an_extreme(value: Value, *, larger: bool) -> bool:
-    """Whether it is `functions.at_least`, or else `at_most`, of a float and one known number."""
-    if value.dtype.kind != "f" or not (value.made_by(scalars.SELECT) and value.operands[0].made_by(scalars.LESS)):
-        return False
-    condition, bound, x = value.operands
-    compared, limit = condition.operands if larger else condition.operands[::-1]
-    if compared is not x or any(number.data is None or number.size > 1 for number in (bound, limit)):
-        return False
-    return bool(bound.array().item() == limit.array().item())
-
-
-def _ends_a_clamp(value: Value) -> bool:
-    """Not an upper bound alone: a device's maximum may drop a NaN, which after a lower bound it has done already."""
-    return _selects_an_extreme(value, larger=False) and _selects_an_extreme(value.operands[2], larger=True)
-
-
 class Writer:
     def __init__(self, graph: Graph, device: str, *, stores_halves: bool) -> None:
         self._graph, self._device, self._stores_halves = graph, device, stores_halves
         self._computed = graph.computed()
+        self._exact_divisions = division.needing_exactness(graph)
         if not tensors.has_doubles(device):
             for value in (
                 value for value in self._computed if DOUBLE in [item.dtype for item in (value, *value.operands)]
@@ -119,11 +104,12 @@ class Writer:
     def _written(self, value: Value, operands: list[Any]) -> Any:
         assert value.producer is not None
         primitive = value.producer.primitive
-        if _ends_a_clamp(value):
+        if clamps.ends_a_clamp(value):
             return elements.at_most(operands[2], operands[1])
         if isinstance(primitive, Elementwise):
             given = [operand.dtype for operand in value.operands]
-            return elements.apply(primitive.op, operands, given, value.dtype, self._device)
+            op = division.exact_quotient if value in self._exact_divisions else primitive.op
+            return elements.apply(op, operands, given, value.dtype, self._device)
         if not isinstance(primitive, primitives.Take):
             return structures.WRITERS[type(primitive)](primitive, *operands)
         x = operands[0]
