@@ -266,3 +266,33 @@ def test_a_constant_branch_may_choose_a_size(project):
     project.declare(MODEL, m=graph.model()).scons()
     checked = project.manifest()["verification"]
     assert checked["reference"] == "onnxruntime" and "the trials with noise" not in checked["left_out"]
+
+
+def checked_by_onnxruntime(project, graph):
+    project.declare(MODEL, m=graph.model()).scons()
+    assert project.manifest()["verification"]["reference"] == "onnxruntime"
+    return project.load()
+
+
+def test_a_sum_of_nothing_but_tiny_sigmoids_passes(project):
+    """onnxruntime's own are all zero."""
+    graph, weights = Graph(), np.float32([[1, -2], [3, 5]])
+    logits = graph.op("Sub", graph.input((1, 2), "x"), graph.constant(22, np.float32))
+    graph.output(graph.op("MatMul", graph.op("Sigmoid", logits), graph.constant(weights)), "y")
+    found = checked_by_onnxruntime(project, graph)(x=np.zeros((1, 2), np.float32))["y"]
+    np.testing.assert_allclose(found[0], np.exp(-22) * weights.sum(0), 1e-5)
+
+
+def test_an_opset_whose_maximum_does_not_broadcast_is_checked(project):
+    graph = Graph(opset=7)
+    for dtype in (np.float32, np.float16):
+        graph.output(graph.op("ReduceLogSumExp", graph.input((2, 3), dtype=dtype), axes=[1]))
+    graph.output(graph.op("Upsample", graph.input((1, 1, 3, 3), dtype=np.uint8), scales=[1.0, 1, 2, 2], mode="linear"))
+    checked_by_onnxruntime(project, graph)
+
+
+def test_every_integer_counts_in_a_log_sum(project):
+    graph, terms = Graph(), np.int32([[3, 2, 2, 2, 2, 2, 2]] * 20)
+    graph.output(graph.op("ReduceLogSumExp", graph.input(terms.shape, "x", np.int32), graph.constant([1])), "y")
+    found = checked_by_onnxruntime(project, graph)(x=terms)["y"]
+    assert (found == int(np.log(np.exp(terms[0]).sum()))).all()

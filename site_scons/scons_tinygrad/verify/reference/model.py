@@ -31,7 +31,7 @@ class Reference:
     def __init__(self, skeleton: Skeleton, halves: Halves, engine: str) -> None:
         self.engine, self._weights = engine, skeleton.weights
         plain = copy.deepcopy(skeleton.model)
-        sharpen(plain.graph, skeleton.inputs)
+        sharpen(plain.graph, skeleton.inputs, next(entry.version for entry in plain.opset_import if not entry.domain))
         self._noisy = copy.deepcopy(plain)
         perturbed = Perturb(self._noisy.graph, skeleton.inputs, halves)
         self._sites, types = perturbed.sites, perturbed.types

@@ -15,11 +15,12 @@ _INTEGER_PRODUCTS = {
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), (((0, 2), (1, 3)), None)),
 }
 _SIGNED_TO_UNSIGNED = 128
+_OPSET_WHERE_MAX_BROADCASTS = 8
 
 
-def sharpen(graph: GraphProto, inputs: list[str]) -> None:
+def sharpen(graph: GraphProto, inputs: list[str], opset: int) -> None:
     """The types in the graph's declarations stay as they were, so that later rewrites know what was half."""
-    Respell(editing.reaching_outputs(graph, operators.PRODUCTS.__contains__)).apply(graph)
+    Respell(opset).apply(graph)
     Widen(editing.varying_tensors(graph, inputs)).apply(graph)
 
 
@@ -29,16 +30,18 @@ def _range_of(kind: int) -> tuple[int, int]:
 
 
 class Respell(Rewrite):
-    def __init__(self, exposed: set[str]) -> None:
+    def __init__(self, opset: int) -> None:
         super().__init__()
-        self.exposed = exposed  # in no product's sum, where a small value's last digits would be lost anyway
+        self.opset = opset
 
     def rewrite(self, node: NodeProto) -> None:
         kind = self.types.get(node.output[0]) if node.output and not node.domain else None
-        if kind and node.op_type == "Sigmoid" and node.output[0] in self.exposed:
+        if kind and node.op_type == "Sigmoid":
             self._sigmoid(node, kind)
         elif kind and kind in FLOATS and node.op_type == "ReduceLogSumExp":
             self._shifted_log_sum(node, kind)
+        elif kind and node.op_type == "ReduceLogSumExp":
+            self._log_sum_of_integers(node, kind)
         elif kind and node.op_type == "CastLike":
             self.emit("Cast", node.input[0], to=kind, into=node.output[0])
         elif kind and kind not in FLOATS and operators.interpolates(node):
@@ -60,20 +63,31 @@ class Respell(Rewrite):
         """From some opsets on, onnxruntime runs ONNX's plain definition of it, which overflows."""
         (terms, *axes), settings = node.input, {item.name: helper.get_attribute_value(item) for item in node.attribute}
         largest = 6e4 if kind in HALVES else 1e38
-        lowest, highest = (self.declare(self.constant(bound, kind), kind) for bound in (-largest, largest))
-        finite = self.emit("Min", self.emit("Max", terms, lowest), highest)
+        finite = self._clamped(terms, -largest, largest, kind)
         keeping_axes: dict[str, Any] = settings | {"keepdims": 1}
         shifted = self.emit("Sub", terms, self.emit("ReduceMax", finite, *axes, **keeping_axes))
         rest = self.emit("ReduceLogSumExp", shifted, *axes, **settings)
         self.emit("Add", rest, self.emit("ReduceMax", finite, *axes, **settings), into=node.output[0])
+
+    def _log_sum_of_integers(self, node: NodeProto, kind: int) -> None:
+        """onnxruntime truncates each exponential, so only the largest terms count."""
+        result, node.output[0] = node.output[0], self.declare(self.fresh_name(), TensorProto.FLOAT)
+        node.input[0] = self.declare(self.emit("Cast", node.input[0], to=TensorProto.FLOAT), TensorProto.FLOAT)
+        self._shifted_log_sum(node, TensorProto.FLOAT)
+        self.emit("Cast", node.output[0], to=kind, into=result)
+
+    def _clamped(self, name: str, low: float, high: float, kind: int) -> str:
+        if self.opset < _OPSET_WHERE_MAX_BROADCASTS:
+            return self.emit("Clip", name, min=float(low), max=float(high))
+        lowest, highest = (self.declare(self.constant(bound, kind), kind) for bound in (low, high))
+        return self.emit("Min", self.emit("Max", name, lowest), highest)
 
     def _interpolated_integers(self, node: NodeProto, kind: int) -> None:
         """onnxruntime does it in fixed point for some layouts, and a float shows which results are near a tie."""
         result, node.output[0] = node.output[0], self.declare(self.fresh_name(), TensorProto.FLOAT)
         node.input[0] = self.declare(self.emit("Cast", node.input[0], to=TensorProto.FLOAT), TensorProto.FLOAT)
         self.keep(node)
-        lowest, highest = (self.constant(bound) for bound in _range_of(kind))
-        bounded = self.emit("Min", self.emit("Max", node.output[0], lowest), highest)
+        bounded = self._clamped(node.output[0], *_range_of(kind), TensorProto.FLOAT)
         self.emit("Cast", self.declare(bounded, TensorProto.FLOAT), to=kind, into=result)
 
     def _saturated_power(self, node: NodeProto, kind: int) -> None:
