@@ -228,6 +228,49 @@ def test_a_clamp_costs_a_convolution_no_more_image_reads_than_a_relu(project):
     assert clamped["image_reads"] == plain["image_reads"]
 
 
+def instructions(project, profile, graph):
+    """The names of those on floats. A kernel's host twin cannot show what the target's compiler made of it."""
+    project.declare("env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)", m=graph.model()).scons(f"profile={profile}")
+    listing = project.python(
+        """
+        import pathlib, pickle, sys
+        from scons_tinygrad.formats import manifest, parts
+        artifact = pathlib.Path("m_tinygrad.pkl")
+        data = b"".join(path.read_bytes() for path in parts.checked_paths(artifact, manifest.read(artifact)))
+        for part in pickle.loads(data).captured.linear.toposort():
+            if part.op.name == "SOURCE" and ".entry" in part.arg:
+                print(part.arg)
+            elif part.op.name == "BINARY" and "qcom" in sys.argv[1]:
+                from tinygrad.runtime.support.compiler_mesa import IR3Compiler
+                IR3Compiler("a630").disassemble(part.arg)
+        """,
+        profile,
+    )
+    return set(re.findall(r"\b([a-z]+)\.(?:[a-z]+\.)?f(?:32)?\b", listing))
+
+
+@pytest.mark.parametrize(("profile", "comparison"), [("cross-qcom", "cmps"), ("cross-cuda", "setp")])
+def test_a_clamp_uses_no_instruction_that_drops_a_nan(project, profile, comparison):
+    if profile == "cross-qcom":
+        needs.package("tinymesa")
+    graph = graphs.Graph()
+    x, (low, high) = graph.input((3,)), (graph.constant(bound, np.float32) for bound in (0, 6))
+    for clamped in (graph.op("Relu", x), graph.op("Clip", x, low, high), graph.op("Clip", x, "", high)):
+        graph.output(clamped)
+    found = instructions(project, profile, graph)
+    assert comparison in found and not found & {"max", "min"}
+
+
+def test_mesa_cancels_nothing_and_still_fuses(project):
+    needs.package("tinymesa")
+    graph = graphs.Graph()
+    x = graph.input((3,))
+    graph.output(graph.op("Sub", x, x))
+    graph.output(graph.op("Mul", x, graph.constant(0, np.float32)))
+    graph.output(graph.op("Add", graph.op("Mul", x, x), x))
+    assert instructions(project, "cross-qcom", graph) >= {"add", "mul", "mad"}
+
+
 def test_null_reports_and_enforces_budgets(project):
     project.declare("env.TinygradModel('m.onnx')", m=graphs.small_vision())
     assert "image reads" in project.scons("profile=null").output

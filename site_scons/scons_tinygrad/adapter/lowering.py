@@ -17,6 +17,7 @@ from tinygrad.uop.ops import Ops, UOp
 
 from ..cache.kernels import KernelCache
 from ..errors import Error
+from .assemblers import keep_floats_in
 from .float_algebra import keep_float_arithmetic
 from .gates import keep_inner_gates
 from .launches import workgroups
@@ -140,6 +141,7 @@ def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
     sys.setrecursionlimit(20000)
     keep_inner_gates()  # this may be a helper process
     keep_float_arithmetic()
+    keep_floats_in(renderer)
     with Context(**context):
         try:
             program = codegen.do_to_program(ast, renderer)

@@ -54,8 +54,12 @@ def without_images() -> Context:
     return Context(IMAGE=0)
 
 
+def renderer_of(device: str) -> Any:
+    return Device[device].renderer
+
+
 def has_doubles(device: str) -> bool:
-    renderer = Device[device].renderer
+    renderer = renderer_of(device)
     if hasattr(renderer, "supported_dtypes"):
         return dtypes.double in renderer.supported_dtypes()
     return tinygrad.device.is_dtype_supported(dtypes.double, device)

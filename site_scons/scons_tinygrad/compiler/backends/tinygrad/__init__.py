@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ....adapter import tensors
+from ....adapter.assemblers import keep_floats_in
 from ....adapter.float_algebra import keep_float_arithmetic
 from ....adapter.gates import keep_inner_gates
 from ....formats.manifest import Interface
@@ -26,6 +28,7 @@ class Target:
 def compile_graph(graph: Graph, interface: Interface, target: Target, *, by_keyword: bool) -> tuple[Program, Traced]:
     keep_inner_gates()
     keep_float_arithmetic()
+    keep_floats_in(tensors.renderer_of(target.device))
     writer = Writer(round_natively(graph), target.device, stores_halves=target.stores_halves)
     flags = writer.flags | ({} if target.takes_offsets else {"NO_MEMORY_PLANNER": 1})
     traced = trace(writer.results, interface, target.device, by_keyword=by_keyword, flags=flags)
