@@ -23,7 +23,6 @@ class Launch:
     local_size: tuple[int, ...] | None = None
     flops: int = 0
     runtime: Callable[[], Any] = lambda: None
-    origins: tuple[str, ...] = ()
 
     @property
     def work_items(self) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..formats import manifest as manifests
 from ..formats import thneed, verdict
+from ..formats.verification import Verification
 from ..runtime.thneed_engine import spec_of
 from . import text
 from .opened import manifest_of
@@ -60,11 +61,11 @@ def show(found: dict[str, Any]) -> None:
     text.table(row for row in (*rows, *found["stats"].items()) if row[1] is not None)
 
 
-def _verification_rows(checked: dict[str, Any]) -> list[tuple[str, str | None]]:
+def _verification_rows(checked: Verification) -> list[tuple[str, str | None]]:
     warnings = [("warning", line) for line in verdict.warnings(checked)]
     if verdict.why_unchecked(checked):
         return [("verified", "no"), *warnings]
-    places = " and the ".join(place for place in ("host", "target") if checked[f"checked_on_{place}"])
+    places = " and the ".join(["host"] * checked["checked_on_host"] + ["target"] * checked["checked_on_target"])
     costs = checked.get("fp16_cost", {})
     return [
         ("verified", f"against {checked['reference']}, on the {places}; {verdict.closeness(checked)}"),

@@ -20,7 +20,6 @@ class Role(enum.Enum):
 class Buffer:
     role: Role
     size: int  # in bytes
-    name: str = ""  # of an input or an output
     fill: Callable[[np.ndarray], None] | None = None  # writes a constant's bytes, so that nobody holds a spare copy
 
 

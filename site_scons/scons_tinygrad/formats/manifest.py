@@ -11,6 +11,7 @@ from ..errors import Error
 from . import publish
 from .files import plain_name, read_versioned, sha256_json, write_json
 from .fingerprint import Fingerprint
+from .verification import Vector, Verification
 
 FORMAT = 1
 REBUILD = "Run scons, or copy the artifact again."
@@ -115,11 +116,11 @@ class Manifest:
     state: dict[str, str] = field(default_factory=dict)
     warp: dict[str, Any] | None = None
     stats: dict[str, int] = field(default_factory=dict)
-    verification: dict[str, Any] = field(default_factory=dict)
+    verification: Verification = field(default_factory=Verification)
     kernels: tuple[KernelRecord, ...] = ()
     runtime: int | None = None  # the version of the C runtime that runs all its kernels, if one does
     precision: str | None = None  # as the build file asked
-    vectors: tuple[dict[str, Any], ...] = ()
+    vectors: tuple[Vector, ...] = ()
     stored: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as read, unknown keys and all
 
     @property

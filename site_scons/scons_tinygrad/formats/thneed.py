@@ -2,9 +2,10 @@
 
 import json
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from ..errors import Error
 from .files import MAX_JSON_BYTES
@@ -21,15 +22,50 @@ MAX_LOCAL_BYTES = 1 << 20
 _LENGTH = struct.Struct("=I")
 
 
+class MemoryObject(TypedDict):
+    id: str
+    arg_type: str
+    size: int
+    needs_load: bool
+    # Of an image:
+    width: NotRequired[int]
+    height: NotRequired[int]
+    row_pitch: NotRequired[int]
+    float32: NotRequired[bool]
+    buffer_id: NotRequired[str]  # of the buffer that it lies over
+
+
+class Kernel(TypedDict):
+    name: str
+    work_dim: int
+    global_work_size: list[int]
+    local_work_size: NotRequired[list[int] | None]
+    num_args: int
+    args: list[str]  # each an object's id, a number's bytes, or nothing for local memory
+    args_size: list[int]
+
+
+class Port(TypedDict):
+    """An input or an output."""
+
+    name: str
+    buffer_id: str
+    size: int
+    # Ours, which readers that know only the format ignore:
+    shape: NotRequired[Sequence[int]]
+    dtype: NotRequired[str]
+    index_limit: NotRequired[int | None]
+
+
 @dataclass(frozen=True)
 class Recording:
-    """A checked file. The dictionaries have the keys of the format."""
+    """A checked file. Its dictionaries keep any keys that we do not know."""
 
     programs: dict[str, str]
-    objects: list[dict[str, Any]]
-    kernels: list[dict[str, Any]]
-    inputs: list[dict[str, Any]]  # in ONNX order
-    outputs: list[dict[str, Any]]
+    objects: list[MemoryObject]
+    kernels: list[Kernel]
+    inputs: list[Port]  # in ONNX order
+    outputs: list[Port]
     weights: dict[str, memoryview]
     binaries: dict[str, memoryview]
 
@@ -38,7 +74,7 @@ def object_id(number: int) -> str:
     return struct.pack("<Q", number).decode("latin-1")
 
 
-def local_size(kernel: dict[str, Any]) -> tuple[int, ...] | None:
+def local_size(kernel: Kernel) -> tuple[int, ...] | None:
     """None leaves it to the driver, which writers record as all ones or all zeros. Local memory fixes it."""
     sizes = tuple((kernel.get("local_work_size") or ())[: kernel["work_dim"]])
     is_free = all(size == 1 for size in sizes) or all(size == 0 for size in sizes)
@@ -106,8 +142,8 @@ def _number(value: Any, what: str, lowest: int, highest: int) -> int:
     return value
 
 
-def _checked_objects(items: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    objects: dict[str, dict[str, Any]] = {}
+def _checked_objects(items: list[MemoryObject]) -> dict[str, MemoryObject]:
+    objects: dict[str, MemoryObject] = {}
     for item in items:
         _require(len(item["id"].encode("latin-1")) == 8 and item["id"] not in objects, f"bad object id {item['id']!r}")
         _require(
@@ -135,7 +171,7 @@ def _checked_objects(items: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     return objects
 
 
-def _check_kernel(kernel: dict[str, Any], programs: set[str], objects: dict[str, Any]) -> None:
+def _check_kernel(kernel: Kernel, programs: set[str], objects: dict[str, MemoryObject]) -> None:
     name = kernel["name"]
     _require(name in programs, f"kernel {name!r} has no source or binary")
     dimensions = _number(kernel["work_dim"], f"{name}'s work_dim", 1, 3)
@@ -156,8 +192,8 @@ def _check_kernel(kernel: dict[str, Any], programs: set[str], objects: dict[str,
 
 
 def _ports(
-    header: dict[str, Any], key: str, marker: str, position: int, objects: dict[str, Any]
-) -> list[dict[str, Any]]:
+    header: dict[str, Any], key: str, marker: str, position: int, objects: dict[str, MemoryObject]
+) -> list[Port]:
     """Old files list no inputs or outputs: they are arguments of the launches that convert them."""
     ports = header.get(key) or []
     if key == "inputs":
@@ -165,11 +201,11 @@ def _ports(
     if not ports:
         buffers = dict.fromkeys(kernel["args"][position] for kernel in header["kernels"] if kernel["name"] == marker)
         ports = [{"buffer_id": buffer} for buffer in buffers]
-    checked = []
+    checked: list[Port] = []
     for number, port in enumerate(ports):
         _require(port["buffer_id"] in objects, f"its {key} name the unknown object {port['buffer_id']!r}")
         available = objects[port["buffer_id"]]["size"]
         size = _number(port.get("size", available), f"the size of one of its {key}", 1, available)
-        checked.append({**port, "name": str(port.get("name", f"{key[:-1]}{number}")), "size": size})
+        checked.append(port | {"name": str(port.get("name", f"{key[:-1]}{number}")), "size": size})
     _require(bool(checked) or key == "inputs", "it has no outputs")
     return checked

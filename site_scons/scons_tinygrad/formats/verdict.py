@@ -1,16 +1,15 @@
 """Reads a manifest's `verification` for people, whichever release wrote it."""
 
-from collections.abc import Mapping
-from typing import Any
+from .verification import Verification
 
 
-def why_unchecked(verification: Mapping[str, Any]) -> str | None:
+def why_unchecked(verification: Verification) -> str | None:
     if verification["reference"] == "the un-jitted graph":
         return "it was only compared with its own un-jitted graph"
     return verification.get("unchecked")
 
 
-def warnings(verification: Mapping[str, Any]) -> list[str]:
+def warnings(verification: Verification) -> list[str]:
     if cause := why_unchecked(verification):
         remedy = "Install it, or give" if "onnxruntime is not installed" in cause else "Give"
         return [f"UNCHECKED: {cause}. {remedy} `known_good` outputs."]
@@ -22,11 +21,11 @@ def warnings(verification: Mapping[str, Any]) -> list[str]:
     return []
 
 
-def precision(verification: Mapping[str, Any]) -> str:
+def precision(verification: Verification) -> str:
     return ", ".join(dict.fromkeys(verification.get("precision", {}).values()))
 
 
-def closeness(verification: Mapping[str, Any]) -> str:
+def closeness(verification: Verification) -> str:
     if why_unchecked(verification):
         return ""
     worst = f"worst error {max(verification['errors'].values()):.2g}"

@@ -48,7 +48,7 @@ def load(path: Path, part: str | None = None) -> Model:
     return Model(str(path), engine, list(engine.inputs.values()), list(engine.outputs.values()), state, slices)
 
 
-def spec_of(port: dict[str, Any]) -> TensorSpec:
+def spec_of(port: thneed.Port) -> TensorSpec:
     """The format gives a size in bytes. Our files add a shape and a type; others hold flat float32."""
     dtype = port.get("dtype", "float32")
     return TensorSpec(
@@ -72,7 +72,7 @@ class ThneedEngine(Engine):
         self.inputs = {port["name"]: spec_of(port) for port in inputs}
         self.outputs = {port["name"]: spec_of(port) for port in outputs}
         self.memory: dict[str, Any] = {thneed.NULL: None}
-        self.copies: list[tuple[dict[str, Any], Any]] = []
+        self.copies: list[tuple[thneed.MemoryObject, int, Any]] = []  # with its pitch and its image
         try:
             for item in sorted(recording.objects, key=lambda item: item["arg_type"] in thneed.IMAGE_TYPES):
                 self.memory[item["id"]] = self._allocate(item, recording.weights.get(item["id"]))
@@ -87,7 +87,7 @@ class ThneedEngine(Engine):
         self.input_memory = {port["name"]: self.memory[port["buffer_id"]] for port in inputs}
         self.output_memory = {port["name"]: self.memory[port["buffer_id"]] for port in outputs}
 
-    def _allocate(self, item: dict[str, Any], data: memoryview | None) -> Any:
+    def _allocate(self, item: thneed.MemoryObject, data: memoryview | None) -> Any:
         cl = self.cl
         is_image = item["arg_type"] in thneed.IMAGE_TYPES
         backing = self.memory[item.get("buffer_id", thneed.NULL)]
@@ -117,9 +117,7 @@ class ThneedEngine(Engine):
             self.context, flags | cl.mem_flags.COPY_HOST_PTR, form, shape, None if flat else (pitch,), content
         )
         if backing:
-            self.copies.append(
-                ({"id": item["id"], "backing": item["buffer_id"], "pitch": pitch, "shape": shape}, image)
-            )
+            self.copies.append((item, pitch, image))
         return image
 
     def _build(self, name: str, recording: thneed.Recording) -> Any:
@@ -141,7 +139,7 @@ class ThneedEngine(Engine):
             ) from None
 
     def _prepare(
-        self, item: dict[str, Any], program: Any
+        self, item: thneed.Kernel, program: Any
     ) -> tuple[Any, tuple[int, ...], tuple[int, ...] | None, list[str]]:
         kernel = self.cl.Kernel(program, item["name"])
         if kernel.num_args != item["num_args"]:
@@ -157,14 +155,12 @@ class ThneedEngine(Engine):
 
     def _share(self, arguments: list[str], *, to_image: bool) -> None:
         """Where a driver cannot lay an image over a buffer, the two are copied around each launch."""
-        for link, image in self.copies:
-            if link["id"] in arguments:
-                buffer, (width, height) = self.memory[link["backing"]], link["shape"]
+        for item, pitch, image in self.copies:
+            if item["id"] in arguments:
+                buffer, width, height = self.memory[item["buffer_id"]], item["width"], item["height"]
                 for row in range(height):
                     pair = (image, buffer) if to_image else (buffer, image)
-                    self.cl.enqueue_copy(
-                        self.queue, *pair, offset=row * link["pitch"], origin=(0, row), region=(width, 1)
-                    )
+                    self.cl.enqueue_copy(self.queue, *pair, offset=row * pitch, origin=(0, row), region=(width, 1))
 
     def _run(self) -> list[Any]:
         events = []
@@ -211,7 +207,9 @@ class ThneedEngine(Engine):
         ]
 
 
-def _select(recording: thneed.Recording, part: str | None) -> tuple[list[dict[str, Any]], ...]:
+def _select(
+    recording: thneed.Recording, part: str | None
+) -> tuple[list[thneed.Kernel], list[thneed.Port], list[thneed.Port]]:
     """The launches, inputs and outputs of the whole file, or of one half of an old supercombo."""
     if part is None:
         return recording.kernels, recording.inputs, recording.outputs
@@ -223,7 +221,7 @@ def _select(recording: thneed.Recording, part: str | None) -> tuple[list[dict[st
     divide = names.index(_POLICY_MARKER)
     buffer = recording.kernels[divide]["args"][1]
     size = next(item["size"] for item in recording.objects if item["id"] == buffer)
-    features = {"name": "vision", "buffer_id": buffer, "size": size, "dtype": "float16"}
+    features: thneed.Port = {"name": "vision", "buffer_id": buffer, "size": size, "dtype": "float16"}
     kernels = recording.kernels[:divide]
     if part == "policy":
         kernels = kernels[:_POLICY_PRELUDE] + recording.kernels[divide:]

@@ -8,6 +8,7 @@ from typing import Any
 from ..formats import manifest as manifests
 from ..formats import verdict
 from ..formats.files import replacing, sha256_json
+from ..formats.verification import Verification
 from .compile_task import CompileTask
 from .project import Project
 from .task import BuildEvent, BuildTask, Built, Record
@@ -108,12 +109,12 @@ def _artifacts(events: Sequence[tuple[CompileTask, BuildEvent]]) -> str:
     return "<h2>Artifacts</h2>" + _table(headings, rows, [6, 7])
 
 
-def _verification(task: CompileTask) -> dict[str, Any]:
+def _verification(task: CompileTask) -> Verification:
     return manifests.read(task.artifact).verification if task.has_manifest else {}
 
 
-def _verification_cells(checked: dict[str, Any]) -> list[str]:
-    reference = "unchecked" if verdict.why_unchecked(checked) else checked["reference"]
+def _verification_cells(checked: Verification) -> list[str]:
+    reference = "unchecked" if verdict.why_unchecked(checked) else str(checked["reference"])
     findings = filter(None, [verdict.closeness(checked), *verdict.warnings(checked)])
     return [reference, verdict.precision(checked), "; ".join(findings)]
 

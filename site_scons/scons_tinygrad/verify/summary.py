@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ..errors import Error
+from ..formats.verification import Verification
 from . import cases, compare, limits
 from .cases import Case, Origin
 from .compare import Bound, Finding
@@ -22,7 +22,7 @@ def of(
     given: Mapping[str, float],
     *,
     on_target: bool,
-) -> dict[str, Any]:
+) -> Verification:
     """`findings` are those of the plan's cases, then of the known-good ones."""
     checked = list(zip([*plan.cases, *known_good], findings))
     ordinary = [(case, found) for case, found in checked if case.is_ordinary] or checked

@@ -3,12 +3,12 @@
 import base64
 import math
 from dataclasses import replace
-from typing import Any, TypedDict
 
 import numpy as np
 
 from ..errors import Error
 from ..formats.manifest import Manifest
+from ..formats.verification import ScaledValues, StoredBound, Vector
 from . import cases, limits
 from .cases import Case, Runnable
 from .compare import Bound
@@ -17,30 +17,13 @@ from .samples import Kind, Sample
 MAX_VECTORS, MAX_ELEMENTS = 4, 2048
 
 
-class _StoredValues(TypedDict):
-    data: str  # base64
-    dtype: str
-    stride: int
-
-
-class _StoredBound(_StoredValues):
-    limits: str | float  # base64, or one for all the values
-    tolerance: float | None
-    spare_share: float
-    averaged: list[int]
-
-
-class _ScaledValues(_StoredValues):
-    scale: float
-
-
-def record(checked: list[Case]) -> tuple[dict[str, Any], ...]:
+def record(checked: list[Case]) -> tuple[Vector, ...]:
     return tuple(
-        {
-            "seed": case.sample.seed,
-            "kind": case.sample.kind.value,
-            "bounds": {name: [_stored(bound) for bound in bounds] for name, bounds in case.expected.items()},
-        }
+        Vector(
+            seed=case.sample.seed,
+            kind=case.sample.kind.value,
+            bounds={name: [_stored(bound) for bound in bounds] for name, bounds in case.expected.items()},
+        )
         for case in checked
         if case.sample
     )[:MAX_VECTORS]
@@ -72,7 +55,7 @@ def _array(text: str, dtype: str) -> np.ndarray:
     return np.frombuffer(base64.b64decode(text), dtype)
 
 
-def _stored(bound: Bound) -> _StoredBound:
+def _stored(bound: Bound) -> StoredBound:
     stride = -(-bound.values.size // MAX_ELEMENTS)
     while math.gcd(stride, bound.values.size) > 1:
         stride += 1  # or it would see only some of the channels
@@ -99,14 +82,14 @@ def _upper_halves(widths: np.ndarray) -> np.ndarray:
         return (widths.astype("<f4").view("<u4") + 0xFFFF >> 16).astype("<u2")
 
 
-def _restored(item: _StoredBound) -> Bound:
+def _restored(item: StoredBound) -> Bound:
     stored = item["limits"]
     widths = (_array(stored, "<u2").astype("<u4") << 16).view("<f4") if isinstance(stored, str) else stored
     values, averaged = _array(item["data"], item["dtype"]), tuple(item["averaged"])
     return Bound(values, widths, item["tolerance"], item["spare_share"], averaged, item["stride"])
 
 
-def _without_limits(vector: dict[str, Any], item: _ScaledValues) -> Bound:
+def _without_limits(vector: Vector, item: ScaledValues) -> Bound:
     """Version 0.1.0 stored one tolerance, and each output's largest value."""
     values, tolerance = _array(item["data"], item["dtype"]), vector["tolerance"]
     if values.dtype.kind == "f":

@@ -2,7 +2,6 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ _COPY = (
 
 def write(path: Path, program: Program) -> None:
     ids = {buffer: thneed.object_id(number) for number, buffer in enumerate(program.buffers, start=1)}
-    objects = [
+    objects: list[thneed.MemoryObject] = [
         {"id": name, "arg_type": "float*", "size": buffer.size, "needs_load": buffer.fill is not None}
         for buffer, name in ids.items()
     ]
@@ -28,7 +27,8 @@ def write(path: Path, program: Program) -> None:
         if buffer.fill:
             buffer.fill(memory := np.empty(buffer.size, np.uint8))
             weights[name] = memory.data
-    programs, kernels = {}, []
+    programs: dict[str, str] = {}
+    kernels: list[thneed.Kernel] = []
     for launch in program.launches:
         if any(place.offset for place in launch.operands):
             raise Error("this tinygrad passes a kernel part of a buffer, which a thneed cannot. Use tinygrad 0.14.0.")
@@ -42,15 +42,28 @@ def write(path: Path, program: Program) -> None:
         name = f"{launch.name}_{hashlib.sha256(source.encode()).hexdigest()[:8]}"
         programs[name] = source.replace(f" {launch.name}(", f" {name}(", 1)
         arguments = [ids[place.buffer] for place in launch.operands]
-        sizes = {"work_dim": 3, "global_work_size": list(launch.grid), "local_work_size": [1, 1, 1]}
         kernels.append(
-            {"name": name, **sizes, "num_args": len(arguments), "args": arguments, "args_size": [8] * len(arguments)}
+            thneed.Kernel(
+                name=name,
+                work_dim=3,
+                global_work_size=list(launch.grid),
+                local_work_size=[1, 1, 1],
+                num_args=len(arguments),
+                args=arguments,
+                args_size=[8] * len(arguments),
+            )
         )
 
-    def port(spec: TensorSpec, buffer: Buffer) -> dict[str, Any]:
-        """Readers that know only the format ignore the keys of ours."""
-        ours = {"shape": spec.shape, "dtype": spec.dtype, "index_limit": spec.index_limit}
-        return {"name": spec.name, "buffer_id": ids[buffer], "size": spec.size * np.dtype(spec.dtype).itemsize, **ours}
+    def port(spec: TensorSpec, buffer: Buffer) -> thneed.Port:
+        size = spec.size * np.dtype(spec.dtype).itemsize
+        return thneed.Port(
+            name=spec.name,
+            buffer_id=ids[buffer],
+            size=size,
+            shape=spec.shape,
+            dtype=spec.dtype,
+            index_limit=spec.index_limit,
+        )
 
     inputs = [port(spec, program.inputs[spec.name]) for spec in program.interface.inputs]
     outputs = [port(spec, program.outputs[spec.name]) for spec in program.interface.outputs]

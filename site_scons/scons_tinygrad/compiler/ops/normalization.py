@@ -20,6 +20,10 @@ def standardised(x: Value, axes: Iterable[int], epsilon: float) -> tuple[Value, 
     return centred * factor, centre, factor
 
 
+def _widened(x: Value) -> Value:
+    return x if x.dtype == DOUBLE else x.convert(FLOAT)
+
+
 def _per_channel(values: Value, x: Value) -> Value:
     return along(values.convert(x.dtype), min(1, x.rank - 1), x.rank)
 
@@ -55,7 +59,7 @@ def batch_normalization(
         centre, variance = found
     factor = scale.convert(exact) / square_root(variance.convert(exact) + epsilon)
     shift = bias.convert(exact) - centre.convert(exact) * factor
-    wide = x if x.dtype == DOUBLE else x.convert(FLOAT)
+    wide = _widened(x)
     factor, shift = (
         _per_channel(part, wide) if part.rank == 1 else part.convert(wide.dtype) for part in (factor, shift)
     )
@@ -82,7 +86,7 @@ def group_normalization(
 def layer_normalization(
     x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Value, Value, Value]:
-    wide = x if x.dtype == DOUBLE else x.convert(FLOAT)
+    wide = _widened(x)
     normalised, centre, factor = standardised(wide, range(axis_of(x, axis), x.rank), epsilon)
     scaled = normalised * scale.convert(wide.dtype)
     result = scaled + bias.convert(wide.dtype) if bias else scaled
@@ -91,7 +95,7 @@ def layer_normalization(
 
 @operator("RMSNormalization")
 def root_mean_square_normalization(x: Value, scale: Value, *, axis: int, epsilon: float, stash_type: int) -> Value:
-    wide = x if x.dtype == DOUBLE else x.convert(FLOAT)
+    wide = _widened(x)
     factor = 1 / square_root(mean(wide * wide, range(axis_of(x, axis), x.rank)) + epsilon)
     return (wide * factor * scale.convert(wide.dtype)).convert(scale.dtype)
 

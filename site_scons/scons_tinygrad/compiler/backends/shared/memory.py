@@ -19,7 +19,7 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
 
 def placed(layout: Layout, interface: Interface) -> Program:
     inputs, outputs = (
-        {name: Buffer(role, view.storage.nbytes, name) for name, view in views.items()}
+        {name: Buffer(role, view.storage.nbytes) for name, view in views.items()}
         for role, views in ((Role.INPUT, layout.inputs), (Role.OUTPUT, layout.outputs))
     )
     places = {layout.inputs[name].storage: Place(buffer) for name, buffer in inputs.items()}

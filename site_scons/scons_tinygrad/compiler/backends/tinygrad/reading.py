@@ -19,16 +19,16 @@ def _read_into(base: Any, memory: np.ndarray) -> None:
 def program_of(traced: Traced, interface: Interface, tuning_id: Callable[[Any], str | None]) -> Program:
     buffers: dict[int, Buffer] = {}
 
-    def buffer_for(base: Any, role: Role | None = None, name: str = "") -> Buffer:
+    def buffer_for(base: Any, role: Role | None = None) -> Buffer:
         if id(base) not in buffers:
             # Only weights, and what was computed from them alone, have memory before the first run.
             is_known = role is not Role.INPUT and base.is_allocated()
             fill = functools.partial(_read_into, base) if is_known else None
-            buffers[id(base)] = Buffer(role or (Role.CONSTANT if is_known else Role.SCRATCH), base.nbytes, name, fill)
+            buffers[id(base)] = Buffer(role or (Role.CONSTANT if is_known else Role.SCRATCH), base.nbytes, fill)
         return buffers[id(base)]
 
     def ports(role: Role, held: dict[str, Any]) -> dict[str, Buffer]:
-        return {name: buffer_for(tensor.uop.base.buffer.base, role, name) for name, tensor in held.items()}
+        return {name: buffer_for(tensor.uop.base.buffer.base, role) for name, tensor in held.items()}
 
     results = dict(zip((spec.name for spec in interface.without_empty().outputs), capture.results(traced.jit)))
     inputs, outputs = ports(Role.INPUT, traced.arguments), ports(Role.OUTPUT, results)
@@ -42,11 +42,10 @@ def program_of(traced: Traced, interface: Interface, tuning_id: Callable[[Any], 
             call.source,
             operands,
             call.work_items,
-            call.origins,
-            call.flops,
-            call.image_reads,
-            call.needs_its_workgroup,
-            tuning_id(call.program),
+            flops=call.flops,
+            image_reads=call.image_reads,
+            needs_its_workgroup=call.needs_its_workgroup,
+            tuning_id=tuning_id(call.program),
         )
 
     return Program(
