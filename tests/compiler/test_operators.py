@@ -28,7 +28,7 @@ def variables(back_end):
     return fake_cuda.variables() if back_end == "cuda" else {}
 
 
-def results(project, feeds, back_end):
+def results(project, feeds, env):
     """In a process of its own, as a process can open only one kind of OpenCL or CPU device."""
     np.savez(project / "feeds.npz", **feeds)
     project.python(
@@ -36,7 +36,7 @@ def results(project, feeds, back_end):
         import numpy, scons_tinygrad
         numpy.savez("results.npz", **scons_tinygrad.load("m_tinygrad.pkl")(dict(numpy.load("feeds.npz"))))
     """,
-        env=variables(back_end),
+        env=env,
     )
     return dict(np.load(project / "results.npz"))
 
@@ -54,11 +54,22 @@ def from_onnxruntime(cases, model, path):
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(project, family, back_end):
+    check_family(project, family, back_end, variables(back_end))
+
+
+@pytest.mark.parametrize("version", ["0.12.0", "0.13.0"])
+@pytest.mark.parametrize("family", ["quotients", "float_algebra"])
+def test_older_tinygrads_keep_float_arithmetic(project, family, version):
+    root = needs.test_tool(f"tinygrad-{version}")
+    check_family(project, family, "tinygrad", {"TINYGRAD_ROOT": root, "PYTHONPATH": root})
+
+
+def check_family(project, family, back_end, env):
     FAMILIES[family](cases := Cases())
     model = cases.model()
-    declare(project, back_end, model).scons(env=variables(back_end))
+    declare(project, back_end, model).scons(env=env)
     assert not project.manifest()["verification"]["unchecked"]
-    actual, wrong = results(project, cases.feeds, back_end), []
+    actual, wrong = results(project, cases.feeds, env), []
     for name, expected in (from_onnxruntime(cases, model, project / "part.onnx") | cases.expected).items():
         assert (actual[name].shape, actual[name].dtype) == (expected.shape, expected.dtype), name
         if expected.dtype.kind == "f":
@@ -82,7 +93,9 @@ def test_an_index_from_data_stays_inside_and_a_division_by_zero_does_not_trap(pr
     divisors = graph.op("Add", graph.input((2,), "divisors", np.int32), graph.constant(1, np.int32))
     graph.output(graph.op("Div", graph.constant([7, -(2**31)], np.int32), divisors), "quotients")
     declare(project, back_end, graph.model()).scons(env=variables(back_end))
-    found = results(project, {"places": np.array([2**40, -5, 4, -1]), "divisors": np.int32([-1, -2])}, back_end)
+    found = results(
+        project, {"places": np.array([2**40, -5, 4, -1]), "divisors": np.int32([-1, -2])}, variables(back_end)
+    )
     np.testing.assert_array_equal(found["read"], [np.nan, np.nan, np.nan, 4])
     assert found["written"].tolist() == [1, 2, 3, 9] and found["quotients"].tolist() == [0, -(2**31)]
 
