@@ -228,6 +228,21 @@ def test_a_clamp_costs_a_convolution_no_more_image_reads_than_a_relu(project):
     assert clamped["image_reads"] == plain["image_reads"]
 
 
+def test_an_exact_division_takes_no_more_kernels_than_a_product(project):
+    def normalised(kind):
+        graph = graphs.Graph()
+        x = graph.input((4, 50))
+        total = graph.op("ReduceSum", x, graph.constant([1]))
+        graph.output(graph.op(kind, x, total))
+        graph.output(graph.op("Add", x, graph.op(kind, graph.op("ReduceL1", x, graph.constant([1])), total)))
+        return graph.model()
+
+    body = "env.TinygradModel('a.onnx'); env.TinygradModel('b.onnx')"
+    project.declare(body, a=normalised("Div"), b=normalised("Mul")).scons("profile=null")
+    divided, multiplied = (json.loads((project / f"{name}_tinygrad.pkl.report.json").read_text()) for name in "ab")
+    assert divided["kernels"] <= multiplied["kernels"]
+
+
 def instructions(project, profile, graph):
     """The names of those on floats. A kernel's host twin cannot show what the target's compiler made of it."""
     project.declare("env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)", m=graph.model()).scons(f"profile={profile}")

@@ -70,9 +70,14 @@ def apply(op: ScalarOp, operands: Sequence[Any], given: Sequence[np.dtype], dtyp
         return apply(op, [x.float() for x in operands], [FLOAT] * len(given), FLOAT, device).half()
     if op is formulas.nearest_quotient:
         return _nearest(apply(exact_quotient, operands, given, dtype, device))
-    if op in _DIRECT:
-        return _DIRECT[op](*operands)
+    if op is exact_quotient:
+        # tinygrad gives a kernel to each operand of a step that is broadcast, so no step with several may be.
+        shape = np.broadcast_shapes(*(x.shape for x in operands))
+        return _by_formula(op, [x.expand(shape) for x in operands], given, device) * 1
+    return _DIRECT[op](*operands) if op in _DIRECT else _by_formula(op, operands, given, device)
 
+
+def _by_formula(op: ScalarOp, operands: Sequence[Any], given: Sequence[np.dtype], device: str) -> Any:
     def visit(step: Expression, parts: list[Any]) -> Any:
         if isinstance(step, Operand):
             return operands[step.place]
