@@ -14,6 +14,8 @@ from support import graphs, needs
 from support.faults import miscompiled_as
 from support.graphs import Graph
 
+# tinygrad's kernels round every half. Ours round only what they store, which in a model of one kernel is nothing.
+ROUNDING_MODEL = "env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)"
 MODEL = "env.TinygradModel('m.onnx')"
 
 
@@ -75,7 +77,7 @@ def test_what_is_computed_in_fp32_is_held_to_fp32(project, dtype):
 def test_fp16_has_limits_of_its_own_and_the_report_says_what_it_costs(project, profile, dtype):
     if profile == "cross-qcom":
         needs.package("tinymesa")
-    project.declare(f"env.TinygradReport('report.html', {MODEL})", m=product(dtype))
+    project.declare(f"env.TinygradReport('report.html', {ROUNDING_MODEL})", m=product(dtype))
     assert "differs in" in project.refusal(f"profile={profile}", env=miscompiled_as(project, product(dtype, 1.05)))
     project.scons(f"profile={profile}")
     checked = project.manifest()["verification"]
@@ -89,12 +91,22 @@ def test_a_sample_that_overflows_fp16_is_left_out_and_a_real_input_that_does_fai
     x = graph.input((1, 3, 8, 8), "x", np.float16)
     normalised = graph.op("InstanceNormalization", x, *(graph.weights(3, dtype=np.float16) for _ in range(2)))
     graph.output(graph.op("Add", normalised, graph.op("Mul", x, graph.constant(100, np.float16))))
-    project.declare(MODEL, m=graph.model()).scons("profile=cross-cuda")
+    project.declare(ROUNDING_MODEL, m=graph.model()).scons("profile=cross-cuda")
     assert "overflows fp16" in project.manifest()["verification"]["left_out"]["wide sample 3"]
     assert [vector["kind"] for vector in project.manifest()["vectors"][:3]] == ["unit", "picture", "medium"]
     np.savez(project / "real.npz", x=np.arange(900, 1092).reshape(1, 3, 8, 8))
-    output = project.declare("env.TinygradModel('m.onnx', inputs='real.npz')").refusal("profile=cross-cuda")
+    output = project.declare(ROUNDING_MODEL.replace(")", ", inputs='real.npz')")).refusal("profile=cross-cuda")
     assert "inf, not" in output and "on real input 0" in output
+
+
+def test_a_norm_of_one_number_repeated_may_show_the_rounding_of_its_mean(project):
+    graph = Graph()
+    repeated = graph.op(
+        "Gather", graph.op("MatMul", graph.input((40, 8)), graph.weights(8, 1)), graph.constant([0] * 7), axis=1
+    )
+    graph.output(graph.op("LayerNormalization", repeated, graph.weights(7), graph.constant([1] * 7, np.float32)))
+    project.declare(MODEL, m=graph.model()).scons()
+    np.testing.assert_allclose(project.load()(x0=np.ones((40, 8), np.float32))["y0"], 1, atol=1e-4)
 
 
 def ranking(largest=1, twins_swapped=False):

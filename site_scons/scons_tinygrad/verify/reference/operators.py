@@ -26,6 +26,8 @@ CONTROL_FLOW = _names("If Loop Scan")
 SCALING = _names("Div Mul")
 ADDING = _names("Add Sub")
 PRODUCTS = _names("Attention Conv ConvTranspose Einsum FusedConv FusedGemm FusedMatMul GRU Gemm LSTM MatMul RNN")
+# They subtract a mean, and with it any error that all the elements share, as copies of one element do.
+CENTRING = _names("GroupNormalization InstanceNormalization LayerNormalization MeanVarianceNormalization")
 # Computed by formulas whose error near a zero of the function is that of numbers near 1.
 APPROXIMATED = _names("""
     Acos Acosh Asin Asinh Atan Atanh BiasGelu Celu Cos Elu Erf FastGelu GRU GeGLU Gelu HardSigmoid HardSwish LSTM

@@ -133,6 +133,8 @@ class Perturb(Rewrite):
             return self._rounded_inputs.get(name, name)
         if name in self.varying:
             disturbed = self._rounds_operands(op) and self._carried.get(name) not in (noise, Noise.FLOAT16)
+            if op in operators.CENTRING and not disturbed:
+                disturbed, noise = True, Noise.FLOAT32
         elif name in self._computed_halves and op != "Resize":
             disturbed, noise = True, Noise.FLOAT16
         else:
