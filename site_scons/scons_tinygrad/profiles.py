@@ -20,8 +20,8 @@ class Profile:
     compile_only: bool = False
     exclusive: bool = False  # the GPU admits one job at a time
     images: bool = False
-    optimize: bool = False  # our C kernels in place of tinygrad's, on the CPU and on NVIDIA's GPUs
-    multiprocessors: int = 0  # of an NVIDIA GPU. 0: this machine's, or what is usual for the generation
+    optimize: bool | None = False  # our C kernels in place of tinygrad's. None: where tuning found them faster
+    multiprocessors: int = 0  # of a GPU. 0: this machine's, or what is usual for the generation
     threads: int = 4  # the slices that tinygrad cuts its own CPU kernels into
     hash_all_of_tinygrad: bool = False
     flags: Mapping[str, str] = field(default_factory=dict)
@@ -29,7 +29,7 @@ class Profile:
     @property
     def needs_clang(self) -> bool:
         """A cross-build is checked through host builds of its kernels."""
-        return self.device == Device.CPU or self.optimize or (self.cross and not self.compile_only)
+        return self.device == Device.CPU or self.optimize is not False or (self.cross and not self.compile_only)
 
 
 _ADRENO = {"FLOAT16": "1", "NOLOCALS": "1", "JIT_BATCH_SIZE": "0"}
@@ -43,14 +43,14 @@ BUILT_IN = {
         Profile("cpu", "CPU", optimize=True),
         Profile("cpu-llvm", "CPU", "LLVM", optimize=True),
         Profile("qcom", "QCOM", exclusive=True, images=True, flags=_ADRENO),
-        Profile("usbgpu", "AMD", "LLVM", "USB", exclusive=True),
+        Profile("usbgpu", "AMD", "LLVM", "USB", exclusive=True, optimize=None),
         Profile("cuda", "CUDA", exclusive=True, optimize=True, flags=_ONE_GRAPH),
         Profile("metal", "METAL", exclusive=True),
         Profile("opencl", "CL", exclusive=True),
         Profile("null", "CL", arch="cl_khr_fp16", cross=True, compile_only=True, images=True, flags=_ADRENO),
         Profile("cross-arm64", "CPU", arch="arm64,generic", cross=True, optimize=True),
         Profile("cross-cuda", "CUDA", "PTX", arch="sm_87", cross=True, optimize=True, flags=_ONE_GRAPH),
-        Profile("cross-amd", "AMD", "LLVM", "USB", arch="gfx1200", cross=True),
+        Profile("cross-amd", "AMD", "LLVM", "USB", arch="gfx1200", cross=True, optimize=None),
         Profile("cross-qcom", "QCOM", "IR3", arch="a630", cross=True, images=True, flags=_ADRENO),
     )
 }
@@ -91,7 +91,7 @@ def _derive(base: Profile, name: str, settings: dict[str, Any]) -> Profile:
     for key, value in settings.items():
         if key not in _SETTABLE:
             raise Error(f"profile {name!r} has an unknown setting {key!r}. {choices(key, _SETTABLE)}")
-        expected = Mapping if key == "flags" else type(getattr(base, key))
+        expected = {"flags": Mapping, "optimize": bool}.get(key) or type(getattr(base, key))
         if not isinstance(value, expected):
             raise Error(f"profile {name!r}: {key} is {value!r}. Give a {expected.__name__}.")
     flags = {key: str(int(v) if isinstance(v, bool) else v) for key, v in settings.get("flags", {}).items()}

@@ -27,7 +27,8 @@ class Compressed(bytes):
 @dataclass(frozen=True)
 class Call:
     name: str
-    ptx: bytes
+    device: str
+    code: bytes  # PTX, or an object file for AMD
     blocks: int
     threads: int
     operands: Sequence[tuple[Tensor, int]]  # each with an offset in bytes
@@ -71,10 +72,10 @@ def _program(call: Call) -> UOp:
         globals=slots,
         outs=tuple(call.written),
         ins=tuple(slot for slot in slots if slot not in call.written),
-        target=helpers.Target("CUDA"),
+        target=helpers.Target(call.device),
     )
     sink = UOp.sink(arg=ops.KernelInfo(name=call.name, estimates=Estimates(ops=call.flops)))
-    parts = sink, UOp(Ops.LINEAR), UOp(Ops.SOURCE, arg=""), UOp(Ops.BINARY, arg=Compressed(call.ptx))
+    parts = sink, UOp(Ops.LINEAR), UOp(Ops.SOURCE, arg=""), UOp(Ops.BINARY, arg=Compressed(call.code))
     return UOp(Ops.PROGRAM, src=parts, arg=info)
 
 

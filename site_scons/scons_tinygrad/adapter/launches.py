@@ -13,6 +13,8 @@ from tinygrad.uop.ops import Ops
 
 from .capture import is_legacy
 
+_REPEATS = 9
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -64,6 +66,9 @@ class Launch:
         values = (None,) if self.takes_core_id else ()
         local_size = workgroup or self.local_size or (1, 1, 1)
         return self.runtime()(*memory, global_size=groups, local_size=local_size, vals=values, wait=True)
+
+    def least_seconds(self) -> float:
+        return min(self.seconds() for _ in range(_REPEATS))
 
 
 def runtime_of(program: Any, device: str) -> Any:

@@ -14,7 +14,6 @@ from .launches import Launch, runtime_of
 from .lowering import Lowering
 
 SMALLEST_SHARE = 0.005  # of the model's time
-_REPEATS = 9
 
 
 class _CubinRenderer(CUDARenderer):
@@ -27,35 +26,31 @@ class _CubinRenderer(CUDARenderer):
 
 def best_options(
     lowering: Lowering, launches: Sequence[Launch], width: int, processes: int
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yields each kernel's record, slowest kernel first. One keeps the options that it has unless it gets faster."""
+) -> Iterator[tuple[str, dict[str, Any], Launch]]:
+    """Yields each kernel's record and launch, the slowest first. One keeps its options unless it gets faster."""
     uses = defaultdict(list)
     for launch in launches:
         if launch.program is not None and (name := lowering.id_of(launch.program)):
             uses[name].append(launch)
-    seconds = {name: _seconds(found[0]) for name, found in uses.items()}
+    seconds = {name: found[0].least_seconds() for name, found in uses.items()}
     costs = {name: seconds[name] * len(found) for name, found in uses.items()}
     with Context(PARALLEL=processes if processes > 1 else 0):
         for name in sorted(costs, key=lambda name: -costs[name]):
             if lowering.tuning.get(name, {}).get("beam", 0) >= width:
                 continue
             entry: dict[str, Any] = {"beam": width}
+            fastest = uses[name][0]
             if costs[name] >= SMALLEST_SHARE * sum(costs.values()):
                 ast, renderer = lowering.originals[name]
                 renderer = _CubinRenderer(renderer.target) if type(renderer) is CUDARenderer else renderer
                 program = codegen.do_to_program(ast.replace(arg=dataclasses.replace(ast.arg, beam=width)), renderer)
                 sizes = {"global_size": program.arg.global_size, "local_size": program.arg.local_size}
-                runtime = partial(runtime_of, program, uses[name][0].buffers[0].device)
-                if (
-                    _seconds(dataclasses.replace(uses[name][0], program=program, runtime=runtime, **sizes))
-                    < seconds[name]
-                ):
+                runtime = partial(runtime_of, program, fastest.buffers[0].device)
+                searched = dataclasses.replace(fastest, program=program, runtime=runtime, **sizes)
+                if searched.least_seconds() < seconds[name]:
+                    fastest = searched
                     entry["opts"] = [
                         [option.op.name, option.axis, option.arg] for option in program.src[0].arg.applied_opts
                     ]
-            yield name, entry
+            yield name, entry, fastest
         realize.terminate_worker_pool()
-
-
-def _seconds(launch: Launch) -> float:
-    return min(launch.seconds() for _ in range(_REPEATS))

@@ -69,7 +69,7 @@ def install(name: str, twins: Mapping[bytes, Any] | None, cores: Callable[[], in
     """`twins` maps a program's key, to its slots, its twin's slots, and its twin.
 
     Our own machine code is its own key, and its twin takes the same slots, which are given as None. Our own
-    PTX maps to its Emulation, which runs on so many `cores`.
+    GPU code maps to its Emulation, which runs on so many `cores`.
 
     Without it, kernels do nothing.
     """

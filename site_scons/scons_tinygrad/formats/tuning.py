@@ -2,6 +2,8 @@
 
 {"format": 1, "artifacts": {artifact name: {"DEVICE:arch": {kernel id: {"beam", "opts", "workgroup", "tile"}}}}}
 
+On AMD one more entry, for the whole model, says in "optimize" whether our kernels were faster than tinygrad's.
+
 Anything else, at any level, is a later release's: it is not read, and it is kept.
 """
 
@@ -12,7 +14,7 @@ from ..errors import Error
 from .files import locked, read_versioned, write_json
 
 FORMAT = 1
-_ENTRY_KEYS = ("beam", "opts", "workgroup", "tile")
+_ENTRY_KEYS = ("beam", "opts", "workgroup", "tile", "optimize")
 _REMEDY = "Restore it from version control, or delete it and tune again."
 
 
@@ -76,5 +78,7 @@ def _check(path: Path, entry: dict[str, Any]) -> None:
             raise ValueError(f"entry {entry}")
         if not all(isinstance(number, int) for number in entry.get("tile", ())):
             raise ValueError(f"tile {entry['tile']}")
+        if not isinstance(entry.get("optimize", False), bool):
+            raise ValueError(f"optimize {entry['optimize']!r}")
     except (TypeError, ValueError) as error:
         raise Error(f"{path}: this is not a valid tuning record ({error}). {_REMEDY}") from None

@@ -36,7 +36,15 @@ def run(job: Job) -> None:
     handover.give_interface(job, interface)
     graph = pipeline.optimised(found.graph, halves_on(session.device, setup.flags, request.precision))
     del found  # and with it the weights that the passes replaced
-    if session.optimizes and session.device == Device.CUDA:
+    competes = session.may_optimize and session.device == Device.AMD
+    if competes:
+        from . import amd
+
+        # A search starts with tinygrad's kernels, which ours then have to beat.
+        session.optimizes = not setup.beam and (session.optimizes or amd.has_won(graph, job, session))
+    if session.optimizes and competes:
+        program, traced = amd.compile_graph(graph, interface, job, session)
+    elif session.optimizes and session.device == Device.CUDA:
         from . import cuda
 
         if setup.beam:
@@ -48,7 +56,9 @@ def run(job: Job) -> None:
     stats = _stats(program, session)
     events.send(kernel_hits=session.cache.hits, kernel_misses=session.cache.misses, stats=stats)
     if setup.beam:
-        _tune(job, session, launches.of(traced.jit, list(traced.arguments.values())))
+        tuned = _tune(job, session, launches.of(traced.jit, list(traced.arguments.values())))
+        if competes:
+            amd.tune(graph, interface, job, session, tuned)
         return
     _note_stale_tuning(job, session, program)
     for name, limit in request.budget.items():
@@ -116,23 +126,31 @@ def _with_tinygrads(graph: Graph, interface: Interface, job: Job, session: Sessi
 
 
 def _note_stale_tuning(job: Job, session: Session, program: Program) -> None:
-    tuned = {name for name, entry in session.lowering.tuning.items() if entry.keys() - {"beam"}}
+    unused = {"beam", "optimize"}
+    if session.device == Device.AMD:  # whose record is for both kinds of kernel
+        unused |= {"opts"} if session.optimizes else {"tile"}
+    tuned = {name for name, entry in session.lowering.tuning.items() if entry.keys() - unused}
     if stale := tuned - {*session.lowering.originals, *(launch.tuning_id for launch in program.launches)}:
         events.send(
             note=f"{job.request.name} no longer has {len(stale)} of its {len(tuned)} tuned kernels. Tune it again."
         )
 
 
-def _tune(job: Job, session: Session, calls: list[launches.Launch]) -> None:
-    """Each kernel's result is sent as it is found, so that an interrupted search can go on later."""
+def _tune(job: Job, session: Session, calls: list[launches.Launch]) -> list[launches.Launch]:
+    """Returns the calls, tuned. Each result is sent as it is found, so that an interrupted search can go on later."""
     from ..adapter import search
 
     kernels: dict[str, Any] = {name: {} for name in session.lowering.originals}
+    record = session.lowering.tuning if session.device == Device.AMD else {}
+    kept: dict[str, Any] = {name: {} for name, entry in record.items() if entry.keys() & {"tile", "optimize"}}
+    fastest: dict[str | None, launches.Launch] = {}
     with cores.borrow(job.lock_folder, cores.count()) as spare:
-        for done, (name, entry) in enumerate(search.best_options(session.lowering, calls, job.setup.beam, spare + 1)):
-            kernels[name] = entry
+        found = search.best_options(session.lowering, calls, job.setup.beam, spare + 1)
+        for done, (name, entry, launch) in enumerate(found):
+            kernels[name], fastest[name] = entry, launch
             events.progress(done + 1, len(kernels))
-            events.send(tuning={"target": session.tuning_target, "kernels": kernels})
+            events.send(tuning={"target": session.tuning_target, "kernels": kernels | kept})
+    return [fastest.get(session.lowering.id_of(call.program), call) for call in calls if call.program is not None]
 
 
 def _write_pickle(job: Job, session: Session, traced: Traced) -> None:

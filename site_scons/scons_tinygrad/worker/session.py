@@ -3,6 +3,7 @@
 import functools
 import os
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,22 @@ from . import events
 
 USB_LINK_SECONDS = 20
 FIRST_OPTIMISED_GPU = 87
+# AMD's GPUs that our kernels are for, in pairs of compute units. A pair does about the work of a multiprocessor.
+AMD_SIZES = {
+    "gfx1100": 48,
+    "gfx1101": 30,
+    "gfx1102": 16,
+    "gfx1103": 6,
+    "gfx1150": 8,
+    "gfx1151": 20,
+    "gfx1200": 16,
+    "gfx1201": 32,
+}
+_HAS_INTERNALS: dict[str, Callable[[], bool]] = {
+    Device.CPU: machine_code.is_supported,
+    Device.CUDA: cuda_jit.is_supported,
+    Device.AMD: cuda_jit.is_supported,
+}
 close = devices.close_all
 
 
@@ -41,9 +58,8 @@ class Session:
         )
         self.checks_on_host = self.profile.cross and not self.profile.compile_only
         self.twins = twins or {}
-        can_optimize = {Device.CPU: machine_code.is_supported, Device.CUDA: cuda_jit.is_supported}
-        self.optimizes = self.profile.optimize and can_optimize.get(self.device, bool)()  # type: ignore[call-overload]
-        self.missing = ["the C kernels"] * (self.profile.optimize and not self.optimizes)
+        has_internals = _HAS_INTERNALS.get(self.device, bool)()
+        self.missing = ["the C kernels"] * (self.profile.optimize is True and not has_internals)
         self.emulating_cores = 1
         if not lowering.is_supported():
             if self.profile.cross or setup.beam:
@@ -53,8 +69,8 @@ class Session:
                 )
             self.missing.append("the kernel cache and tuning")
         self.arch = self._stand_in(job) if self.profile.cross else self._open(setup.flags)
-        if self.device == Device.CUDA and generation_of(self.arch) < FIRST_OPTIMISED_GPU:
-            self.optimizes = False
+        self.may_optimize = self.profile.optimize is not False and has_internals and self._has_our_kernels()
+        self.optimizes = self.may_optimize and self.profile.optimize is True
         self.tuning_target = tuning.target_key(self.device, self.arch)
         self.lowering = lowering.Lowering(
             self.cache,
@@ -70,7 +86,12 @@ class Session:
 
     @property
     def emulates(self) -> bool:
-        return self.optimizes and self.device == Device.CUDA and self.checks_on_host
+        return self.may_optimize and self.device != Device.CPU and self.checks_on_host
+
+    def _has_our_kernels(self) -> bool:
+        if self.device == Device.CUDA:
+            return generation_of(self.arch) >= FIRST_OPTIMISED_GPU
+        return self.device != Device.AMD or self.arch in AMD_SIZES
 
     def _stand_in(self, job: Job) -> str:
         from ..adapter import stand_in

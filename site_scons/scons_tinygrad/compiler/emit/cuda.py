@@ -1,4 +1,4 @@
-"""A CUDA Program as a TinyJit, which holds its kernels' PTX and so runs with tinygrad alone."""
+"""A GPU's Program as a TinyJit, which holds its kernels' code and so runs with tinygrad alone."""
 
 import hashlib
 from collections.abc import Mapping
@@ -17,20 +17,29 @@ def assembled(
     program: Program, ptx: Mapping[str, bytes], machine_code: Mapping[bytes, bytes], *, overlaps: bool, by_keyword: bool
 ) -> Traced:
     """`ptx` is by source, and `machine_code` by PTX."""
+    traced = plain(program, ptx, Device.CUDA, by_keyword=by_keyword)
+    by_hash = {hashlib.sha256(text).hexdigest(): cuda_jit.Compressed(code) for text, code in machine_code.items()}
+    traced.jit.extras = {cuda.EXTRAS_KEY: {"format": cuda.FORMAT, "overlaps": overlaps, "machine_code": by_hash}}
+    return traced
+
+
+def plain(program: Program, code: Mapping[str, bytes], device: str, *, by_keyword: bool) -> Traced:
+    """With nothing for an engine of ours. `code` is by source."""
     interface = program.interface.without_empty()
     arguments = arguments_for(interface, by_keyword=by_keyword)
     held = {program.inputs[name]: tensor for name, tensor in arguments.items()}
     copies = []
-    for spec in (spec for spec in interface.inputs if spec.device != Device.CUDA):
-        held[program.inputs[spec.name]] = target = tensors.empty(spec.shape, spec.dtype, Device.CUDA)
+    for spec in (spec for spec in interface.inputs if spec.device != device):
+        held[program.inputs[spec.name]] = target = tensors.empty(spec.shape, spec.dtype, device)
         copies.append((target, arguments[spec.name]))
-    results = {spec.name: tensors.empty(spec.shape, spec.dtype, Device.CUDA) for spec in interface.outputs}
+    results = {spec.name: tensors.empty(spec.shape, spec.dtype, device) for spec in interface.outputs}
     held |= {program.outputs[name]: tensor for name, tensor in results.items()}
-    held |= {buffer: _tensor_for(buffer) for buffer in program.buffers if buffer not in held}
+    held |= {buffer: _tensor_for(buffer, device) for buffer in program.buffers if buffer not in held}
     calls = [
         cuda_jit.Call(
             launch.name,
-            ptx[launch.source or ""],
+            device,
+            code[launch.source or ""],
             launch.grid[0],
             launch.threads,
             [(held[place.buffer], place.offset) for place in launch.operands],
@@ -41,14 +50,12 @@ def assembled(
     ]
     names = list(arguments) if by_keyword else None
     jit = cuda_jit.assembled(list(arguments.values()), names, copies, calls, returned(results, by_keyword=by_keyword))
-    by_hash = {hashlib.sha256(text).hexdigest(): cuda_jit.Compressed(code) for text, code in machine_code.items()}
-    jit.extras = {cuda.EXTRAS_KEY: {"format": cuda.FORMAT, "overlaps": overlaps, "machine_code": by_hash}}
     return Traced(jit, arguments)
 
 
-def _tensor_for(buffer: Buffer) -> Any:
+def _tensor_for(buffer: Buffer, device: str) -> Any:
     if buffer.role is Role.SCRATCH:
-        return tensors.empty((buffer.size,), np.uint8, Device.CUDA)
+        return tensors.empty((buffer.size,), np.uint8, device)
     assert buffer.fill is not None
     buffer.fill(memory := np.empty(buffer.size, np.uint8))
-    return tensors.from_numpy(memory, Device.CUDA)
+    return tensors.from_numpy(memory, device)

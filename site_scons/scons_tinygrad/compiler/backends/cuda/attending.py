@@ -33,6 +33,8 @@ def _is_product_of_halves(value: Value) -> bool:
 
 
 def find(layout: GpuLayout, result: Value) -> Attention | None:
+    if layout.gpu.is_amd:  # the kernel is written for NVIDIA's seating
+        return None
     if not _is_product_of_halves(result) or result.shape[-1] > _WIDEST_VALUES:
         return None
     weights, *others = result.operands

@@ -10,10 +10,11 @@ from ..shared.formula import Formula
 from .addresses import Run
 from .gpu import power_of_two_from
 from .kernel import Kernel
-from .matrices import FRAGMENT, Matrix, read_left, read_right
+from .matrices import Matrix, read_left, read_right
 from .reader import Reader
 from .results import Finish, Results, declare_tile
 from .rows import add_term, join_total, start_total
+from .seating import FRAGMENT, MMA
 from .tiles import Tile
 
 _KEYS_IN_A_STEP, _MOST_WARPS, _MOST_STEPS = 32, 8, 4
@@ -29,7 +30,7 @@ def attention(results: Results, queries: Matrix, keys: Matrix, weighing: Formula
     kernel = Kernel(tile.threads)
     blocks = declare_tile(kernel, results, tile)
     kernel.add("AWAIT_OPERANDS();", f"int first_key = WARP * {steps * _KEYS_IN_A_STEP};")
-    finish = Finish(kernel, results, tile)
+    finish = Finish(kernel, results, tile, MMA)
     finish.load()
 
     def read_values() -> None:
@@ -37,7 +38,7 @@ def attention(results: Results, queries: Matrix, keys: Matrix, weighing: Formula
         with kernel.block(f"EACH(step, {steps})"):
             kernel.add(f"int first_depth = first_key + {_KEYS_IN_A_STEP} * step + 8 * (LANE % 4);")
             reach = tile.shares * steps * _KEYS_IN_A_STEP
-            read_right(kernel, "value", values, "values[step]", tile.n, "first_column", reach)
+            read_right(kernel, "value", values, "values[step]", tile.n, "first_column", reach, MMA)
 
     has_spare_registers = steps == 1
     if has_spare_registers:
@@ -57,9 +58,9 @@ def _score(kernel: Kernel, queries: Matrix, keys: Matrix, steps: int) -> None:
     kernel.add(f"Sums scores[{steps}][1][4];", f"EACH(step, {steps}) EACH(j, 4) scores[step][0][j] = 0;")
     with kernel.loop("round", rounds, max(_UNROLLED_DEPTH_STEPS // steps, 1)):
         kernel.add("int first_depth = 32 * round + 8 * (LANE % 4);", f"Fragment queries[2], keys[{steps}][4];")
-        read_left(kernel, "query", queries, "queries", 1, "first_row", 32 * rounds)
+        read_left(kernel, "query", queries, "queries", 1, "first_row", 32 * rounds, MMA)
         with kernel.block(f"EACH(step, {steps})"):
-            read_right(kernel, "key", keys, "keys[step]", 4, f"first_key + {_KEYS_IN_A_STEP} * step", 32 * rounds)
+            read_right(kernel, "key", keys, "keys[step]", 4, f"first_key + {_KEYS_IN_A_STEP} * step", 32 * rounds, MMA)
         kernel.add(f"EACH(step, {steps}) MATRIX_STEP(1, 4, scores[step], queries, keys[step]);")
 
 

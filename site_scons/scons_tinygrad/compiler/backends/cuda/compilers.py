@@ -6,26 +6,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ....adapter import amd
+from ....errors import Error
 from ..cpu.clang import Clang
 from ..shared.compiling import Workshop, output_of
 from .gpu import Gpu
 from .kernel import PRELUDE_GOES_HERE
 
-_PRELUDE, _NVIDIA, _HOST = (
-    Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("prelude.h", "nvidia.h", "host.h")
+_PRELUDE, _NVIDIA, _AMD, _HOST = (
+    Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("prelude.h", "nvidia.h", "amd.h", "host.h")
 )
 _LANGUAGE = ("-fwrapv", "-fno-strict-aliasing")
-_FLAGS = (
-    "--target=nvptx64-nvidia-cuda",
-    "-x",
-    "c",
-    "-O2",
-    "-nostdinc",
-    "-fno-math-errno",
-    "-fno-ident",
-    "-w",
-    *_LANGUAGE,
-)
+_ANY_GPU = ("-x", "c", "-O2", "-nostdinc", "-fno-math-errno", "-fno-ident", "-w", *_LANGUAGE)
+_FLAGS = ("--target=nvptx64-nvidia-cuda", *_ANY_GPU)
+# A block stays on one compute unit, as tinygrad's do. Its loader takes no tables and no library.
+_AMD_FLAGS = ("--target=amdgcn-amd-amdhsa", "-mcumode", "-nogpulib", "-fno-jump-tables", *_ANY_GPU)
+_AMD_REMEDY = "Check that TINYGRAD_CC is clang 19 or later, or build with optimize=0."
 # A driver compiles PTX for any later GPU. JetPack 5's reads versions up to 7.4, and overlapping came with 7.8.
 _PLAIN, _OVERLAPPING = ("-march=sm_80", "--cuda-feature=+ptx71"), ("-march=sm_90", "--cuda-feature=+ptx78")
 
@@ -41,7 +37,7 @@ class Compilers:
         command = [*self.clang, *_FLAGS, *target, f"-DOVERLAPS={int(self.gpu.overlaps)}", "-S", "-", "-o", "-"]
 
         def compiled(source: str) -> bytes:
-            whole = source.replace(PRELUDE_GOES_HERE, _PRELUDE + _NVIDIA)
+            whole = _with_prelude(source, self.gpu, _NVIDIA)
             text = output_of(command, whole, "NVIDIA's GPUs", "Check that TINYGRAD_CC is clang 17 or later.").decode()
             return _with_thread_limit(re.sub(r"[ \t]*//.*", "", text), source).encode()
 
@@ -61,6 +57,24 @@ class Compilers:
         made = self.workshop.make_all(f"ptxas {arch}", (text.decode() for text in texts), assembled)
         return {text.encode(): code for text, code in made.items()}
 
+    def for_amd(self, arch: str, sources: Iterable[str]) -> dict[str, bytes]:
+        """Object files, which tinygrad links as it loads them."""
+        command = [*self.clang, *_AMD_FLAGS, f"-mcpu={arch}", "-c", "-", "-o", "-"]
+
+        def compiled(source: str) -> bytes:
+            code = output_of(command, _with_prelude(source, self.gpu, _AMD), arch, _AMD_REMEDY)
+            if lacking := amd.what_tinygrad_lacks(code):
+                raise Error(f"a kernel for {arch} needs {lacking}, which tinygrad does not give it. {_AMD_REMEDY}")
+            return code
+
+        return self.workshop.make_all(arch, sources, compiled)
+
+
+def _with_prelude(source: str, gpu: Gpu, for_the_machine: str) -> str:
+    return source.replace(
+        PRELUDE_GOES_HERE, f"#define GFX {gpu.generation}\n" * gpu.is_amd + _PRELUDE + for_the_machine
+    )
+
 
 def _with_thread_limit(ptx: str, source: str) -> str:
     """Has the assembler use the registers that one block may have, and no more. Only CUDA's own C can say this."""
@@ -68,8 +82,8 @@ def _with_thread_limit(ptx: str, source: str) -> str:
     return re.sub(r"(\.entry \w+\([^)]*\))", rf"\1\n.maxntid {threads}, 1, 1\n.minnctapersm 1", ptx)
 
 
-def emulations(sources: Iterable[str], clang: Clang) -> dict[str, bytes]:
+def emulations(sources: Iterable[str], gpu: Gpu, clang: Clang) -> dict[str, bytes]:
     """Each starts with `run_blocks` of host.h."""
-    whole = {source: source.replace(PRELUDE_GOES_HERE, _PRELUDE + _HOST) for source in sources}
+    whole = {source: _with_prelude(source, gpu, _HOST) for source in sources}
     code = clang.compile_all(list(whole.values()), *_LANGUAGE)
     return {source: code[text] for source, text in whole.items()}

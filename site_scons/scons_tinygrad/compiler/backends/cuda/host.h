@@ -113,6 +113,32 @@ INLINE Floats in_pairs(Floats first, Floats second) {
            __builtin_shufflevector(first, second, 1, 3, 9, 11, 5, 7, 13, 15);
 }
 
+#ifdef GFX
+// As AMD's instruction goes by lanes. On gfx11 each half of the warp has whole lines; on gfx12 the two share the depth.
+static __attribute__((noinline)) void matrix_step(
+    Thread *self, int m, int n, Sums *sums, const Fragment *left, const Fragment *right
+) {
+    Exchange *exchange = next_exchange(self);
+    unsigned line = LANE % 16, half = LANE / 16;
+    _Pragma("nounroll") EACH(i, 2 * m)
+        exchange->rows[i / 2 * 16 + line][2 * half + i % 2] = __builtin_convertvector((Halves)left[i], Floats);
+    _Pragma("nounroll") EACH(j, n)
+        exchange->columns[j / 2 * 16 + line][2 * half + j % 2] = __builtin_convertvector((Halves)right[j], Floats);
+    await_warp(self);
+    _Pragma("nounroll") EACH(i, m) _Pragma("nounroll") EACH(j, n) {
+        const Floats *row = exchange->rows[16 * i + line];
+        Floats terms[4];
+        EACH(place, 4) {
+            int sum = j % 2 * 4 + place;
+            const Floats *column = exchange->columns[j / 2 * 16 + (GFX == 11 ? 2 * sum + half : 8 * half + sum)];
+            terms[place] = GFX == 11 ? row[2 * half] * column[2 * half] + row[2 * half + 1] * column[2 * half + 1]
+                                     : terms_of(row, column);
+        }
+        Floats halves = in_pairs(in_pairs(terms[0], terms[1]), in_pairs(terms[2], terms[3]));
+        sums[i * n + j] += halves.lo + halves.hi;
+    }
+}
+#else
 static __attribute__((noinline)) void matrix_step(
     Thread *self, int m, int n, Sums *sums, const Fragment *left, const Fragment *right
 ) {
@@ -129,6 +155,7 @@ static __attribute__((noinline)) void matrix_step(
         sums[i * n + j] += halves.lo + halves.hi;
     }
 }
+#endif
 #define MATRIX_STEP(m, n, sums, left, right) matrix_step(self, m, n, (sums)[0], left, right)
 
 INLINE f32 quick_quotient(f32 dividend, f32 divisor) { return dividend / divisor; }

@@ -9,8 +9,7 @@ from ..shared.views import View
 from .addresses import Run, lanes_within
 from .kernel import Kernel
 from .reader import Reader
-
-FRAGMENT = 8  # halves
+from .seating import FRAGMENT, Seating
 
 
 @dataclass(frozen=True)
@@ -72,11 +71,13 @@ def _or_zero(inside: str, value: str, zero: str = "0") -> str:
     return f"{inside} ? {value} : {zero}" if inside else value
 
 
-def read_along_depth(kernel: Kernel, name: str, matrix: Matrix, array: str, count: int, line: str, reach: int) -> None:
-    """Fills an array with a line's `count` elements from the variable `first_depth` on."""
+def read_along_depth(
+    kernel: Kernel, name: str, matrix: Matrix, array: str, count: int, line: str, reach: int, depth: str = "first_depth"
+) -> None:
+    """Fills an array with a line's `count` elements from a depth on."""
     lanes = matrix.lanes_along_depth(count)
     with kernel.block(f"EACH(part, {count // lanes})"):
-        kernel.add(f"int line = MIN({line}, {matrix.sizes[1] - 1}), depth = first_depth + part * {lanes};")
+        kernel.add(f"int line = MIN({line}, {matrix.sizes[1] - 1}), depth = {depth} + part * {lanes};")
         inside = _declare_inside(kernel, matrix, reach)
         reader = Reader(kernel, name, matrix.formula, matrix.run(lanes))
         reader.load(inside=inside)
@@ -86,7 +87,7 @@ def read_along_depth(kernel: Kernel, name: str, matrix: Matrix, array: str, coun
 def read_across_lines(
     kernel: Kernel, name: str, matrix: Matrix, array: str, lines: int, count: int, line: str, reach: int
 ) -> None:
-    """The same for several lines, from a multiple of their number on. It suits lines that lie side by side."""
+    """The same from `first_depth` on, for lines that lie side by side, from a multiple of their number on."""
     with kernel.block(f"EACH(part, {count})"):
         kernel.add(f"int line = MIN({line}, {(matrix.sizes[1] - 1) // lines * lines}), depth = first_depth + part;")
         inside = _declare_inside(kernel, matrix, reach)
@@ -95,42 +96,58 @@ def read_across_lines(
         kernel.add(f"EACH(lane, {lines}) {array}[lane][part] = {_or_zero(inside, reader.value())};")
 
 
-def _read_fragment(kernel: Kernel, name: str, matrix: Matrix, fragment: str, line: str, reach: int) -> None:
+def _read_fragment(kernel: Kernel, name: str, matrix: Matrix, fragment: str, line: str, depth: str, reach: int) -> None:
     if matrix.is_plain:
-        kernel.add(f"int line = MIN({line}, {matrix.sizes[1] - 1}), depth = first_depth;")
-        inside = _declare_inside(kernel, matrix, reach)
-        address = kernel.address(matrix.formula.operands[0], matrix.run(FRAGMENT), inside)
+        address, inside = _locate_fragment(kernel, matrix, line, depth, reach)
         kernel.add(
             f"Fragment loaded = LOAD_FRAGMENT({address});", f"{fragment} = {_or_zero(inside, 'loaded', '(Fragment)0')};"
         )
     else:
         kernel.add(f"f16 elements[{FRAGMENT}];")
-        read_along_depth(kernel, name, matrix, "elements", FRAGMENT, line, reach)
+        read_along_depth(kernel, name, matrix, "elements", FRAGMENT, line, reach, depth)
         kernel.add(f"{fragment} = FRAGMENT_OF(elements);")
 
 
-def read_left(kernel: Kernel, name: str, matrix: Matrix, array: str, m: int, first_row: str, reach: int) -> None:
+def _locate_fragment(kernel: Kernel, matrix: Matrix, line: str, depth: str, reach: int) -> tuple[str, str]:
+    kernel.add(f"int line = MIN({line}, {matrix.sizes[1] - 1}), depth = {depth};")
+    inside = _declare_inside(kernel, matrix, reach)
+    return kernel.address(matrix.formula.operands[0], matrix.run(FRAGMENT), inside), inside
+
+
+def _row_and_depth(first_row: str, seating: Seating) -> tuple[str, str]:
+    """Of a lane's fragment `i` of the left operand."""
+    line, depth = seating.line_and_depth("i")
+    return f"{first_row} + {seating.seats} * {line} + {seating.seat}", depth
+
+
+def read_left(
+    kernel: Kernel, name: str, matrix: Matrix, array: str, m: int, first_row: str, reach: int, seating: Seating
+) -> None:
     """A lane's share of the left operand of a matrix step."""
     with kernel.block(f"EACH(i, {2 * m})"):
-        _read_fragment(kernel, name, matrix, f"{array}[i]", f"{first_row} + 8 * i + LANE / 4", reach)
+        _read_fragment(kernel, name, matrix, f"{array}[i]", *_row_and_depth(first_row, seating), reach)
 
 
-def locate_left(kernel: Kernel, matrix: Matrix, slot: str, m: int, first_row: str, reach: int) -> None:
+def locate_left(
+    kernel: Kernel, matrix: Matrix, slot: str, m: int, first_row: str, reach: int, seating: Seating
+) -> None:
     """The first half of `read_left`, for a plain matrix. It touches no memory, and fills `places` and `are_inside`."""
     with kernel.block(f"EACH(i, {2 * m})"):
-        kernel.add(f"int line = MIN({first_row} + 8 * i + LANE / 4, {matrix.sizes[1] - 1}), depth = first_depth;")
-        inside = _declare_inside(kernel, matrix, reach)
-        address = kernel.address(matrix.formula.operands[0], matrix.run(FRAGMENT), inside)
+        address, inside = _locate_fragment(kernel, matrix, *_row_and_depth(first_row, seating), reach)
         kernel.add(f"places[{slot}][i] = {address};", f"are_inside[{slot}][i] = {inside or 1};")
 
 
-def read_right(kernel: Kernel, name: str, matrix: Matrix, array: str, n: int, first_column: str, reach: int) -> None:
-    own_column = f"{first_column} + {n} * (LANE / 4)"
+def read_right(
+    kernel: Kernel, name: str, matrix: Matrix, array: str, n: int, first_column: str, reach: int, seating: Seating
+) -> None:
+    lines, (line, depth) = n // seating.fragments, seating.line_and_depth("j")
+    own_column = f"{first_column} + {lines} * ({seating.seat})"
     if matrix.runs_along_depth:
         with kernel.block(f"EACH(j, {n})"):
-            _read_fragment(kernel, name, matrix, f"{array}[j]", f"{own_column} + j", reach)
+            _read_fragment(kernel, name, matrix, f"{array}[j]", f"{own_column} + {line}", depth, reach)
         return
     with kernel.block():
-        kernel.add(f"f16 elements[{n}][{FRAGMENT}];")
-        read_across_lines(kernel, name, matrix, "elements", n, FRAGMENT, own_column, reach)
-        kernel.add(f"EACH(j, {n}) {array}[j] = FRAGMENT_OF(elements[j]);")
+        count = FRAGMENT * seating.fragments
+        kernel.add(f"f16 elements[{lines}][{count}];")
+        read_across_lines(kernel, name, matrix, "elements", lines, count, own_column, reach)
+        kernel.add(f"EACH(j, {n}) {array}[j] = FRAGMENT_OF(elements[{line}] + j % {seating.fragments} * {FRAGMENT});")

@@ -13,12 +13,7 @@ static __attribute__((address_space(3), loader_uninitialized, aligned(16))) char
 #define BARRIER() __syncthreads()
 
 INLINE u32 shuffle_word(u32 word, int mask) { return __nvvm_shfl_sync_bfly_i32(-1, word, mask, 31); }
-#define SHUFFLE(x, mask) ({ \
-    union { __typeof__(x) value; u32 words[2]; } moved = {.words = {0, 0}}; \
-    moved.value = x; \
-    EACH(word, sizeof(x) > 4 ? 2 : 1) moved.words[word] = shuffle_word(moved.words[word], mask); \
-    moved.value; \
-})
+#define SHUFFLE(x, mask) SHUFFLE_BY_WORDS(x, mask)
 
 // The instruction is 16 deep. It takes other depths from a lane than those that the lane holds, which does no harm:
 // a sum is the same in any order that both operands share.

@@ -1,4 +1,4 @@
-// Every kernel starts with its launch's sizes, then this, then nvidia.h or host.h. Those two give the same things:
+// Every kernel starts with its launch's sizes, then this, then nvidia.h, amd.h or host.h. Those give the same things:
 //
 //   KERNEL(name, ...)      starts the definition of the kernel
 //   BLOCK, THREAD          which block of the launch this is, and which thread of the block
@@ -11,9 +11,12 @@
 //
 // All the lanes of a warp must reach the same shuffles and matrix steps, and all the threads of a block the same barriers.
 //
-// In a matrix step a warp adds the product of 16 m rows and 8 n columns, 32 deep, to its sums. With g = LANE / 4 and
-// q = LANE % 4, a lane holds the eight halves from depth 8 q on of row 8 i + g in left[i], and of column n g + j in
-// right[j]. Its sums[i][j][2 h + e] is that of row 16 i + 8 h + g and column n (2 q + e) + j.
+// In a matrix step a warp adds the product of 16 m rows and 8 n columns to its sums. A lane has Fragments left[2 m] and
+// right[n], and Sums sums[m][n]. What they hold, and how deep a step is, depends on the GPU: see seating.py.
+//
+// On NVIDIA's it is 32 deep. With g = LANE / 4 and q = LANE % 4, a lane holds the eight halves from depth 8 q on of row
+// 8 i + g in left[i], and of column n g + j in right[j]. Its sums[i][j][2 h + e] is that of row 16 i + 8 h + g and
+// column n (2 q + e) + j.
 
 #define INLINE static inline __attribute__((always_inline))
 typedef _Float16 f16;
@@ -57,5 +60,11 @@ typedef VECTOR_OF(f32, 4) Sums;
 }
 #define LOAD_FRAGMENT(address) (*(const Fragment *)ALIGNED(address, 16))
 #define FRAGMENT_OF(array) ({ Halves halves; EACH(lane, 8) halves[lane] = (array)[lane]; (Fragment)halves; })
+#define SHUFFLE_BY_WORDS(x, mask) ({ \
+    union { __typeof__(x) value; u32 words[2]; } moved = {.words = {0, 0}}; \
+    moved.value = x; \
+    EACH(word, sizeof(x) > 4 ? 2 : 1) moved.words[word] = shuffle_word(moved.words[word], mask); \
+    moved.value; \
+})
 
 INLINE int clamped(i64 index, int count) { return index < 0 ? 0 : index < count ? index : count - 1; }

@@ -17,8 +17,9 @@ from ..shared.views import View
 from . import tiles
 from .gpu import Gpu
 from .kernel import Kernel
-from .matrices import FRAGMENT, Matrix, locate_left, read_across_lines, read_along_depth, read_left, read_right
+from .matrices import Matrix, locate_left, read_across_lines, read_along_depth, read_left, read_right
 from .results import Finish, Results, declare_tile
+from .seating import FRAGMENT, MMA, Seating
 from .tiles import Problem, Tile
 
 
@@ -32,10 +33,11 @@ class Weights:
         matrices = self.array.reshape(*self.array.shape[:2], -1)
         return np.pad(matrices, ((0, 0), (0, -matrices.shape[1] % columns), (0, -matrices.shape[2] % depth)))
 
-    def in_fragments(self, n: int) -> np.ndarray:
-        """(stack, tile, step, j, g, q, half), the order in which warps read them."""
-        padded = self.padded(8 * n, 32)
-        return padded.reshape(len(padded), -1, 8, n, padded.shape[2] // 32, 4, FRAGMENT).transpose(0, 1, 4, 3, 2, 5, 6)
+    def in_fragments(self, n: int, seating: Seating) -> np.ndarray:
+        """(stack, tile, step, a lane's column, its fragment, seat, part, half), the order in which warps read them."""
+        padded, seats, fragments = self.padded(8 * n, seating.step_depth), seating.seats, seating.fragments
+        depth = padded.shape[2] // seating.step_depth, seating.packed_places // seats, fragments, FRAGMENT
+        return padded.reshape(len(padded), -1, seats, n // fragments, *depth).transpose(0, 1, 4, 3, 6, 2, 5, 7)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class _Round:
     @contextlib.contextmanager
     def each_turn(self) -> Iterator[None]:
         with self.kernel.block(f"EACH(turn, {self.turns})"):
-            own = f" + {FRAGMENT} * (LANE % 4)" * self.problem.in_halves
+            own = f" + {self.problem.seating.first_depth}" * self.problem.in_halves
             step = f"(share * {self.rounds} + round) * {self.turns} + turn"
             self.kernel.add(f"int step = {step}, first_depth = {self.problem.step_depth} * step{own};")
             yield
@@ -77,14 +79,17 @@ def product(
     kind: str, results: Results, left: Matrix, right: Matrix | Weights, gpu: Gpu, *, in_halves: bool
 ) -> KernelCall:
     (batches, rows, columns), depth = results.sizes, left.sizes[2]
-    problem = Problem(batches, rows, columns, depth, in_halves, _cost(left, in_halves), results.formula.work + 4)
+    seating = gpu.seating if in_halves else MMA
+    problem = Problem(
+        batches, rows, columns, depth, in_halves, _cost(left, in_halves), results.formula.work + 4, seating
+    )
     name = label(kind if in_halves else f"{kind}32", *[batches] * (batches > 1), rows, columns, depth)
     tile: Tile = gpu.choose(name, tiles.candidates(problem, gpu))
     kernel = Kernel(tile.threads)
     blocks = declare_tile(kernel, results, tile)
     if isinstance(right, Weights) and in_halves:
         _declare_weights(kernel, right, problem, tile)
-    finish = Finish(kernel, results, tile)
+    finish = Finish(kernel, results, tile, seating)
     rounds, turns = tile.rounds_and_turns(problem)
     with kernel.loop("round", rounds, 1):
         walk = _Round(kernel, problem, tile, rounds, turns, finish)
@@ -105,8 +110,8 @@ def _cost(left: Matrix, in_halves: bool) -> int:
 
 
 def _declare_weights(kernel: Kernel, weights: Weights, problem: Problem, tile: Tile) -> None:
-    view = weights.stored(("fragments", tile.n), lambda: weights.in_fragments(tile.n))
-    each, across = problem.steps * 32 * tile.columns, ceiling(problem.columns, tile.columns)
+    view = weights.stored(("fragments", tile.n), lambda: weights.in_fragments(tile.n, problem.seating))
+    each, across = problem.steps * problem.step_depth * tile.columns, ceiling(problem.columns, tile.columns)
     kernel.add(
         f"const f16 *weights = {kernel.pointer(view)} + (batch * {across} + first_column / {tile.columns}) * {each}l;"
     )
@@ -120,17 +125,18 @@ def _by_depth(weights: Weights) -> Matrix:
 def _with_tensor_cores(walk: _Round, left: Matrix, right: Matrix | None) -> None:
     """Without a right operand, it reads the packed weights."""
     kernel, m, n, turns, steps = walk.kernel, walk.tile.m, walk.tile.n, walk.turns, walk.problem.steps
+    seating = walk.problem.seating
     kernel.add(f"Fragment left[{turns}][{2 * m}], right[{turns}][{n}];")
     if not right:
         with walk.each_turn():
-            place = f"(MIN(step, {steps - 1}) * {n} + j) * 32 + LANE"
+            place = f"(MIN(step, {steps - 1}) * {n} + j) * {seating.packed_places} + {seating.packed_place}"
             kernel.add(f"EACH(j, {n}) right[turn][j] = LOAD_FRAGMENT(weights + ({place}) * {FRAGMENT});")
-            if walk.reach > 32 * steps:
+            if walk.reach > seating.step_depth * steps:
                 kernel.add(f"EACH(j, {n}) right[turn][j] = step < {steps} ? right[turn][j] : (Fragment)0;")
     if left.is_plain:
         kernel.add(f"const f16 *places[{turns}][{2 * m}];", f"flag are_inside[{turns}][{2 * m}];")
         with walk.each_turn():
-            locate_left(kernel, left, "turn", m, walk.first_row, walk.reach)
+            locate_left(kernel, left, "turn", m, walk.first_row, walk.reach, seating)
     walk.await_operands()
     with walk.each_turn():
         if left.is_plain:
@@ -139,14 +145,14 @@ def _with_tensor_cores(walk: _Round, left: Matrix, right: Matrix | None) -> None
                 f"EACH(i, {2 * m}) left[turn][i] = are_inside[turn][i] ? left[turn][i] : (Fragment)0;",
             )
         else:
-            read_left(kernel, "left", left, "left[turn]", m, walk.first_row, walk.reach)
+            read_left(kernel, "left", left, "left[turn]", m, walk.first_row, walk.reach, seating)
         if right:
-            read_right(kernel, "right", right, "right[turn]", n, "first_column", walk.reach)
+            read_right(kernel, "right", right, "right[turn]", n, "first_column", walk.reach, seating)
     kernel.add(f"EACH(turn, {turns}) MATRIX_STEP({m}, {n}, sums, left[turn], right[turn]);")
 
 
 def _with_floats(walk: _Round, left: Matrix, right: Matrix) -> None:
-    """A lane has the sums that it would have on tensor cores, and reads all that they need itself."""
+    """A lane has the sums that it would have on NVIDIA's tensor cores, and reads all that they need itself."""
     kernel, m, n, turns, deep = walk.kernel, walk.tile.m, walk.tile.n, walk.turns, walk.problem.step_depth
     kernel.add(f"f32 left[{turns}][{2 * m}][{deep}], right[{turns}][{2 * n}][{deep}];")
     walk.await_operands()

@@ -8,8 +8,10 @@ from ..shared.calls import ceiling
 from ..shared.formula import Formula
 from ..shared.views import View
 from .addresses import MOST_LANES, Run
+from .gpu import WARP
 from .kernel import Kernel
 from .reader import Sweep
+from .seating import Seating
 from .tiles import ROW_PADDING, Tile
 
 
@@ -39,8 +41,8 @@ def declare_tile(kernel: Kernel, results: Results, tile: Tile) -> int:
 
 
 class Finish:
-    def __init__(self, kernel: Kernel, results: Results, tile: Tile) -> None:
-        self._kernel, self._results, self._tile = kernel, results, tile
+    def __init__(self, kernel: Kernel, results: Results, tile: Tile, seating: Seating) -> None:
+        self._kernel, self._results, self._tile, self._seating = kernel, results, tile, seating
         (_, rows, columns), self._rows = results.sizes, min(tile.rows, results.sizes[1])
         each = max(self._rows * tile.columns // tile.threads, 1)
         lanes = min(1 << each.bit_length() - 1, MOST_LANES)
@@ -65,11 +67,13 @@ class Finish:
     def write(self) -> None:
         kernel, tile, lanes, (_, rows, columns) = self._kernel, self._tile, self._run.lanes, self._results.sizes
         kernel.share("partial", FLOAT, (tile.shares, self._rows, tile.columns + ROW_PADDING))
-        with kernel.block(f"EACH(i, {tile.m}) EACH(h, 2)"):
-            own, sum_of_lane = f"LANE % 4 * {2 * tile.n}", f"sums[i][lane % {tile.n}][2 * h + lane / {tile.n}]"
+        seating = self._seating
+        in_a_row = tile.columns * seating.seats // WARP
+        with kernel.block(f"EACH(i, {16 * tile.m // seating.seats})"):
+            own, own_sum = f"{seating.part} * {in_a_row}", seating.own_sum.format(n=tile.n)
             kernel.add(
-                f"int down = 16 * (band * {tile.m} + i) + 8 * h + LANE / 4;",
-                f"if (down < {self._rows}) STORE(f32, {2 * tile.n}, &partial[share][down][{own}], {sum_of_lane});",
+                f"int down = band * {16 * tile.m} + {seating.seats} * i + {seating.seat};",
+                f"if (down < {self._rows}) STORE(f32, {in_a_row}, &partial[share][down][{own}], {own_sum});",
             )
         kernel.add("BARRIER();")
         is_real = f"down < {self._rows} && first_row + down < {rows} && first_column + along < {columns}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..shared.calls import ceiling
 from .gpu import MOST_SHARED_BYTES, MOST_THREADS, WARP, Gpu
+from .seating import MMA, Seating
 
 ROW_PADDING = 4  # floats after each row of sums in shared memory, which spread the rows over its banks
 _REGISTERS = 65536  # of a multiprocessor
@@ -20,10 +21,11 @@ class Problem:
     in_halves: bool
     left_cost: int  # instructions for a lane's share of one row in one step
     finish_cost: int  # for each result
+    seating: Seating = MMA
 
     @property
     def step_depth(self) -> int:
-        return 32 if self.in_halves else 4
+        return self.seating.step_depth if self.in_halves else 4
 
     @property
     def steps(self) -> int:
@@ -68,9 +70,10 @@ class Tile:
     def fits(self, problem: Problem) -> bool:
         shared_bytes = 4 * self.shares * min(self.rows, problem.rows) * (self.columns + ROW_PADDING)
         all_work = (self.shares - 1) * math.prod(self.rounds_and_turns(problem)) < problem.steps
-        is_needed = self.rows // 2 < max(problem.rows, 9) and self.columns // 2 < max(problem.columns, 5)
+        seats = problem.seating.seats
+        is_needed = self.rows // 2 < max(problem.rows, 9) and self.columns // 2 < max(problem.columns, seats // 2 + 1)
         is_small = self.threads <= MOST_THREADS and self.m * self.n <= 16 and (problem.in_halves or self.n <= 4)
-        return shared_bytes <= MOST_SHARED_BYTES and all_work and is_needed and is_small
+        return shared_bytes <= MOST_SHARED_BYTES and all_work and is_needed and is_small and self.columns >= seats
 
     def cycles(self, problem: Problem, gpu: Gpu) -> float:
         """Of the busiest multiprocessor."""
