@@ -1,13 +1,20 @@
 """Our GPU kernels on AMD: checked on the host as every cross-build is, and on tinygrad's emulator."""
 
+import contextlib
 import json
 
 import numpy as np
 import pytest
 
 from compiler.test_cuda_kernels import HALF, Halves, attention, convolutions, rows, windows
+from scons_tinygrad import Error
+from scons_tinygrad.cache.kernels import KernelCache
 from scons_tinygrad.compiler.backends.cuda import tiles
+from scons_tinygrad.compiler.backends.cuda.compilers import Compilers
 from scons_tinygrad.compiler.backends.cuda.gpu import Gpu
+from scons_tinygrad.compiler.backends.cuda.kernel import PRELUDE_GOES_HERE
+from scons_tinygrad.compiler.backends.shared.compiling import Workshop
+from scons_tinygrad.host import toolchain
 from support import devices, graphs, needs
 
 GENERATIONS = ["gfx1100", "gfx1200"]
@@ -78,6 +85,22 @@ def test_who_keeps_the_kernels_of_tinygrad(project):
         assert ("has changed since it was tuned" in output) == (profile == "cross-amd")
     record_tiles(project, "gfx1200", {"model_0123456789abcdef": {"optimize": "no"}})
     assert "not a valid tuning record (optimize 'no')" in project.refusal("profile=cross-amd")
+
+
+@pytest.mark.parametrize(
+    ("text", "lacking"),
+    [
+        ("out[0] = elsewhere(out[1]);", "a library's function"),
+        ("static const float table[] = {3, 1, 4, 1, 5}; out[0] = table[(int)out[1]];", "a table"),
+        ("out[0] = *(const float *)__builtin_amdgcn_queue_ptr();", "more at its launch"),
+    ],
+)
+def test_a_kernel_that_tinygrad_would_launch_wrongly_is_refused(text, lacking):
+    workshop = Workshop(KernelCache(None, ""), lambda _: contextlib.nullcontext(0), lambda *_: None)
+    compilers = Compilers(toolchain.find_clang(None), Gpu(12, 16, is_amd=True), workshop)
+    source = f"#define THREADS 32\n{PRELUDE_GOES_HERE}float elsewhere(float);\nKERNEL(odd, float *out) {{ {text} }}"
+    with pytest.raises(Error, match=f"needs {lacking}"):
+        compilers.for_amd("gfx1200", [source])
 
 
 @needs.tinygrad_checkout

@@ -86,7 +86,9 @@ class Session:
 
     @property
     def emulates(self) -> bool:
-        return self.may_optimize and self.device != Device.CPU and self.checks_on_host
+        from ..adapter.emulation import Emulation
+
+        return any(isinstance(twin, Emulation) for twin in self.twins.values())
 
     def _has_our_kernels(self) -> bool:
         if self.device == Device.CUDA:

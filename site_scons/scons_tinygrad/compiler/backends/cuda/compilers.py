@@ -21,6 +21,8 @@ _ANY_GPU = ("-x", "c", "-O2", "-nostdinc", "-fno-math-errno", "-fno-ident", "-w"
 _FLAGS = ("--target=nvptx64-nvidia-cuda", *_ANY_GPU)
 # A block stays on one compute unit, as tinygrad's do. Its loader takes no tables and no library.
 _AMD_FLAGS = ("--target=amdgcn-amd-amdhsa", "-mcumode", "-nogpulib", "-fno-jump-tables", *_ANY_GPU)
+# Else clang joins neighbouring halves into a word that may not be aligned, which tinygrad's emulator stores wrongly.
+_ALIGNED_ONLY = ("-Xclang", "-target-feature", "-Xclang", "-unaligned-access-mode")
 _AMD_REMEDY = "Check that TINYGRAD_CC is clang 19 or later, or build with optimize=0."
 # A driver compiles PTX for any later GPU. JetPack 5's reads versions up to 7.4, and overlapping came with 7.8.
 _PLAIN, _OVERLAPPING = ("-march=sm_80", "--cuda-feature=+ptx71"), ("-march=sm_90", "--cuda-feature=+ptx78")
@@ -59,7 +61,7 @@ class Compilers:
 
     def for_amd(self, arch: str, sources: Iterable[str]) -> dict[str, bytes]:
         """Object files, which tinygrad links as it loads them."""
-        command = [*self.clang, *_AMD_FLAGS, f"-mcpu={arch}", "-c", "-", "-o", "-"]
+        command = [*self.clang, *_AMD_FLAGS, *_ALIGNED_ONLY, f"-mcpu={arch}", "-c", "-", "-o", "-"]
 
         def compiled(source: str) -> bytes:
             code = output_of(command, _with_prelude(source, self.gpu, _AMD), arch, _AMD_REMEDY)
