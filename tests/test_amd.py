@@ -5,6 +5,8 @@ import json
 
 import numpy as np
 import pytest
+from tinygrad.renderer.amd import decode_inst
+from tinygrad.runtime.support.elf import elf_loader
 
 from compiler.test_cuda_kernels import HALF, Halves, attention, convolutions, rows, windows
 from scons_tinygrad import Error
@@ -59,6 +61,13 @@ def record_tiles(project, generation, entries):
     (project / "tuning.json").write_text(json.dumps({"format": 1, "artifacts": artifacts}))
 
 
+def compiled(generation, text):
+    workshop = Workshop(KernelCache(None, ""), lambda _: contextlib.nullcontext(0), lambda *_: None)
+    compilers = Compilers(toolchain.find_clang(None), Gpu(int(generation[3:5]), 16, is_amd=True), workshop)
+    source = f"#define THREADS 32\n{PRELUDE_GOES_HERE}float elsewhere(float);\nKERNEL(odd, float *out) {{ {text} }}"
+    return compilers.for_amd(generation, [source])[source]
+
+
 def run_on_the_emulator(project, generation, tolerance):
     building, env = devices.amd_emulator(project, generation)
     project.scons(f"profile=ours:{generation}", env=building)
@@ -96,11 +105,27 @@ def test_who_keeps_the_kernels_of_tinygrad(project):
     ],
 )
 def test_a_kernel_that_tinygrad_would_launch_wrongly_is_refused(text, lacking):
-    workshop = Workshop(KernelCache(None, ""), lambda _: contextlib.nullcontext(0), lambda *_: None)
-    compilers = Compilers(toolchain.find_clang(None), Gpu(12, 16, is_amd=True), workshop)
-    source = f"#define THREADS 32\n{PRELUDE_GOES_HERE}float elsewhere(float);\nKERNEL(odd, float *out) {{ {text} }}"
     with pytest.raises(Error, match=f"needs {lacking}"):
-        compilers.for_amd("gfx1200", [source])
+        compiled("gfx1200", text)
+
+
+@pytest.mark.parametrize(("generation", "instructions"), [("gfx1100", "rdna3"), ("gfx1200", "rdna4")])
+def test_all_lanes_take_a_matrix_step_whose_sums_only_some_store(generation, instructions):
+    """The check on the host cannot see where clang puts an instruction."""
+    text = """
+        Sums sums[1][2] = {};
+        Fragment left[2], right[2];
+        EACH(i, 2) left[i] = LOAD_FRAGMENT(out + 16 * LANE + 4 * i);
+        EACH(i, 2) right[i] = LOAD_FRAGMENT(out + 16 * LANE + 8 + 4 * i);
+        MATRIX_STEP(1, 2, sums, left, right);
+        if (LANE < 3) STORE(f32, 8, out + 8 * LANE, sums[0][lane / 4][lane % 4]);
+    """
+    code = next(section.content for section in elf_loader(compiled(generation, text))[1] if section.name == ".text")
+    before_the_branch = []
+    while "exec" not in repr(instruction := decode_inst(code, instructions)).partition("(")[0]:
+        before_the_branch.append(repr(instruction))
+        code = code[instruction.size() :]
+    assert any("wmma" in line for line in before_the_branch)
 
 
 @needs.tinygrad_checkout

@@ -37,6 +37,8 @@ INLINE void multiply_square(Sums *sums, const Fragment *row, const Fragment *col
 #else
     EACH(half, 2) all = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12((Halves)column[half], (Halves)row[half], all);
 #endif
+    // Else clang may move the instruction into a branch that uses its sums, where idle lanes have no operands to give.
+    asm volatile("" : "+v"(all));
     sums[0] = all.lo, sums[1] = all.hi;
 }
 #define MATRIX_STEP(m, n, sums, left, right) \
