@@ -17,7 +17,8 @@ _PRELUDE, _NVIDIA, _AMD, _HOST = (
     Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("prelude.h", "nvidia.h", "amd.h", "host.h")
 )
 _LANGUAGE = ("-fwrapv", "-fno-strict-aliasing")
-_ANY_GPU = ("-x", "c", "-O2", "-nostdinc", "-fno-math-errno", "-fno-ident", "-w", *_LANGUAGE)
+# An older clang does not assume that a warp must reach our inline assembly together, and may copy it into branches.
+_ANY_GPU = ("-x", "c", "-O2", "-fconvergent-functions", "-nostdinc", "-fno-math-errno", "-fno-ident", "-w", *_LANGUAGE)
 _FLAGS = ("--target=nvptx64-nvidia-cuda", *_ANY_GPU)
 # A block stays on one compute unit, as tinygrad's do. Its loader takes no tables and no library.
 _AMD_FLAGS = ("--target=amdgcn-amd-amdhsa", "-mcumode", "-nogpulib", "-fno-jump-tables", *_ANY_GPU)
