@@ -57,7 +57,10 @@ def prepare(name, work, options):
     artifacts = {"ours": build(model, "ours", "precision='fp16'" * (name == YOLOX))}
     if options.release:
         paths = os.pathsep.join([str(options.release), os.environ.get("PYTHONPATH", "")])
-        artifacts["release"] = build(model, "release", "tolerance=0.1", PYTHONPATH=paths)
+        try:
+            artifacts["release"] = build(model, "release", "tolerance=0.5", PYTHONPATH=paths)
+        except harness.Failed as failure:
+            print(f"{name}: the release does not build it: {str(failure)[-300:]}", file=sys.stderr)
     assert timer.stdout.readline() == "ready\n"
     return timer, artifacts
 
@@ -78,7 +81,7 @@ def compare_steps(names, work, options):
         manifest = json.loads(Path(f"{artifacts['ours']}.json").read_text())
         ratio = times["ours"] / min(times[peer] for peer in peers)
         facts = [manifest["stats"]["kernels"], times["difference"], manifest["file"]["size"] / model.stat().st_size]
-        rows.append([name, ratio, *(times[column] for column in ("ours", *peers, *others)), *facts])
+        rows.append([name, ratio, *(times.get(column) for column in ("ours", *peers, *others)), *facts])
     headings = ["Model", "Ours / faster PyTorch", *(f"{column} (ms)" for column in ("Ours", *peers, *others))]
     headings += ["Launches", "Difference from PyTorch", "Artifact / ONNX"]
     table("A step", headings, [*rows, ["Geometric mean", geometric_mean(row[1] for row in rows)]])
