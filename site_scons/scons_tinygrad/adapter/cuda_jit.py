@@ -72,7 +72,7 @@ def _program(call: Call) -> UOp:
         globals=slots,
         outs=tuple(call.written),
         ins=tuple(slot for slot in slots if slot not in call.written),
-        target=helpers.Target(call.device),
+        target=helpers.Target(str(call.device)),  # an enum of ours would be pickled by its name
     )
     sink = UOp.sink(arg=ops.KernelInfo(name=call.name, estimates=Estimates(ops=call.flops)))
     parts = sink, UOp(Ops.LINEAR), UOp(Ops.SOURCE, arg=""), UOp(Ops.BINARY, arg=Compressed(call.code))

@@ -38,10 +38,11 @@ INLINE f32 quick_quotient(f32 dividend, f32 divisor) { return __nvvm_div_approx_
 
 // And this one is exact wherever the quotient can be, and else as good as always the nearest.
 INLINE f32 quotient_of(f32 dividend, f32 divisor) {
-    f32 guess;
-    asm("div.full.f32 %0, %1, %2;" : "=f"(guess) : "f"(dividend), "f"(divisor));
+    f32 size = __builtin_fabsf(divisor), scale = size < 0x1p-65f ? 0x1p64f : size > 0x1p100f ? 0x1p-32f : 1;
+    dividend *= scale, divisor *= scale;  // so that the reciprocal is a normal number
+    f32 reciprocal = quick_quotient(1, divisor), guess = dividend * reciprocal;
     f32 remainder = __builtin_fmaf(-divisor, guess, dividend);
-    f32 corrected = __builtin_fmaf(remainder, quick_quotient(1, divisor), guess);
+    f32 corrected = __builtin_fmaf(remainder, reciprocal, guess);
     return remainder != 0 & __builtin_fabsf(corrected) < __builtin_inff() ? corrected : guess;
 }
 
