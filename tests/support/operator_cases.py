@@ -169,6 +169,8 @@ def float_algebra(cases):
         cases.case("Mul", op("Mul", x, 1e30), np.float32(1e-30), expected=values * 1e30 * 1e-30)
         cases.case("Greater", op("Add", x, large), large, expected=values + large > large)
         tiny = cases.given([1e-30], np.float32)
+        cases.case("Add", x, op("Sub", cases.given([large]), large), expected=values)
+        cases.case("Mul", x, op("Mul", cases.given([2.0**100], np.float32), 2.0**-100), expected=values)
         cases.case("ReduceSum", op("Mul", cases.given([3e38] * 40, np.float32), tiny), expected=np.float32([1.2e10]))
         # tinygrad has further rules for what it looks up.
         cases.case("Gather", op("Less", op("Add", x, large), large + 3), places, expected=values + large < large + 3)

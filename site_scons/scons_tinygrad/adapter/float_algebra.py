@@ -4,11 +4,14 @@ Its rules make 0 of `x - x` and `x * 0`, join the constants of `(x + c) - c`, an
 that is right for integers, and its addresses depend on it, so the rules are withheld from floats only.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from tinygrad import dtypes
 from tinygrad.codegen.simplify import pm_reduce_load_collapse
+from tinygrad.renderer.cstyle import CStyleLanguage
 from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 from tinygrad.uop.symbolic import sym
 
@@ -48,12 +51,37 @@ def _for_floats(rules: PatternMatcher) -> PatternMatcher:
     return rules if len(kept) == len(rules.patterns) else PatternMatcher(kept + _EXACT)
 
 
+def _is_dot_product(uop: UOp) -> bool:
+    if uop.op is Ops.ADD:
+        return all(map(_is_dot_product, uop.src))
+    return uop.op is Ops.MUL and all(factor.vmin != factor.vmax for factor in uop.src)
+
+
+def _needs_brackets(uop: UOp) -> bool:
+    """tinygrad's C drops those of `a + (b + c)`. A dot product may go in any order, and is faster without."""
+    if uop.op not in (Ops.ADD, Ops.MUL) or uop.src[1].op is not uop.op:
+        return False
+    return uop.op is Ops.MUL or not _is_dot_product(uop.src[1])
+
+
+@contextlib.contextmanager
+def _bracketed(renderer: Any, uop: UOp) -> Iterator[None]:
+    """Gives its text a second pair, of which one is left."""
+    text = renderer.r[uop]
+    renderer.r[uop] = f"({text})"
+    yield
+    renderer.r[uop] = text
+
+
 @functools.cache
 def keep_float_arithmetic() -> None:
     rewrite = PatternMatcher.rewrite
 
     def rewrite_with_care(rules: PatternMatcher, uop: UOp, ctx: Any = None) -> Any:
         if uop.op in _WATCHED and any(dtypes.is_float(operand.dtype) for operand in uop.src):
+            if isinstance(ctx, CStyleLanguage) and rules is ctx.string_rewrite and _needs_brackets(uop):
+                with _bracketed(ctx, uop.src[1]):
+                    return rewrite(rules, uop, ctx)
             rules = _for_floats(rules)
         return rewrite(rules, uop, ctx)
 
