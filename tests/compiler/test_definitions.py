@@ -8,6 +8,7 @@ from scons_tinygrad.compiler import pipeline
 from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.compiler.ir.check import interpret
 from scons_tinygrad.errors import Error
+from scons_tinygrad.verify.precision import Halves
 from support import graphs
 from support.operator_cases import Cases
 
@@ -15,9 +16,8 @@ MICROSOFT = "com.microsoft"
 
 
 def computed(cases):
-    return interpret(
-        pipeline.optimised(onnx_model.load(cases.model(), None, {}).graph, keeps_halves=False), cases.feeds
-    )
+    graph = onnx_model.load(cases.model(), None, {}).graph
+    return interpret(pipeline.optimised(graph, Halves.NOWHERE), cases.feeds)
 
 
 @pytest.fixture
