@@ -223,7 +223,7 @@ def test_a_crash_in_a_helper_that_compiles_kernels_ends_the_build(project):
     graph = graphs.Graph()
     for width in range(3, 17):
         graph.output(graph.op("Sin", graph.input((width,))))
-    env = project.declare("env.TinygradModel('m.onnx')", m=graph.model()).hook("""
+    env = project.declare("env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)", m=graph.model()).hook("""
         import os, sys
         if "--multiprocessing-fork" in sys.orig_argv:
             from tinygrad import codegen
