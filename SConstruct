@@ -3,6 +3,7 @@ import sys
 
 import scons_tinygrad
 
+DefaultEnvironment(tools=[])  # before any other call of SCons's, which would look for every compiler
 sys.path.insert(0, Dir(".").abspath)  # for modeld and models
 
 options = Variables(None, ARGUMENTS)
@@ -29,7 +30,6 @@ if unknown := sorted(ARGUMENTS.keys() - known.keys()):
     print(f"scons: *** unknown option {unknown[0]!r}. `scons -h` lists the options.", file=sys.stderr)
     Exit(2)
 
-DefaultEnvironment(tools=[])
 env = Environment(tools=[scons_tinygrad.generate], variables=options)
 env["TINYGRAD_TUNE"], env["TINYGRAD_OPTIMIZE"] = env["tune"], env["optimize"]
 env["TINYGRAD_PROFILES"] = {"portable-x86": {"base": "cpu", "arch": "x86_64,x86-64-v3"}}

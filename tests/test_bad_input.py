@@ -134,7 +134,7 @@ def test_a_report_and_a_bundle_take_the_names_of_artifacts(project):
     assert b"m_tinygrad.pkl.data-0001-of-0001" in (project / "robot.tar").read_bytes()
 
 
-@pytest.mark.parametrize("phase", ["compile", "reference", "verify"])
+@pytest.mark.parametrize("phase", ["kernels", "compile", "reference", "verify"])
 def test_a_crash_is_reported_by_its_signal(project, phase):
     project.declare(MODEL, m=graphs.dense(), good=graphs.dense()).scons()
     project.save("m", graphs.dense(1))

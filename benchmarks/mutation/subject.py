@@ -8,8 +8,8 @@ import onnx
 
 from scons_tinygrad.compiler import interface
 from scons_tinygrad.compiler.frontend import onnx_model
+from scons_tinygrad.formats.model_file import ModelFile
 from scons_tinygrad.formats.onnx_cut import Cut
-from scons_tinygrad.formats.onnx_file import ModelFile
 from scons_tinygrad.verify import cases
 from scons_tinygrad.verify.plan import ModelPlanner
 from scons_tinygrad.verify.precision import Halves

@@ -1,21 +1,23 @@
 """What the SCons side hands a worker process."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, field
 from pathlib import Path
 from typing import Any
 
 from .errors import Error, choices
 from .formats.fingerprint import Fingerprint
 from .formats.images import Image
-from .formats.manifest import Kind, Source
+from .formats.manifest import Device, Kind, Source
 from .formats.onnx_cut import Cut
+from .formats.pinned import Pin
 from .formats.warp import Warp
+from .frozen import frozen
 from .openpilot import roles
 from .profiles import Profile
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """A builder's arguments, checked."""
 
@@ -55,7 +57,7 @@ class Request:
         return self.tolerance
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Toolset:
     """The target and the compilers that a job runs with."""
 
@@ -70,10 +72,11 @@ class Toolset:
     beam: int = 0  # above zero, the job only searches
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Setup(Toolset):
     """With a tinygrad."""
 
+    _: KW_ONLY
     tinygrad_folder: Path
     tinygrad: Fingerprint
     kernel_salt: str  # all that shapes a kernel of tinygrad's besides its own text
@@ -84,7 +87,7 @@ REFERENCE_BESIDE_BYTES = 256 << 20  # a larger model's reference waits for the c
 EVENT_PREFIX = "@scons-tinygrad "  # starts a line of JSON among the worker's output
 
 
-@dataclass(frozen=True)
+@frozen
 class Evidence:
     """Where a failed verification leaves what shows the fault."""
 
@@ -92,7 +95,7 @@ class Evidence:
     label: str
 
 
-@dataclass(frozen=True)
+@frozen
 class KeptPlan:
     """Where a target keeps what its reference gave, for a rebuild that only tinygrad causes."""
 
@@ -100,7 +103,7 @@ class KeptPlan:
     key: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     request: Request
     key: str
@@ -113,6 +116,7 @@ class Job:
     evidence: Evidence | None = None
     is_reported: bool = False
     kept_plan: KeptPlan | None = None
+    pins: dict[str, Pin] = field(default_factory=dict)  # of the model and its external data
 
     @property
     def scratch(self) -> Path:
@@ -126,6 +130,12 @@ class Job:
     @property
     def tinygrad_setup(self) -> Setup | None:
         return self.toolset if isinstance(self.toolset, Setup) else None
+
+    @property
+    def has_own_cpu_kernels(self) -> bool:
+        """In a pickle."""
+        setup = self.tinygrad_setup
+        return setup is not None and setup.profile.device == Device.CPU and setup.profile.optimize is True
 
     @property
     def setup(self) -> Setup:

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 from typing import Any
 
 from .errors import Error, choices, whole_number
 from .formats.manifest import Device
+from .frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Profile:
     name: str
     device: str

@@ -17,7 +17,7 @@ from scons_tinygrad.compiler.passes.halves import narrow_products, round_nativel
 from scons_tinygrad.compiler.passes.long_products import split_long_products
 from scons_tinygrad.compiler.passes.pads import dissolve_pads
 from scons_tinygrad.compiler.passes.sink_views import sink_views
-from scons_tinygrad.formats.onnx_file import ModelFile
+from scons_tinygrad.formats.model_file import ModelFile
 from scons_tinygrad.verify.precision import Halves
 from support import graphs, random_graphs
 from support.graphs import Graph

@@ -19,7 +19,7 @@ from scons_tinygrad.compiler.ir.interpreter import interpret
 from scons_tinygrad.compiler.ir.loops import in_loops_too
 from scons_tinygrad.compiler.ir.pictures import Fitted
 from scons_tinygrad.formats import frames, images, warp
-from scons_tinygrad.formats.onnx_file import ModelFile
+from scons_tinygrad.formats.model_file import ModelFile
 from scons_tinygrad.runtime import native
 from scons_tinygrad.verify.precision import Halves
 from support import graphs, needs, quantised, random_graphs

@@ -3,7 +3,7 @@
 import ctypes
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tinygrad import Device, Tensor, helpers
@@ -11,6 +11,8 @@ from tinygrad.engine import jit
 from tinygrad.renderer import Estimates
 from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, UOp
+
+from ..frozen import frozen
 
 
 class Compressed(bytes):
@@ -20,7 +22,7 @@ class Compressed(bytes):
         return zlib.decompress, (zlib.compress(self, 9),)
 
 
-@dataclass(frozen=True)
+@frozen
 class Call:
     name: str
     device: str

@@ -41,6 +41,11 @@ def open_device(name: str, flags: Mapping[str, str]) -> Any:
         raise Error(f"cannot open the {name} device ({cause}). Run `scons-tinygrad doctor`.") from error
 
 
+def sparing_the_renderer(name: str) -> contextlib.AbstractContextManager[Any]:
+    """The CPU loads its renderer as it opens, which may be all of LLVM. Only for a process of one thread."""
+    return helpers.Context(DEV="CPU") if name == "CPU" and hasattr(helpers, "Target") else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def _in_the_primary_context() -> Iterator[None]:
     """tinygrad would make a context of its own. PyTorch and CuPy use this one, and break if another is current."""

@@ -3,7 +3,6 @@
 import ctypes
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,12 +10,13 @@ from tinygrad import Tensor
 from tinygrad.engine import realize
 from tinygrad.uop.ops import Ops
 
+from ..frozen import frozen
 from .capture import IS_LEGACY
 
 _REPEATS = 9
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     name: str
     buffers: list[Any]  # of a copy: destination, source

@@ -68,6 +68,15 @@ class Pickler(pickle._Pickler):
             value = self._strings.setdefault(value, value)
         super().save(value, save_persistent_id)  # type: ignore[misc]
 
+    def _save_buffer(self: Any, buffer: pickle.PickleBuffer) -> None:
+        """The standard pickler copies it first."""
+        if self._buffer_callback is None and not buffer.raw().readonly:
+            self.save_bytearray(buffer.raw())
+        else:
+            self.save_picklebuffer(buffer)
+
+    dispatch = pickle._Pickler.dispatch | {pickle.PickleBuffer: _save_buffer}
+
     def memoize(self, value: Any) -> None:
         if isinstance(value, (str, *_SHARED)):
             super().memoize(value)  # type: ignore[misc]
@@ -79,6 +88,9 @@ class Pickler(pickle._Pickler):
                 # Up to 0.12 kernels hold buffers directly, so an output must stay tied to its own while that is empty.
                 fields = (*fields[:6], ops.buffers[value])
             return UOp, (*fields[:5], None, *fields[6:])  # without the names of the Python calls that made it
+        if isinstance(value, Buffer) and value.device == "CPU" and value.is_allocated():
+            tensors.synchronize("CPU")
+            value.as_memoryview = lambda: tensors.host_bytes(value).data  # in place of tinygrad's copy
         if hasattr(value, "captured") and hasattr(value, "extras"):
             return *value.__reduce__(), {"extras": value.extras}
         return NotImplemented

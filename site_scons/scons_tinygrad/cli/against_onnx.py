@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 from ..errors import Error
 from ..formats import onnx_file
 from ..formats.manifest import Manifest
+from ..formats.model_file import ModelFile
 from ..formats.onnx_cut import Cut
 from ..openpilot import roles
 from ..verify import cases, limits, precision
@@ -41,7 +42,7 @@ def skeleton_for(opened: Opened, path: Path) -> skeleton.Skeleton:
         f"it has other inputs or outputs than {path}. Name the model that it was built from.",
     )
     try:
-        graph = skeleton.read(onnx_file.ModelFile(path), roles.cut_of(manifest) if manifest else Cut())
+        graph = skeleton.read(ModelFile(path), roles.cut_of(manifest) if manifest else Cut())
     except (DecodeError, ValueError):
         raise Error(f"{path}: truncated, or not an ONNX model. Export or download the model again.") from None
     inputs = opened.model.inputs.keys() - warped_images(opened.model.inputs.values())

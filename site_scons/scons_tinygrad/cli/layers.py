@@ -15,7 +15,7 @@ import numpy as np
 from ..errors import Error
 from ..formats import manifest as manifests
 from ..formats.manifest import Manifest
-from ..formats.onnx_file import ModelFile
+from ..formats.model_file import ModelFile
 from ..host import toolchain
 from ..verify import precision, recorded
 from ..verify.samples import warped_images

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..formats.manifest import Manifest
-from ..formats.onnx_file import ModelFile
+from ..formats.model_file import ModelFile
 from ..openpilot import roles
 from ..runtime import layers
 from ..verify.precision import halves_on

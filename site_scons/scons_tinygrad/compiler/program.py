@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..formats.manifest import Interface, Layer, run_order
+from ..frozen import frozen
 
 
 class Role(enum.Enum):
@@ -23,13 +24,13 @@ class Buffer:
     fill: Callable[[np.ndarray], None] | None = None  # writes a constant's bytes, so that nobody holds a spare copy
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     buffer: Buffer
     offset: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     """One run of a kernel. It starts when all the launches before it have ended."""
 
@@ -49,7 +50,7 @@ class Launch:
     loop: tuple[int, ...] = ()  # as a KernelRecord has it
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     interface: Interface
     inputs: dict[str, Buffer]  # without those that are empty

@@ -1,16 +1,16 @@
 """Records a function of Tensors as a TinyJit that is called the way openpilot calls one."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..adapter import capture, tensors
 from ..formats.manifest import Interface
+from ..frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Traced:
     jit: Any
     arguments: dict[str, Any]  # the Tensors that it was traced with, in its own order

@@ -5,19 +5,18 @@ import fcntl
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from ..errors import Error
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 256 << 10
 MAX_JSON_BYTES = 64 << 20
 
 
-def sha256_file(path: Path) -> str:
-    with path.open("rb") as file:
+def sha256_file(path: Path | str) -> str:
+    with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -47,7 +46,7 @@ def sync(path: Path) -> None:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         with temporary.open("wb") as file:
             yield file

@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
+from ..frozen import frozen
 from .files import sha256_file, sha256_json
 
 EVERYTHING = "ALL"
@@ -26,7 +26,7 @@ _USED_ONLY_BY = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Fingerprint:
     version: str
     digest: str
@@ -56,8 +56,8 @@ def source_files(package: Path, scope: str) -> list[str]:
     return sorted(name for name in found if not left_out.match(name))
 
 
-def file_hashes(package: Path, scope: str, hash_file: Callable[[Path], str] = sha256_file) -> dict[str, str]:
-    return {name: hash_file(package / name) for name in source_files(package, scope)}
+def file_hashes(package: Path, scope: str, hash_file: Callable[[str], str] = sha256_file) -> dict[str, str]:
+    return {name: hash_file(f"{package}/{name}") for name in source_files(package, scope)}
 
 
 def of(package: Path, scope: str, hashes: dict[str, str] | None = None) -> Fingerprint:

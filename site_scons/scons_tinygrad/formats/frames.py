@@ -1,16 +1,17 @@
 """Where the pixels of a camera's frame lie in its bytes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ..errors import Error, whole_number
+from ..frozen import frozen
 
 MAX_SIDE = 16384
 MAX_FRAME_BYTES = 1 << 30
 
 
-@dataclass(frozen=True)
+@frozen
 class Frame:
     width: int
     height: int

@@ -3,10 +3,11 @@
 import enum
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from ..errors import Error, choices
+from ..frozen import frozen
 from . import frames
 from .frames import Frame
 
@@ -29,7 +30,7 @@ class Fit(enum.StrEnum):
     WARP = "warp"
 
 
-@dataclass(frozen=True)
+@frozen
 class Span:
     """Where the whole frame lies along one side of the model's input. A crop starts before it."""
 
@@ -37,7 +38,7 @@ class Span:
     length: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Image:
     frame: Frame
     format: str

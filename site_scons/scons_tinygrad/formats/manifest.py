@@ -1,6 +1,7 @@
 """`X.pkl.json`: everything known about an artifact, readable without running anything."""
 
 import enum
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import Error
+from ..frozen import frozen
 from . import publish
 from .files import plain_name, read_versioned, sha256_file, sha256_json, write_json
 from .fingerprint import Fingerprint
@@ -49,7 +51,7 @@ class Device(enum.StrEnum):
     QCOM = "QCOM"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True)  # users hold these
 class TensorSpec:
     name: str
     shape: tuple[int, ...]
@@ -70,7 +72,7 @@ class Trouble(enum.StrEnum):
     SHAPE = "shape"  # the data gives it a size other than the one that it was built for
 
 
-@dataclass(frozen=True)
+@frozen
 class Check:
     """An element of CHECKS, which is true if a node's result is not the model's."""
 
@@ -85,7 +87,7 @@ class Check:
         return f"these inputs give node {self.name!r} a size that it cannot have. Check the offsets and counts in them."
 
 
-@dataclass(frozen=True)
+@frozen
 class Interface:
     """An artifact as its callers see it."""
 
@@ -105,7 +107,7 @@ class Interface:
         return Interface(inputs, outputs, state, self.checks)
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelRecord:
     name: str
     id: str | None = None  # in the tuning record
@@ -115,7 +117,7 @@ class KernelRecord:
     loop: tuple[int, ...] = ()  # if it ends a loop's body: how many kernels that has, and how many times it runs
 
 
-@dataclass(frozen=True)
+@frozen
 class Layer:
     """Where a tensor of the ONNX model lies when a kernel has just run for the last time."""
 
@@ -149,7 +151,7 @@ def first_runs(kernels: Sequence[KernelRecord], launches: Sequence[Item]) -> lis
     return list(firsts.values())
 
 
-@dataclass(frozen=True)
+@frozen
 class Piece:
     name: str
     size: int
@@ -160,14 +162,14 @@ class Piece:
         return Piece(path.name, path.stat().st_size, sha256_file(path))
 
 
-@dataclass(frozen=True)
+@frozen
 class Source:
     path: str  # from the artifact's folder
     sha256: str
     external_data: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     device: str
     arch: str
@@ -175,7 +177,7 @@ class Target:
     platform: str = ""  # of a library, such as arm64-linux
 
 
-@dataclass(frozen=True)
+@frozen
 class Manifest:
     kind: str
     name: str
@@ -238,15 +240,18 @@ class Manifest:
         write_json(path_of(artifact), {**body, "checksum": sha256_json(body)})
 
 
-def _keys_of(record: Any) -> list[str]:
-    return [item.name for item in fields(record) if item.compare]
+@functools.cache
+def _keys_of(kind: Any) -> list[str]:
+    return [item.name for item in fields(kind) if item.compare]
 
 
 def _encoded(value: Any, stored: Any) -> Any:
     """`value` as JSON, with the keys that a later release put into `stored`, its earlier form."""
+    if isinstance(value, str | int):
+        return value
     if is_dataclass(value):
         stored = stored or {}
-        known = {key: _encoded(getattr(value, key), stored.get(key)) for key in _keys_of(value)}
+        known = {key: _encoded(getattr(value, key), stored.get(key)) for key in _keys_of(value.__class__)}
         return {key: item for key, item in (stored | known).items() if item or key not in _LATER_KEYS}
     if isinstance(value, tuple) and value and is_dataclass(value[0]):
         # Kernels may share a name, and chunks get new ones when they are cut again.

@@ -2,13 +2,12 @@
 
 import hashlib
 import mmap
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, TypedDict
 
 from ..errors import Error
-from . import parts, pinned
-from .manifest import Source
+from . import parts, protobuf
+from .pinned import Source
 
 # For each protobuf message, the fields that can lead to a tensor.
 _CHILDREN = {
@@ -18,7 +17,8 @@ _CHILDREN = {
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
 }
-_GRAPH_FIELD, _EXTERNAL_DATA_FIELD = 7, 13
+GRAPH_FIELD, INITIALIZER_FIELD, EXTERNAL_DATA_FIELD = 7, 5, 13
+_LARGEST_PLAIN_NODE = 1024
 MAX_BYTES = 2 << 30  # protobuf's own limit; larger models keep their weights in external data
 
 
@@ -49,10 +49,6 @@ def pieces(path: Path) -> list[Path]:
     return chunks
 
 
-def read(path: Path) -> bytes:
-    return b"".join(piece.read_bytes() for piece in pieces(path))
-
-
 def external_path(path: Path, location: str) -> Path:
     """External data lies beside the model or, for a link, beside its target."""
     if PurePosixPath(location).is_absolute() or ".." in PurePosixPath(location).parts:
@@ -62,24 +58,6 @@ def external_path(path: Path, location: str) -> Path:
             parts.refuse_lfs_pointer(folder / location)
             return folder / location
     raise Error(f"{path}: its external data file {location!r} is missing. Put it beside the model.")
-
-
-class ModelFile:
-    """Gives only bytes that have the hashes in the job's key, however the files change while a job runs."""
-
-    def __init__(self, path: Path, source: Source | None = None) -> None:
-        self.path, self._source = path, source
-        self._external: dict[str, bytes] = {}
-
-    def read(self) -> bytes:
-        return pinned.checked(self.path, read(self.path), self._source.sha256 if self._source else None)
-
-    def external(self, location: str) -> bytes:
-        if location not in self._external:
-            path = external_path(self.path, location)
-            sha256 = self._source.external_data[location] if self._source else None
-            self._external[location] = pinned.checked(path, path.read_bytes(), sha256)
-        return self._external[location]
 
 
 class Scan(TypedDict):
@@ -100,51 +78,33 @@ def scan(path: Path) -> Scan:
     with parts.joined(files) as stream:
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
     with files[0].open("rb") as first:
-        data = mmap.mmap(first.fileno(), 0, access=mmap.ACCESS_READ) if len(files) == 1 else read(path)
-    graph, locations = hashlib.sha256(), set[str]()
+        data = mmap.mmap(first.fileno(), 0, access=mmap.ACCESS_READ) if len(files) == 1 else Source(path, files, None)
+    graph, locations, whole = hashlib.sha256(), set[str](), slice(0, size)
     try:
-        if _GRAPH_FIELD not in [number for number, _ in _fields(memoryview(data))]:
+        if GRAPH_FIELD not in [field.number for field in protobuf.fields(data, whole)]:
             raise ValueError("no graph")
-        _walk(memoryview(data), "model", graph, locations)
-    except (ValueError, IndexError, RecursionError):
+        _walk(data, whole, "model", graph, locations)
+    except (ValueError, RecursionError):
         raise Error(f"{path}: truncated, or not an ONNX model. Export or download the model again.") from None
     return {"sha256": digest, "graph": graph.hexdigest(), "external_data": sorted(locations)}
 
 
-def _walk(message: memoryview, kind: str, graph: Any, locations: set[str]) -> None:
-    for number, value in _fields(message):
+def _walk(data: protobuf.Bytes, message: slice, kind: str, graph: Any, locations: set[str]) -> None:
+    for number, value, _ in protobuf.fields(data, message):
         if kind == "tensor":
-            entry = dict(_fields(value)) if number == _EXTERNAL_DATA_FIELD else {}
+            inner = protobuf.fields(data, value) if number == EXTERNAL_DATA_FIELD else ()
+            entry = {field.number: data[field.value] for field in inner}
             if entry.get(1) == b"location":
                 locations.add(str(entry.get(2, b""), "utf-8"))
             elif number == 1:
-                graph.update(value)
-        elif number in _CHILDREN[kind]:
-            _walk(value, _CHILDREN[kind][number], graph, locations)
+                graph.update(data[value])
+        elif number in _CHILDREN[kind] and not _is_plain_node(data, value, _CHILDREN[kind][number]):
+            _walk(data, value, _CHILDREN[kind][number], graph, locations)
         elif kind != "model":
-            graph.update(value)
+            graph.update(data[value])
 
 
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    position = 0
-    while position < len(message):
-        tag, start = _varint(message, position)
-        if tag & 7 == 0:
-            position = _varint(message, start)[1]
-        elif tag & 7 == 2:
-            length, start = _varint(message, start)
-            position = start + length
-        else:
-            position = start + {1: 8, 5: 4}.get(tag & 7, len(message) + 1)
-        if position > len(message) or tag >> 3 == 0:
-            raise ValueError("not protobuf")
-        yield tag >> 3, message[start:position]
-
-
-def _varint(message: memoryview, position: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        value |= (message[position + index] & 0x7F) << 7 * index
-        if message[position + index] < 0x80:
-            return value, position + index + 1
-    raise ValueError("not protobuf")
+def _is_plain_node(data: protobuf.Bytes, message: slice, kind: str) -> bool:
+    """Most hold neither weights nor the name of a file, and can be hashed whole."""
+    is_small = kind == "node" and message.stop - message.start < _LARGEST_PLAIN_NODE
+    return is_small and not any(word in data[message] for word in (b"Constant", b"location"))

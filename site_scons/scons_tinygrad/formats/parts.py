@@ -5,6 +5,7 @@ style, holds only the count.
 """
 
 import io
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from .manifest import REBUILD, Manifest, Piece
 
 DEFAULT_CHUNK_BYTES = 45 << 20
 MAX_CHUNKS = 9999
+_CHUNKS_AT_ONCE = 4
 STYLES = ("parts", "chunkmanifest")
 
 
@@ -38,11 +40,18 @@ def split(whole: Path, manifest: Manifest, artifact: Path, chunk_bytes: int, sty
             f"{artifact}: chunks of {chunk_bytes} bytes would make {count} files, and the limit is {MAX_CHUNKS}. "
             "Raise chunk_bytes or TG_CHUNK_BYTES."
         )
-    with publish.publishing(artifact) as folder, whole.open("rb") as source:
-        chunks = []
-        for name in chunk_names(artifact.name, count, style):
-            with (folder / name).open("wb") as chunk:
-                chunks.append(Piece(name, *copy_hashing(source, chunk, chunk_bytes)))
+    from concurrent.futures import ThreadPoolExecutor  # which a build with nothing to do has no time to import
+
+    def cut(number: int, name: str) -> Piece:
+        if count == 1:
+            shutil.copyfile(whole, folder / name)
+            return replace(manifest.file, name=name)
+        with whole.open("rb") as source, (folder / name).open("wb") as chunk:
+            source.seek(number * chunk_bytes)
+            return Piece(name, *copy_hashing(source, chunk, chunk_bytes))
+
+    with publish.publishing(artifact) as folder, ThreadPoolExecutor(_CHUNKS_AT_ONCE) as pool:
+        chunks = list(pool.map(cut, range(count), chunk_names(artifact.name, count, style)))
         index = f"{artifact.name}.{style}"
         manifest = replace(manifest, chunks=tuple(chunks), index=index)
         ending = "\n" if style == "parts" else ""

@@ -2,9 +2,10 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, fields
 from typing import Any
 
+from ..frozen import frozen
 from .frames import Frame
 from .manifest import Interface, TensorSpec
 
@@ -19,7 +20,7 @@ class Form(enum.StrEnum):
     LUMA = "luma"
 
 
-@dataclass(frozen=True)
+@frozen
 class View:
     """The inputs that hold one camera's frame and matrix."""
 
@@ -35,7 +36,7 @@ _VIEWS: dict[str, tuple[View, ...]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Warp:
     frame: Frame
     width: int

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import importlib.util
 import os
 import re
@@ -23,9 +24,11 @@ USB_DEVICES = Path("/sys/bus/usb/devices")
 # Older releases reject the pointer types in tinygrad's IR, or lack its AMD intrinsics.
 OLDEST_LLVM = 18
 NEWEST_LLVM_FOR_AMD = 22  # 23 crashes on tinygrad's AMD kernels
+_ENDS_BYTES = 1 << 16
 LLVM_REMEDY = "Install it (apt install libllvm19, or brew install llvm@21), or name it in LLVM_PATH."
 
 
+@functools.cache
 def package_folder(name: str) -> Path | None:
     spec = importlib.util.find_spec(name)
     return Path(spec.origin).parent if spec and spec.origin else None
@@ -132,6 +135,14 @@ def _version_in_name(llvm: Path) -> int:
 def llvm_version(llvm: Path) -> int:
     """0 if unknown. A file in LLVM_PATH can have any name, so then the library itself is asked."""
     return _version_in_name(llvm) or int(output_of(sys.executable, "-I", "-c", _ASK_LLVM, str(llvm)) or 0)
+
+
+def identity_of(library: Path) -> str:
+    """libLLVM takes half a second to hash. Its start has the linker's id for it, and its end the sections' sizes."""
+    with library.open("rb") as file:
+        start, size = file.read(_ENDS_BYTES), file.seek(0, os.SEEK_END)
+        file.seek(max(size - _ENDS_BYTES, 0))
+        return hashlib.sha256(b"%d %b %b" % (size, start, file.read())).hexdigest()
 
 
 def library_folders() -> list[Path]:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from ..formats.frames import Frame, planes_only
 from ..formats.manifest import Device
 from ..formats.warp import Form, Warp
+from ..frozen import frozen
 from ..host import machine, toolchain
 from ..profiles import Profile
 from . import queues, roles
@@ -18,7 +19,7 @@ RUN_KEY, POLICY_KEY, METADATA_KEY = "run", "run_policy", "metadata"
 _BLACK = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class WarpFile:
     name: str
     warp: Warp
@@ -26,7 +27,7 @@ class WarpFile:
     is_big: bool = False  # it runs on the USB GPU
 
 
-@dataclass(frozen=True)
+@frozen
 class ModelFile:
     stem: str  # of its pickle and its metadata
     source: str  # the stem of its ONNX file
@@ -102,7 +103,7 @@ def input_devices(small: str, big: str) -> dict[str, dict[str, dict[str, str]]]:
     }
 
 
-@dataclass(frozen=True)
+@frozen
 class Contract:
     files: Callable[[Sequence[Frame]], Files]
     lock: str  # from the models' folder. An SCons side effect of every job on the USB GPU

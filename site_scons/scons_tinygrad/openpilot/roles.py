@@ -2,12 +2,13 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from ..errors import Error
 from ..formats.manifest import Device, Interface, Manifest
 from ..formats.onnx_cut import Cut
+from ..frozen import frozen
 from . import queues
 from .containers import Container
 
@@ -23,7 +24,7 @@ class Call(enum.Enum):
     FILLS = enum.auto()  # the caller's `output_buffers`, where `next_S` may be the memory of `S`
 
 
-@dataclass(frozen=True)
+@frozen
 class Fed:
     """An input as the daemon gives it. It gives float32 for halves."""
 
@@ -35,7 +36,7 @@ class Fed:
         return len(shape) == len(self.shape) and all(size > 0 and wanted in (None, size) for wanted, size in pairs)
 
 
-@dataclass(frozen=True)
+@frozen
 class Role:
     name: str  # a manifest has it
     inputs: Mapping[str, Fed] = field(default_factory=dict)  # a warp has none
@@ -167,7 +168,7 @@ def named(name: str | None) -> Role | None:
     return None if name is None else _ROLES[name]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Fitting(Cut):
     role: Role = Role("")
 

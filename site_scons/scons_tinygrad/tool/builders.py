@@ -29,6 +29,15 @@ def add_to(env: Any) -> None:
         env.AddMethod(_reporting(name, builder), name)
 
 
+@functools.cache
+def _arguments_of(builder: Callable[..., Any]) -> tuple[inspect.Signature, list[str]]:
+    """With the names that a build file may use."""
+    signature = inspect.signature(builder)
+    of_request = inspect.signature(declaring.model_request).parameters if builder in _OF_MODELS else ()
+    names = dict.fromkeys([*signature.parameters, *of_request])
+    return signature, [name for name in names if name not in ("env", "keywords", "kind", "final", "onnx")]
+
+
 def _reporting(name: str, builder: Callable[..., Any]) -> Callable[..., Any]:
     """SCons prints a UserError with no traceback, but would give our line for it, not the build file's."""
 
@@ -36,12 +45,7 @@ def _reporting(name: str, builder: Callable[..., Any]) -> Callable[..., Any]:
     def method(env: Any, *positional: Any, **keywords: Any) -> Any:
         variables = {key: keywords.pop(key) for key in list(keywords) if key.isupper()}
         try:
-            signature = inspect.signature(builder)
-            known = [
-                *signature.parameters,
-                *(inspect.signature(declaring.model_request).parameters if builder in _OF_MODELS else ()),
-            ]
-            known = [key for key in dict.fromkeys(known) if key not in ("env", "keywords", "kind", "final", "onnx")]
+            signature, known = _arguments_of(builder)
             for key in keywords.keys() - set(known):
                 raise Error(f"unknown argument {key!r}. {choices(key, known)}")
             try:

@@ -14,7 +14,7 @@ from ..errors import Error
 from ..formats import manifest as manifests
 from ..formats import pinned, publish, tuning, verdict
 from ..formats.events import Measurements, WorkerEvent
-from ..formats.files import sha256_file, sha256_json
+from ..formats.files import read_state, sha256_file, sha256_json, write_json
 from ..formats.manifest import Kind
 from ..host import toolchain
 from ..job import Evidence, Job, KeptPlan, Request, Setup
@@ -24,6 +24,8 @@ from .project import Project
 from .recipe import Recipe
 from .settings import Settings
 from .task import BuildEvent, BuildTask, Built, Origin, Record, Skipped
+
+_TINYGRAD_FILES = "tinygrad.json"  # their hashes, to name the one that causes the next build
 
 
 class CompileTask(BuildTask):
@@ -80,7 +82,7 @@ class CompileTask(BuildTask):
 
     def explain(self, record: Record) -> str:
         return recipe.difference(
-            record["recipe"], self.recipe_parts(), record.get("tinygrad_files", {}), self.recipe.tinygrad_files
+            record["recipe"], self.recipe_parts(), read_state(self.folder / _TINYGRAD_FILES), self.recipe.tinygrad_files
         )
 
     def reason(self) -> str | None:
@@ -110,7 +112,9 @@ class CompileTask(BuildTask):
             for warning in verdict.warnings(verification) if verification else ():
                 self.project.say_once(f"warning: {self.label}: {warning}", topic=f"{self.label} {warning}")
             self._share(files, is_checked=not (verification and verdict.why_unchecked(verification)))
-            return Built(self._publish(output), tinygrad_files=self.recipe.tinygrad_files)
+            published = self._publish(output)
+        write_json(self.folder / _TINYGRAD_FILES, self.recipe.tinygrad_files)
+        return Built(published)
 
     def _cache_folder(self) -> Path | None:
         cache = self.env.get_CacheDir()
@@ -204,6 +208,7 @@ class CompileTask(BuildTask):
             Evidence(self._evidence, self.project.relative(self._evidence)),
             self.project.has_report,
             KeptPlan(self.folder / "reference", sha256_json(self.recipe.parts | {"tinygrad": None})),
+            self.recipe.pins,
         )
         if setup:
             toolchain.require(setup.profile, settings.clang)
@@ -234,10 +239,14 @@ class CompileTask(BuildTask):
 
     def _publish(self, output: Path) -> list[Path]:
         self.artifact.parent.mkdir(parents=True, exist_ok=True)
+        manifest = manifests.read(output) if self.has_manifest else None
         with publish.publishing(self.artifact) as folder:
-            if self.has_manifest:
-                manifest, facts = manifests.read(output), self._local_facts()
+            if manifest:
+                facts = self._local_facts()
                 source = manifest.source and replace(manifest.source, path=facts["source path"])
                 replace(manifest, profile=facts["profile"], source=source).write(folder / output.name)
             shutil.move(output, folder)
-            return [self.artifact.with_name(path.name) for path in sorted(folder.iterdir())]
+            published = [self.artifact.with_name(path.name) for path in sorted(folder.iterdir())]
+        if manifest:
+            self.project.digests.note(self.artifact, manifest.file.sha256)
+        return published

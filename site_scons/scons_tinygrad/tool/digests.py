@@ -3,21 +3,16 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..formats import onnx_file
 from ..formats.files import read_state, sha256_file, sha256_json, write_json
+from ..formats.pinned import Stamp, stamp_of
 
 _CLOCK_TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_000_000_000
-
-
-def stamp_of(file: Path) -> list[int]:
-    """No program can set the change time, so an edit that restores the size and date is seen too."""
-    status = os.stat(file)
-    return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
 
 
 class Digests:
@@ -28,13 +23,22 @@ class Digests:
         self._known = stored if stored.pop("checksum", None) == sha256_json(stored) else {}
         self._changed = False
 
-    def of(self, file: Path) -> str:
+    def of(self, file: Path | str) -> str:
         return self._remembered(str(file), [file], lambda: sha256_file(file))
 
     def of_model(self, path: Path) -> onnx_file.Scan:
         return self._remembered(f"onnx:{path}", onnx_file.pieces(path), lambda: onnx_file.scan(path))
 
-    def _remembered(self, key: str, files: list[Path], compute: Callable[[], Any]) -> Any:
+    def note(self, file: Path, sha256: str) -> None:
+        """Of a file that was hashed as it was made, just now."""
+        self._remembered(str(file), [file], lambda: sha256)
+
+    def stamps_behind(self, file: Path, found: str | onnx_file.Scan) -> list[Stamp] | None:
+        """Under which `of` or `of_model` gave that."""
+        entry = self._known.get(str(file) if isinstance(found, str) else f"onnx:{file}")
+        return entry[0] if entry and entry[1] == found else None
+
+    def _remembered(self, key: str, files: Sequence[Path | str], compute: Callable[[], Any]) -> Any:
         stamp = [stamp_of(file) for file in files]
         entry = self._known.get(key)
         if isinstance(entry, list) and len(entry) == 2 and entry[0] == stamp:

@@ -13,10 +13,11 @@ from typing import Any
 from ..cache import folder as cache_folder
 from ..formats import fingerprint
 from ..formats.files import sha256_json
-from .digests import Digests, stamp_of
+from ..formats.pinned import Stamp, stamp_of
+from .digests import Digests
 
 PACKAGE = Path(__file__).parent.parent
-_COMPILING = ("cpu/clang.py", "cuda/compilers.py", "cuda/[a-z]*.h", "shared/compiling.py", "shared/types.h")
+_COMPILING = ("cpu/clang.py", "cuda/compilers.py", "shared/compiling.py", "shared/types.h")
 _SHAPES_NO_ARTIFACT = ("tool", "cli", "__pycache__")
 
 
@@ -27,7 +28,8 @@ class Project:
         self.started = time.time()
         self.cache_limits: dict[Path, int] = {}  # of the caches that grew
         self.has_report = False
-        self._code_stamps: dict[Path, list[int]] = {}
+        self.tools: dict[str, Any] = {}  # that recipes have found
+        self._code_stamps: dict[str, Stamp] = {}
         self._said: set[str] = set()
         self._output = threading.Lock()
         if cleans:
@@ -47,7 +49,7 @@ class Project:
                 print(f"scons-tinygrad: {line}", file=sys.stderr if topic else sys.stdout, flush=True)
 
     def relative(self, path: Path | str) -> str:
-        return str(Path(path).relative_to(self.top) if Path(path).is_relative_to(self.top) else path)
+        return "." if str(path) == str(self.top) else str(path).removeprefix(os.path.join(self.top, ""))
 
     @functools.cache  # noqa: B019 - a project lives as long as the process
     def tinygrad_files(self, package: Path, scope: str) -> dict[str, str]:
@@ -58,25 +60,28 @@ class Project:
         hashes: dict[str, str] = {}
         for folder, subfolders, names in os.walk(PACKAGE):
             subfolders[:] = [name for name in subfolders if name not in _SHAPES_NO_ARTIFACT]
-            files = (Path(folder, name) for name in names if name.endswith((".py", ".c", ".h")) and name[0] != ".")
-            hashes |= {str(file.relative_to(PACKAGE)): self._hash_code(file) for file in files}
+            files = (f"{folder}/{name}" for name in names if name.endswith((".py", ".c", ".h")) and name[0] != ".")
+            hashes |= {file.removeprefix(f"{PACKAGE}/"): self._hash_code(file) for file in files}
         return sha256_json(hashes)
 
     @functools.cached_property
     def compiling_code(self) -> str:
         """What stands between the text of one of our kernels and its machine code."""
         folder = PACKAGE / "compiler" / "backends"
-        files = sorted(file for pattern in _COMPILING for file in folder.glob(pattern))
-        return sha256_json([self._hash_code(file) for file in files])
+        headers = [
+            f"cuda/{name}" for name in sorted(os.listdir(folder / "cuda")) if name.endswith(".h") and name[0] != "."
+        ]
+        return sha256_json([self._hash_code(f"{folder}/{name}") for name in (*_COMPILING, *headers)])
 
-    def _hash_code(self, file: Path) -> str:
+    def _hash_code(self, file: str) -> str:
+        """There are hundreds, and pathlib would take longer than all else in a build with nothing to do."""
         self._code_stamps.setdefault(file, stamp_of(file))
         return self.digests.of(file)
 
     def touched_code(self) -> Path | None:
         """A file of ours or tinygrad's that was written after it was hashed, even if it has since been put back."""
         stamps = self._code_stamps.copy().items()
-        return next((file for file, stamp in stamps if not file.exists() or stamp_of(file) != stamp), None)
+        return next((Path(file) for file, stamp in stamps if not os.path.exists(file) or stamp_of(file) != stamp), None)
 
     def _finish(self) -> None:
         self.digests.save()
@@ -100,4 +105,4 @@ def _of_top(top: str) -> Project:
 
 
 def of(env: Any) -> Project:
-    return _of_top(env.Dir("#").abspath)
+    return _of_top(env.fs.Top.abspath)

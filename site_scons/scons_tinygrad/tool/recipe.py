@@ -3,15 +3,18 @@
 import dataclasses
 import json
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import profiles
 from ..errors import Error
 from ..formats import fingerprint, onnx_file, tuning
 from ..formats.files import sha256_json
 from ..formats.manifest import Device, Kind, Source
+from ..formats.model_file import ITSELF
+from ..formats.pinned import Pin
+from ..frozen import frozen
 from ..host import cpu, machine, toolchain
 from ..job import Request, Setup, Toolset
 from ..library import names
@@ -20,14 +23,30 @@ from .project import Project
 from .settings import Settings
 
 
-@dataclass(frozen=True)
+@frozen
 class Recipe:
     parts: dict[str, Any]
-    shared_key: str  # what the remote cache and the manifest use
-    local_key: str
+    shared_parts: dict[str, Any]  # that another machine's build must agree in
     source: Source | None
+    pins: dict[str, Pin]
     source_bytes: int
     setup: Toolset | None
+    tinygrad_files: dict[str, str]
+
+    @property
+    def shared_key(self) -> str:
+        """What the remote cache and the manifest use."""
+        return sha256_json(self.shared_parts)
+
+    @property
+    def local_key(self) -> str:
+        return sha256_json(self.parts)
+
+
+class _Tools(NamedTuple):
+    setup: Toolset
+    shared: dict[str, Any]  # what they add to the key of a cross-build
+    host: dict[str, Any]  # and to that of any other
     tinygrad_files: dict[str, str]
 
 
@@ -35,7 +54,7 @@ def make(
     project: Project, request: Request, profile: Profile | None, settings: Settings, *, fresh: bool = False
 ) -> Recipe:
     """tinygrad's files are listed once in a run, unless `fresh`."""
-    digests, source, source_bytes = project.digests, None, 0
+    digests, source, pins, source_bytes = project.digests, None, {}, 0
     arguments = {key: value for key, value in dataclasses.asdict(request).items() if key != "onnx"}
     for key in ("inputs", "known_good"):
         if path := getattr(request, key):
@@ -49,47 +68,60 @@ def make(
         source = Source(
             request.onnx.name, model["sha256"], {name: digests.of(path) for name, path in side_files.items()}
         )
+        pins[ITSELF] = Pin(source.sha256, digests.stamps_behind(request.onnx, model))
+        for name, sha256 in source.external_data.items():
+            pins[name] = Pin(sha256, digests.stamps_behind(side_files[name], sha256))
         source_bytes = sum(path.stat().st_size for path in (*onnx_file.pieces(request.onnx), *side_files.values()))
         shared |= {"graph": model["graph"], "weights": [source.sha256, source.external_data]}
-    libraries = ("numpy", "onnx", "onnxruntime") if request.onnx else ("numpy",)
     host: dict[str, Any] = {}
     setup: Toolset | None = None
     files: dict[str, str] = {}
     if profile:
-        host = {
-            "python": sys.implementation.cache_tag,
-            "libraries": [toolchain.package_version(name) for name in libraries],
-        }
-        host["compiler"], label = _compiler(project, profile, settings)
-        if not profile.cross:
-            host["machine"] = machine.identity(profile)
-        if is_library := request.kind is Kind.LIBRARY:
-            host["linker"] = toolchain.package_version("ziglang")
-            shared["target"] = [profile.device, profile.arch, profile.platform]
+        # Targets of one kind nearly all have the same.
+        wanted = profile, settings, request.kind
+        if (key := repr(wanted)) not in project.tools:
+            project.tools[key] = _tools(project, *wanted, fresh=False)
+        setup, of_tools, host, files = _tools(project, *wanted, fresh=True) if fresh else project.tools[key]
         records = _tuning_records(request, profile, settings)
-        shared |= {"optimize": profile.optimize, "tuning": sha256_json(records), "compile only": profile.compile_only}
-        if profile.multiprocessors:
-            shared["multiprocessors"] = profile.multiprocessors
-        setup = Toolset(
-            profile=profile,
-            flags={},
-            clang=toolchain.find_clang(settings.clang),
-            compiler=label,
-            kernel_cache=settings.cache,
-            own_kernel_salt=sha256_json([host["compiler"], cpu.identity(), project.compiling_code]),
-            tuning=records,
-            ptxas=toolchain.find_ptxas(profile),
-        )
-        if not is_library:
-            setup, files = _with_tinygrad(project, request, setup, settings, host, fresh=fresh)
-            shared |= {"flags": setup.flags, "tinygrad": setup.tinygrad.digest}
+        shared |= of_tools | {"tuning": sha256_json(records)}
+        setup = replace(setup, tuning=records)
     if settings.trusted_key and not settings.trusted_key.is_file():
         raise Error(f"{settings.trusted_key}: no such file. Mend TINYGRAD_TRUSTED_KEY.")
     # What was fetched before a key was trusted must not be taken on trust afterwards.
     trust = {"trusted key": settings.trusted_key and digests.of(settings.trusted_key)}
     parts = json.loads(json.dumps(shared | host | trust))
-    shared_key = sha256_json(shared if profile is None or profile.cross else shared | host)
-    return Recipe(parts, shared_key, sha256_json(parts), source, source_bytes, setup, files)
+    return Recipe(
+        parts, shared if profile is None or profile.cross else shared | host, source, pins, source_bytes, setup, files
+    )
+
+
+def _tools(project: Project, profile: Profile, settings: Settings, kind: Kind, *, fresh: bool) -> _Tools:
+    libraries = ("numpy",) if kind is Kind.WARP else ("numpy", "onnx", "onnxruntime")
+    shared: dict[str, Any] = {"optimize": profile.optimize, "compile only": profile.compile_only}
+    host: dict[str, Any] = {
+        "python": sys.implementation.cache_tag,
+        "libraries": [toolchain.package_version(name) for name in libraries],
+    }
+    host["compiler"], label = _compiler(project, profile, settings)
+    if not profile.cross:
+        host["machine"] = machine.identity(profile)
+    if profile.multiprocessors:
+        shared["multiprocessors"] = profile.multiprocessors
+    tools = Toolset(
+        profile=profile,
+        flags={},
+        clang=toolchain.find_clang(settings.clang),
+        compiler=label,
+        kernel_cache=settings.cache,
+        own_kernel_salt=sha256_json([host["compiler"], cpu.identity(), project.compiling_code]),
+        tuning={},
+        ptxas=toolchain.find_ptxas(profile),
+    )
+    if kind is Kind.LIBRARY:
+        host["linker"] = toolchain.package_version("ziglang")
+        return _Tools(tools, shared | {"target": [profile.device, profile.arch, profile.platform]}, host, {})
+    setup, files = _with_tinygrad(project, kind, tools, settings, host, fresh=fresh)
+    return _Tools(setup, shared | {"flags": setup.flags, "tinygrad": setup.tinygrad.digest}, host, files)
 
 
 def _tuning_records(request: Request, profile: Profile, settings: Settings) -> dict[str, Any]:
@@ -102,7 +134,7 @@ def _tuning_records(request: Request, profile: Profile, settings: Settings) -> d
 
 
 def _with_tinygrad(
-    project: Project, request: Request, tools: Toolset, settings: Settings, host: dict[str, Any], *, fresh: bool
+    project: Project, kind: Kind, tools: Toolset, settings: Settings, host: dict[str, Any], *, fresh: bool
 ) -> tuple[Setup, dict[str, str]]:
     """With the hashes of its files."""
     package, profile = toolchain.find_tinygrad(settings.root, project.top), tools.profile
@@ -111,7 +143,7 @@ def _with_tinygrad(
         fingerprint.file_hashes(package, scope, project.digests.of) if fresh else project.tinygrad_files(package, scope)
     )
     tinygrad = fingerprint.of(package, scope, files)
-    flags = profiles.spell(profile, legacy=fingerprint.has_legacy_flags(package), for_model=request.warp is None)
+    flags = profiles.spell(profile, legacy=fingerprint.has_legacy_flags(package), for_model=kind is not Kind.WARP)
     # A cross-build's twins are compiled for this machine.
     salt = sha256_json([tinygrad.digest, flags, host, cpu.identity(), project.own_code])
     common = vars(replace(tools, flags=flags))
@@ -129,7 +161,7 @@ def _compiler(project: Project, profile: Profile, settings: Settings) -> tuple[l
             titles.append(f"clang of ziglang {toolchain.package_version('ziglang')}")
     if profile.renderer == "LLVM" and (llvm := toolchain.find_llvm()):
         titles.append(llvm.name)
-        hashes.append(project.digests.of(llvm))
+        hashes.append(toolchain.identity_of(llvm))
     if profile.renderer == "IR3":
         titles.append(f"tinymesa {toolchain.package_version('tinymesa')}")
     if ptxas := toolchain.find_ptxas(profile):

@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..cache import folder as cache_folder
 from ..errors import Error, whole_number
+from ..frozen import frozen
 
 MAX_BYTES = 1 << 50
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
-@dataclass(frozen=True)
+@frozen
 class Settings:
     root: Path | None
     clang: str | None
@@ -77,7 +77,7 @@ def read(env: Any) -> Settings:
     return Settings(
         root=path("TINYGRAD_ROOT"),
         clang=text("TINYGRAD_CC"),
-        tuning=path("TINYGRAD_TUNING") or Path(env.Dir("#").abspath, "tuning.json"),
+        tuning=path("TINYGRAD_TUNING") or Path(env.fs.Top.abspath, "tuning.json"),
         tune=number("TINYGRAD_TUNE", 0, 0, 64),
         cache=path("TINYGRAD_CACHE") or cache_folder.user_cache_folder(),
         cache_bytes=number("TINYGRAD_CACHE_BYTES", cache_folder.DEFAULT_BYTES, 0, MAX_BYTES),

@@ -42,5 +42,7 @@ class SplitTask(BuildTask):
         self.announce(self.verb, reason)
         self.artifact.parent.mkdir(parents=True, exist_ok=True)
         with self.whole_file() as (path, manifest):
-            parts.split(path, manifest, self.artifact, self.chunk_bytes, self.style)
+            chunks = parts.split(path, manifest, self.artifact, self.chunk_bytes, self.style).chunks
+        for chunk in chunks:
+            self.project.digests.note(self.artifact.with_name(chunk.name), chunk.sha256)
         return Built([manifests.path_of(self.artifact), *publish.split_files(self.artifact)])

@@ -1,10 +1,10 @@
 """A build task that decides for itself whether it is current, from a record of its recipe and of the files it wrote."""
 
 import contextlib
+import functools
 import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
@@ -12,6 +12,7 @@ from ..errors import Error
 from ..formats import publish
 from ..formats.events import Measurements
 from ..formats.files import locked, read_state, write_json
+from ..frozen import frozen
 from .project import Project
 
 Origin = Literal["compiled", "local", "remote"]
@@ -35,14 +36,12 @@ class Record(TypedDict):
     recipe: dict[str, Any]
     files: dict[str, str]  # hashes by name
     event: NotRequired[BuildEvent]
-    tinygrad_files: NotRequired[dict[str, str]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Built:
     files: list[Path]
     recipe: dict[str, Any] | None = None  # if not the one that the task has afterwards
-    tinygrad_files: dict[str, str] | None = None
 
 
 class Skipped(Exception):
@@ -97,7 +96,9 @@ class BuildTask:
                 return f"{name} is missing"
         return "the last build was interrupted" if publish.unfinished(self.artifact) else None
 
+    @functools.cached_property
     def is_stale(self) -> bool:
+        """SCons asks twice for each target, and only once the sources are built."""
         try:
             return self.reason() is not None
         except (Error, OSError):
@@ -117,10 +118,7 @@ class BuildTask:
     def _record_of(self, built: Built) -> Record:
         files = {path.name: self.project.digests.of(path) for path in built.files}
         self.event["end"] = time.time()
-        record = Record(recipe=built.recipe or self.recipe_parts(), files=files, event=self.event)
-        if built.tinygrad_files is not None:
-            record["tinygrad_files"] = built.tinygrad_files
-        return record
+        return Record(recipe=built.recipe or self.recipe_parts(), files=files, event=self.event)
 
     def announce(self, verb: str, reason: str) -> None:
         self.project.say(self.line(verb, reason))

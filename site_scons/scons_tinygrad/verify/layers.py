@@ -1,11 +1,11 @@
 """Compares the tensors inside an artifact with the reference's, each within limits of its own."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from ..formats.onnx_order import name_of
+from ..frozen import frozen
 from . import compare, limits
 from .precision import Halves
 from .reference.model import Reference
@@ -15,7 +15,7 @@ from .samples import Arrays
 _ELEMENTS_AT_ONCE = 1 << 24  # each trial holds as many
 
 
-@dataclass(frozen=True)
+@frozen
 class Row:
     tensor: str
     node: str

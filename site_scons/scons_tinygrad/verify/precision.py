@@ -2,11 +2,11 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from ..formats.manifest import Device
+from ..frozen import frozen
 
 _FP32_TRIALS = 4
 QUIET_TRIALS = 8  # those after them have louder noise, which finds the ties of fp16
@@ -21,7 +21,7 @@ class Precision(enum.StrEnum):
     INT8 = "int8"
 
 
-@dataclass(frozen=True)
+@frozen
 class Lineage:
     """What a tensor has been through."""
 

@@ -2,7 +2,7 @@
 
 This process only imports. Its children start from it with no device, buffer or kernel, so the one that verifies has
 never seen the trace, a crash in either is reported by name, and a GPU that admits one process is free for the next.
-The reference needs no device, and runs beside the compile.
+The reference needs no device, and runs beside the others.
 """
 
 import contextlib
@@ -40,14 +40,17 @@ def _run(job: Job) -> int:
         phase: processes.Process(target=phases.run, args=(phase, job))  # type: ignore[attr-defined]
         for phase in phases.of(job)
     }
-    if "reference" in waiting and job.source_bytes <= REFERENCE_BESIDE_BYTES:
-        waiting["reference"].start()
+    overlaps = "reference" in waiting and job.source_bytes <= REFERENCE_BESIDE_BYTES
+    for phase in ["kernels"] * ("kernels" in waiting) + ["reference"] * overlaps:
+        waiting[phase].start()
     if job.tinygrad_setup:
         phases.preload_tinygrad(job)
     for phase, process in waiting.items():
         events.send(phase=phase)
         if process.pid is None:
             process.start()
+        if overlaps and phase == "reference" and job.tinygrad_setup:
+            waiting["verify"].start()  # it loads the artifact, and then waits for the plan
         process.join()
         if process.exitcode < 0:
             name = signal.Signals(-process.exitcode).name
@@ -56,7 +59,8 @@ def _run(job: Job) -> int:
         if process.exitcode:
             for other in processes.active_children():
                 other.kill()
-            return max(process.exitcode, 0) or phases.UNFORESEEN
+            # The kernels phase has no tinygrad, so asking less of that would only hide the fault.
+            return 1 if phase == "kernels" else max(process.exitcode, 0) or phases.UNFORESEEN
     return 0
 
 

@@ -1,10 +1,11 @@
 """Puts a loaded artifact through the plan's cases, and records the result in its manifest."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ..errors import Error
-from ..formats.manifest import Manifest
+from ..formats.manifest import Manifest, Piece
 from ..job import Job
 from ..runtime.model import Model
 from ..verify import cases, limits, summary, vectors
@@ -31,6 +32,7 @@ def verify(
     on_target: bool,
 ) -> Plan:
     """`model` is padded. `directly` calls the artifact without it."""
+    piece = ThreadPoolExecutor(1).submit(Piece.of, job.output)
     plan, known_good = handover.take_plan(job)
     given = job.request.tolerances([spec.name for spec in manifest.outputs])
     own = [] if plan.reference else _own_cases(model, manifest, given)
@@ -40,7 +42,7 @@ def verify(
     except cases.Mismatch as mismatch:
         raise _failure(mismatch, plan, job, manifest, model, explained) from None
     verification = summary.of(plan, known_good, findings, given, on_target=on_target)
-    replace(manifest, verification=verification, vectors=vectors.record(checked)).write(job.output)
+    replace(manifest, file=piece.result(), verification=verification, vectors=vectors.record(checked)).write(job.output)
     return plan
 
 

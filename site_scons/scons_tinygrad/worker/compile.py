@@ -1,59 +1,41 @@
 """The compile phase: from the source to the artifact, and a manifest that is not yet verified."""
 
+from __future__ import annotations
+
 import json
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..adapter import launches, machine_code
-from ..compiler.ir.graph import Graph
 from ..compiler.program import Program
 from ..compiler.tracing import Traced
 from ..formats.manifest import Device, Interface, Kind, Piece
 from ..host import cores
 from ..job import Job
 from ..runtime import native
-from . import events, packing, recording, source
+from . import cpu_program, events, packing, recording, source
 from .session import Session
+from .source import Description
+
+if TYPE_CHECKING:
+    from ..compiler.ir.graph import Graph
 
 REPORT_FORMAT = 1
 
 
 def run(job: Job) -> None:
-    with source.suggesting_cuts(job):
-        _compile(job)
-
-
-def _compile(job: Job) -> None:
     request, setup, session = job.request, job.setup, Session(job)
     if session.missing:
         events.send(
             note=f"{setup.tinygrad} lacks the internals for {', and for '.join(session.missing)}; building without."
         )
-    graph, model = source.optimised(job)
-    interface = model.interface
-    competes = session.may_optimize and session.device == Device.AMD
-    if competes:
-        from . import amd
-
-        # A search starts with tinygrad's kernels, which ours then have to beat.
-        session.optimizes = not setup.beam and (session.optimizes or amd.has_won(graph, job, session))
-    if session.optimizes and competes:
-        program, traced = amd.compile_graph(graph, interface, job, session)
-    elif session.optimizes and session.device == Device.CUDA:
-        from . import cuda
-
-        if setup.beam:
-            cuda.tune(graph, interface, job, session)
-            return
-        program, traced = cuda.compile_graph(graph, interface, job, session)
-    else:
-        program, traced = (_for_the_cpu if session.optimizes else _with_tinygrads)(graph, interface, job, session)
-    stats = recording.stats_of(program, (session.cache, session.workshop.cache), is_ours=session.optimizes)
     if setup.beam:
-        tuned = _tune(job, session, launches.of(traced.jit, list(traced.arguments.values())))
-        if competes:
-            amd.tune(graph, interface, job, session, tuned)
+        with source.suggesting_cuts(job):
+            _search(job, session)
         return
+    with source.suggesting_cuts(job):
+        model, program, traced = (_from_the_kernels_phase if job.has_own_cpu_kernels else _from_source)(job, session)
+    stats = recording.stats_of(program, (session.cache, session.own_cache), is_ours=session.optimizes)
     _note_stale_tuning(job, session, program)
     recording.check_budget(job, stats)
     if setup.profile.compile_only:
@@ -66,23 +48,55 @@ def _compile(job: Job) -> None:
         from ..compiler.emit import thneed
 
         thneed.write(job.output, program)
+        piece = Piece.of(job.output)
     else:
-        del graph, program  # the pickle has its own copy of the weights
+        del program  # the pickle has its own copy of the weights
         packing.write(job, session, traced, model)
-    runtime = native.VERSION if session.optimizes and session.device == Device.CPU else None
-    replace(manifest, file=Piece.of(job.output), runtime=runtime).write(job.output)
+        piece = Piece(job.output.name, job.output.stat().st_size, "")  # it is hashed while it is verified
+    replace(manifest, file=piece, runtime=native.VERSION if job.has_own_cpu_kernels else None).write(job.output)
 
 
-def _for_the_cpu(graph: Graph, interface: Interface, job: Job, session: Session) -> tuple[Program, Traced]:
-    from ..compiler.backends import cpu
+def _from_the_kernels_phase(job: Job, session: Session) -> tuple[Description, Program, Traced]:
     from ..compiler.emit import jit
-    from ..compiler.emit.native import code_of
 
-    program = cpu.compile_graph(graph, interface, session.clang.machine)
-    code = code_of(program, session.clang)
-    if session.checks_on_host:
-        session.twins[code] = None, None, machine_code.program(native.KERNEL_NAME, code_of(program, session.host_clang))
-    return program, jit.traced(program, code, by_keyword=job.request.by_keyword)
+    program, model, code, twin, session.own_cache = cpu_program.take(job)
+    if twin:
+        session.twins[code] = None, None, machine_code.program(native.KERNEL_NAME, twin)
+    return model, program, jit.traced(program, code, by_keyword=job.request.by_keyword)
+
+
+def _from_source(job: Job, session: Session) -> tuple[Description, Program, Traced]:
+    graph, model = source.optimised(job)
+    if session.may_optimize and session.device == Device.AMD:
+        from . import amd
+
+        if session.optimizes or amd.has_won(graph, job, session):
+            session.optimizes = True
+            return model, *amd.compile_graph(graph, model.interface, job, session)
+    elif session.optimizes:
+        from . import cuda
+
+        return model, *cuda.compile_graph(graph, model.interface, job, session)
+    return model, *_with_tinygrads(graph, model.interface, job, session)
+
+
+def _search(job: Job, session: Session) -> None:
+    """On AMD it starts with tinygrad's kernels, which ours then have to beat. Ours for a CPU have nothing to tune."""
+    if job.has_own_cpu_kernels:
+        return
+    graph, model = source.optimised(job)
+    if session.optimizes and session.device == Device.CUDA:
+        from . import cuda
+
+        cuda.tune(graph, model.interface, job, session)
+        return
+    program, traced = _with_tinygrads(graph, model.interface, job, session)
+    recording.stats_of(program, (session.cache, session.own_cache), is_ours=False)
+    tuned = _tune(job, session, launches.of(traced.jit, list(traced.arguments.values())))
+    if session.may_optimize and session.device == Device.AMD:
+        from . import amd
+
+        amd.tune(graph, model.interface, job, session, tuned)
 
 
 def _with_tinygrads(graph: Graph, interface: Interface, job: Job, session: Session) -> tuple[Program, Traced]:

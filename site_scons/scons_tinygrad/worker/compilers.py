@@ -1,15 +1,20 @@
-"""Our own compilers, as a job's toolset names them."""
+"""Our own compilers, as a job's toolset names them. A phase that only loads an artifact imports none."""
+
+from __future__ import annotations
 
 import functools
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ..cache.kernels import KernelCache
-from ..compiler.backends.cpu.clang import Clang
-from ..compiler.backends.shared.compiling import Workshop
 from ..formats.manifest import Device, Target
 from ..host import cores, cpu
 from ..job import Job
 from . import events
+
+if TYPE_CHECKING:
+    from ..compiler.backends.cpu.clang import Clang
+    from ..compiler.backends.shared.compiling import Workshop
 
 FIRST_OPTIMISED_GPU = 87
 
@@ -20,13 +25,29 @@ def generation_of(arch: str) -> int:
 
 class Compilers:
     def __init__(self, job: Job) -> None:
-        tools = job.tools
+        tools = self._tools = job.tools
         self.profile, self.device = tools.profile, tools.profile.device
-        borrow = functools.partial(cores.borrow, job.lock_folder)
-        self.workshop = Workshop(KernelCache(tools.kernel_cache, tools.own_kernel_salt), borrow, events.progress)
-        self.host_clang = Clang(tools.clang, f"{cpu.machine()},native", self.workshop)
+        self.checks_on_host = self.profile.cross and not self.profile.compile_only
+        self.borrow_cores = functools.partial(cores.borrow, job.lock_folder)
+        self.own_cache = KernelCache(tools.kernel_cache, tools.own_kernel_salt)
+        self.host_arch = f"{cpu.machine()},native"
+
+    @functools.cached_property
+    def workshop(self) -> Workshop:
+        from ..compiler.backends.shared.compiling import Workshop
+
+        return Workshop(self.own_cache, self.borrow_cores, events.progress)
+
+    @functools.cached_property
+    def host_clang(self) -> Clang:
+        from ..compiler.backends.cpu.clang import Clang
+
+        return Clang(self._tools.clang, self.host_arch, self.workshop)
+
+    @functools.cached_property
+    def clang(self) -> Clang:
         is_for_another_cpu = self.device == Device.CPU and self.profile.cross
-        self.clang = replace(self.host_clang, arch=self.profile.arch) if is_for_another_cpu else self.host_clang
+        return replace(self.host_clang, arch=self.profile.arch) if is_for_another_cpu else self.host_clang
 
     def cpu_target(self) -> Target:
         if self.profile.cross:

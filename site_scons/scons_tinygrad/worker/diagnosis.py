@@ -9,7 +9,7 @@ import onnx
 
 from ..compiler.inside import values_inside
 from ..formats.manifest import LENGTHS, Manifest
-from ..formats.onnx_file import ModelFile
+from ..formats.model_file import ModelFile
 from ..formats.onnx_order import name_of
 from ..job import Job
 from ..openpilot import roles
@@ -38,7 +38,7 @@ def explained(job: Job, manifest: Manifest, jit: Any, engine: str, output: str, 
 
 def _searched(job: Job, manifest: Manifest, jit: Any, engine: str, output: str, inputs: Arrays) -> str:
     assert job.request.onnx is not None and job.evidence is not None
-    file = ModelFile(job.request.onnx, job.source)
+    file = ModelFile(job.request.onnx, job.pins)
     actual = values_inside(jit, manifest, file, inputs)
     graph = skeleton.read(file, roles.cut_of(manifest))
     halves = precision.halves_on(manifest.target.device, manifest.flags, manifest.precision)

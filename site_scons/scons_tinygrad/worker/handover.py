@@ -4,6 +4,8 @@ import contextlib
 import pickle
 import shutil
 import time
+from pathlib import Path
+from typing import Any
 
 from ..cache.kernels import KernelCache
 from ..formats.files import replacing
@@ -31,10 +33,8 @@ def give_interface(job: Job, interface: Interface, halves: frozenset[str]) -> No
 
 
 def await_interface(job: Job) -> tuple[Interface, frozenset[str]]:
-    """With the names that the model declares as halves. If the compile fails first, the whole job is killed."""
-    while not (job.scratch / _INTERFACE_FILE).exists():
-        time.sleep(_POLL_SECONDS)
-    return pickle.loads((job.scratch / _INTERFACE_FILE).read_bytes())
+    """With the names that the model declares as halves."""
+    return _awaited(job.scratch / _INTERFACE_FILE)
 
 
 def cores_after_compile(job: Job, wanted: int) -> contextlib.AbstractContextManager[int]:
@@ -43,7 +43,7 @@ def cores_after_compile(job: Job, wanted: int) -> contextlib.AbstractContextMana
 
 
 def give_plan(job: Job, plan: Plan, known_good: list[Case], *, keep: bool) -> None:
-    with (path := job.scratch / _PLAN_FILE).open("wb") as file:
+    with replacing(path := job.scratch / _PLAN_FILE) as file:
         pickle.dump((plan, known_good), file, protocol=5)
     if kept := job.kept_plan:
         shutil.rmtree(kept.folder, ignore_errors=True)
@@ -54,10 +54,18 @@ def give_plan(job: Job, plan: Plan, known_good: list[Case], *, keep: bool) -> No
 def give_kept_plan(job: Job) -> bool:
     """Whether there was one."""
     if data := job.kept_plan and KernelCache(job.kept_plan.folder, job.kept_plan.key).get(_PLAN_FILE):
-        (job.scratch / _PLAN_FILE).write_bytes(data)
+        with replacing(job.scratch / _PLAN_FILE) as file:
+            file.write(data)
     return bool(data)
 
 
 def take_plan(job: Job) -> tuple[Plan, list[Case]]:
-    with (job.scratch / _PLAN_FILE).open("rb") as file:
+    return _awaited(job.scratch / _PLAN_FILE)
+
+
+def _awaited(path: Path) -> Any:
+    """If the phase that writes it fails first, the whole job is killed."""
+    while not path.exists():
+        time.sleep(_POLL_SECONDS)
+    with path.open("rb") as file:
         return pickle.load(file)

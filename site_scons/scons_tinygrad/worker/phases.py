@@ -2,12 +2,12 @@
 
 import contextlib
 import errno
+import functools
 import gc
 import importlib
 import os
 import sys
 import traceback
-from pathlib import Path
 
 from ..errors import Error, first_line
 from ..formats import fingerprint
@@ -23,7 +23,13 @@ def of(job: Job) -> list[str]:
         return ["metadata"]
     if job.request.kind is Kind.LIBRARY:
         return ["compile", "reference", "link", "verify"]
-    return ["compile"] if job.setup.profile.compile_only or job.setup.beam else ["compile", "reference", "verify"]
+    if job.setup.beam:
+        return ["compile"]
+    return [
+        *["kernels"] * job.has_own_cpu_kernels,
+        "compile",
+        *["reference", "verify"] * (not job.setup.profile.compile_only),
+    ]
 
 
 def start_method() -> str:
@@ -36,7 +42,13 @@ def preload_for_all(job: Job) -> None:
 
 
 def preload_tinygrad(job: Job) -> None:
-    _preload("..runtime.loader", ".session", *["..adapter.open_cpu"] * (job.setup.profile.device == Device.CPU))
+    _preload("..runtime.loader", ".session", ".calling", *["..adapter.lean_cpu"] * _can_be_lean(job))
+    _preload(*["..adapter.open_cpu"] * (job.setup.profile.device == Device.CPU))
+
+
+def _can_be_lean(job: Job) -> bool:
+    profile = job.setup.profile
+    return profile.device == Device.CPU and profile.renderer in ("", "CLANG", "LLVM") and job.setup.lowers
 
 
 def _preload(*modules: str) -> None:
@@ -54,7 +66,7 @@ def run(phase: str, job: Job) -> None:
     try:
         is_librarys = job.request.kind is Kind.LIBRARY and phase != "reference"
         importlib.import_module(f"{'.library' * is_librarys}.{phase}", __package__).run(job)
-        if job.tinygrad_setup:
+        if job.tinygrad_setup and "tinygrad" in sys.modules:
             _check_imports(job)
     except Exception as error:
         traceback.print_exc()
@@ -83,12 +95,13 @@ def _check_imports(job: Job) -> None:
     """A file outside the digest could change without a rebuild."""
     folder = os.path.realpath(job.setup.tinygrad_folder)
     hashed = set(fingerprint.source_files(job.setup.tinygrad_folder, job.setup.tinygrad.scope))
+    real_path = functools.cache(os.path.realpath)
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "tinygrad" and (file := getattr(module, "__file__", None)):
-            package = Path(file).parents[name.count(".") - (not file.endswith("__init__.py"))]
-            if os.path.realpath(package) != folder:
+            package, *inside = file.rsplit(os.sep, name.count(".") + file.endswith("__init__.py"))
+            if real_path(package) != folder:
                 raise Error(f"Python imports tinygrad from {package}, not from {folder}. Uninstall that one.")
-            if (relative := str(Path(file).relative_to(package))) not in hashed:
+            if (relative := "/".join(inside)) not in hashed:
                 raise Error(
                     f"this tinygrad imports {relative}, which the digest leaves out. "
                     "Derive a profile with hash_all_of_tinygrad=True."

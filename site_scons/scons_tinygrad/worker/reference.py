@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import Error
 from ..formats.manifest import Interface
-from ..formats.onnx_file import ModelFile
+from ..formats.model_file import ModelFile
 from ..job import Job
 from ..verify import plan as plans
 from ..verify import precision, recorded
@@ -50,7 +50,7 @@ def _references(job: Job, causes: list[str]) -> Iterator[Reference]:
         return
     from ..verify.reference import engines, model, skeleton
 
-    graph = skeleton.read(ModelFile(request.onnx, job.source), request.cut)
+    graph = skeleton.read(ModelFile(request.onnx, job.pins), request.cut)
     halves = precision.halves_on(job.tools.profile.device, job.tools.flags, request.precision)
     # The evaluator is slow, and has faults of its own, so known-good outputs come before it.
     for engine in (engines.ONNXRUNTIME,) if request.known_good else engines.BEST_FIRST:

@@ -34,7 +34,6 @@ class Session(Compilers):
         super().__init__(job)
         setup = job.setup
         self.cache = KernelCache(setup.kernel_cache, setup.kernel_salt)
-        self.checks_on_host = self.profile.cross and not self.profile.compile_only
         self.twins = twins or {}
         self.emulating_cores, is_recent = 1, not fingerprint.is_before_july(setup.tinygrad_folder)
         if (self.profile.cross or setup.beam) and not is_recent:
@@ -55,7 +54,7 @@ class Session(Compilers):
         self.lowering = lowering.Lowering(
             self.cache,
             setup.tuning.get(self.tuning_target, {}),
-            self.workshop.borrow_cores,
+            self.borrow_cores,
             events.progress,
             stands_in=self.profile.cross,
             twins=self.twins if self.checks_on_host else None,
@@ -91,8 +90,9 @@ class Session(Compilers):
     def _open(self, flags: dict[str, str]) -> str:
         if self.profile.interface == "USB":
             self._wait_for_link()
-        device = devices.open_device(self.device, flags)
-        return self.host_clang.arch if self.device == Device.CPU else devices.generation(device)
+        with devices.sparing_the_renderer(self.device):
+            device = devices.open_device(self.device, flags)
+        return self.host_arch if self.device == Device.CPU else devices.generation(device)
 
     def _wait_for_link(self) -> None:
         """A process gets one try: tinygrad keeps the GPU's lock after a failure, and then refuses itself."""

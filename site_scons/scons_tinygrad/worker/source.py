@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING
 
-from ..compiler import interface
-from ..compiler.ir.dtypes import HALF
-from ..compiler.ir.graph import Graph
 from ..errors import Error, NodesRefused
 from ..formats.manifest import CHECKS, LENGTHS, Device, Interface, Kind
+from ..frozen import frozen
 from ..job import Job
 from ..openpilot import roles
 from . import events
 
 if TYPE_CHECKING:
     from ..compiler.frontend.opened import OpenedModel
+    from ..compiler.ir.graph import Graph
 
 MAX_METADATA_CHARACTERS = 1 << 20
 _ONNX = ("", "ai.onnx")
 
 
-@dataclass(frozen=True)
+@frozen
 class Description:
     interface: Interface
     slices: dict[str, slice] = field(default_factory=dict)
@@ -33,10 +32,10 @@ class Description:
 
 def open_model(job: Job) -> OpenedModel:
     from ..compiler.frontend.opened import OpenedModel
-    from ..formats.onnx_file import ModelFile
+    from ..formats.model_file import ModelFile
 
     assert job.request.onnx is not None
-    return OpenedModel(ModelFile(job.request.onnx, job.source), job.request.cut)
+    return OpenedModel(ModelFile(job.request.onnx, job.pins), job.request.cut)
 
 
 @contextlib.contextmanager
@@ -61,6 +60,9 @@ def optimised(job: Job) -> tuple[Graph, Description]:
 
 
 def read(job: Job) -> tuple[Graph, Description]:
+    from ..compiler import interface
+    from ..compiler.ir.dtypes import HALF
+
     request, device = job.request, job.tools.profile.device
     if request.warp:
         from ..compiler.frontend import warps

@@ -51,8 +51,8 @@ def _report(job: Job, manifest: Manifest, model: Model, *, timed: bool) -> None:
     """For `scons report`. Times vary, so they stay out of the manifest."""
     if timed:
         peaks = costs.peaks_for(manifest) if job.is_reported else costs.Peaks()
-        # Other jobs run beside this one, so the faster of two runs counts.
-        kernels = costs.of_a_step(model._engine, manifest, peaks, 2, min)
+        # Other jobs run beside this one, so for a report the faster of two runs counts.
+        kernels = costs.of_a_step(model._engine, manifest, peaks, 1 + job.is_reported, min)
         events.send(slowest_kernels=sorted(kernels, key=lambda kernel: -kernel["ms"])[:SLOWEST_KERNELS])
     if job.request.warp:
         from . import warp_picture

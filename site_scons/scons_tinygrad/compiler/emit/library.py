@@ -1,13 +1,13 @@
 """A Program as the C that runtime/library reads, and the two files of bytes that this includes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ...errors import Error
 from ...formats.manifest import CHECKS, LENGTHS, Interface, TensorSpec, Trouble
+from ...frozen import frozen
 from ...host import cpu
 from ...library.names import Names, ports_of, string_literal
 from ...runtime import native as runtime
@@ -22,7 +22,7 @@ _MOST_THREADS = 256
 _NONE = "NONE"
 
 
-@dataclass(frozen=True)
+@frozen
 class Code:
     """The kernels, for one engine."""
 

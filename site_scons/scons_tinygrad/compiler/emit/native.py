@@ -1,14 +1,18 @@
 """A CPU Program as the code and the table that runtime/native reads."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...runtime import native
-from ..backends.cpu.clang import Clang
-from ..backends.cpu.linking import laid_out
 from ..program import Buffer, Launch, Program, Role
+
+if TYPE_CHECKING:
+    from ..backends.cpu.clang import Clang
 
 CONSTANTS, SCRATCH = 0, 1
 
@@ -50,6 +54,8 @@ def table_of(program: Program) -> np.ndarray:
 
 def code_of(program: Program, clang: Clang) -> bytes:
     """Nothing else in an artifact depends on the machine."""
+    from ..backends.cpu.linking import laid_out  # the back end is slow to import, and tracing needs none of it
+
     runtime, sources = [native.source_of(name) for name in ("pickle_entry.c", "share_tasks.c")], kernel_sources(program)
     assert all(len(launch.operands) <= native.MAX_OPERANDS for launch in program.launches)
     objects = clang.objects([*sources, *runtime])

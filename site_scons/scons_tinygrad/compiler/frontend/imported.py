@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ...errors import Error
 from ...formats.images import Image
 from ...formats.manifest import CHECKS, LENGTHS, Check
+from ...frozen import frozen
 from ..ir import ragged
 from ..ir.checks import Checks
 from ..ir.graph import Graph, Value, coming_from
 from ..ir.ragged import Ragged, Tensor, TensorList
 
 
-@dataclass(frozen=True)
+@frozen
 class Imported:
     graph: Graph
     index_limits: Mapping[str, int] = field(default_factory=dict)  # the length that an input of indices indexes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ import onnx
 
 from ...errors import Error, NodesRefused, first_line
 from ...formats.images import Image
+from ...formats.model_file import ModelFile
 from ...formats.onnx_cut import capped_nodes
-from ...formats.onnx_file import ModelFile
 from ...formats.onnx_order import name_of, needed_in_order
+from ...frozen import frozen
 from .. import ops
 from ..ir import checks, ragged
 from ..ir.dtypes import NotConstant, Unsupported
@@ -29,7 +30,7 @@ from .onnx_schemas import domain_of
 _DEEPEST_CALL = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class _Scope:
     """A graph, one of its branches, or one call of a function."""
 

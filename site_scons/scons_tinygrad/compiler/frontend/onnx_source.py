@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ...errors import Error, choices, first_line
-from ...formats.onnx_file import ModelFile
+from ...formats.model_file import ModelFile
 from ..ir.graph import MAX_ELEMENTS, Value
 
 MAX_SLICES_BYTES = 1 << 20
@@ -32,14 +32,13 @@ def array_of(tensor: onnx.TensorProto, file: ModelFile) -> np.ndarray:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             return onnx.numpy_helper.to_array(tensor)
         place = {entry.key: entry.value for entry in tensor.external_data}
-        data, dtype = file.external(place["location"]), onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        count, start = int(np.prod(tensor.dims)), int(place.get("offset", 0))
+        dtype, count = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), math.prod(tensor.dims)
         if per_byte := _PER_BYTE.get(dtype.name):
-            packed = bytes(data[start : start + math.ceil(count / per_byte)])
+            packed = file.external(place, math.ceil(count / per_byte))
             return onnx.numpy_helper.to_array(
                 onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=packed)
             )
-        return np.frombuffer(data, dtype, count, start).reshape(tensor.dims)
+        return np.frombuffer(file.external(place, count * dtype.itemsize), dtype).reshape(tensor.dims)
     except (ValueError, TypeError, KeyError):
         raise Error(
             f"the data of tensor {tensor.name!r} is truncated or damaged. Export or download it again."

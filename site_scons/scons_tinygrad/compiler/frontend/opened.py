@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from ...errors import NodesRefused
 from ...formats import onnx_cut
-from ...formats.onnx_file import ModelFile
+from ...formats.model_file import ModelFile
 from ...formats.onnx_order import name_of, needed_in_order
 from ..ir.graph import Value
 from . import onnx_source

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ...frozen import frozen
 from . import dtypes, levels
 from .dtypes import Number
 from .levels import Levels
@@ -139,7 +140,7 @@ def constant(array: Any, dtype: Any = None) -> Value:
     return Value(data.shape, data.dtype, data)
 
 
-@dataclass(frozen=True)
+@frozen
 class Elementwise(Primitive):
     """With numpy's broadcasting."""
 
@@ -176,7 +177,7 @@ def current_origins() -> tuple[str, ...]:
 Rule = Callable[[Value, list[Value]], Value | None]
 
 
-@dataclass(frozen=True)
+@frozen
 class Graph:
     """Its nodes are whatever its outputs need."""
 

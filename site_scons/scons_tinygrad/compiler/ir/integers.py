@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...frozen import frozen
 from . import dtypes, scalars
 from .combiner import Combiner
 from .graph import Elementwise, Value, constant
@@ -23,7 +24,7 @@ class _Unknown:
     high: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Integer:
     """A number, plus multiples of unknowns. It does not wrap."""
 

@@ -6,10 +6,10 @@ Their operands are never empty, and their axes never negative. `tensors` has the
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
+from ...frozen import frozen
 from . import dtypes
 from .combiner import Combiner, roomy
 from .dtypes import FLOAT, INT32, INT64, Number
@@ -37,7 +37,7 @@ def _with(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-@dataclass(frozen=True)
+@frozen
 class Reshape(Primitive):
     shape: Shape
     only_moves = True
@@ -50,7 +50,7 @@ class Reshape(Primitive):
         return x.reshape(self.shape)
 
 
-@dataclass(frozen=True)
+@frozen
 class Transpose(Primitive):
     axes: tuple[int, ...]
     only_moves = True
@@ -63,7 +63,7 @@ class Transpose(Primitive):
         return x.transpose(self.axes)
 
 
-@dataclass(frozen=True)
+@frozen
 class Broadcast(Primitive):
     shape: Shape
     only_moves = True
@@ -76,7 +76,7 @@ class Broadcast(Primitive):
         return np.broadcast_to(x, self.shape)
 
 
-@dataclass(frozen=True)
+@frozen
 class Slice(Primitive):
     axis: int
     places: range
@@ -96,7 +96,7 @@ class Slice(Primitive):
         return x[self.index]
 
 
-@dataclass(frozen=True)
+@frozen
 class Concat(Primitive):
     axis: int
 
@@ -108,7 +108,7 @@ class Concat(Primitive):
         return np.concatenate(parts, self.axis)
 
 
-@dataclass(frozen=True)
+@frozen
 class Pad(Primitive):
     before: tuple[int, ...]
     after: tuple[int, ...]
@@ -121,7 +121,7 @@ class Pad(Primitive):
         return np.pad(x, list(zip(self.before, self.after)), constant_values=np.array(self.fill, x.dtype))
 
 
-@dataclass(frozen=True)
+@frozen
 class Take(Primitive):
     """Along each of `axes`, the elements that a list of indices names. One out of range names the nearer end."""
 
@@ -139,7 +139,7 @@ class Take(Primitive):
         return x
 
 
-@dataclass(frozen=True)
+@frozen
 class LookUp(Primitive):
     """An element of a table with one axis for each index. One out of range names the nearer end."""
 
@@ -153,7 +153,7 @@ class LookUp(Primitive):
         return table.take(indices, mode="clip")
 
 
-@dataclass(frozen=True)
+@frozen
 class Scatter(Primitive):
     """Writes each row of the updates to the row of the data that its index names. One out of range is dropped.
 
@@ -175,7 +175,7 @@ class Scatter(Primitive):
         return result
 
 
-@dataclass(frozen=True)
+@frozen
 class Reduce(Primitive):
     """The axes stay, with one element each."""
 
@@ -191,7 +191,7 @@ class Reduce(Primitive):
         return self.combiner.of_array(x, self.axes)
 
 
-@dataclass(frozen=True)
+@frozen
 class Accumulate(Primitive):
     """Each row's running total or product."""
 
@@ -206,7 +206,7 @@ class Accumulate(Primitive):
             return self.combiner.ufunc.accumulate(roomy(rows), 1).astype(rows.dtype)
 
 
-@dataclass(frozen=True)
+@frozen
 class Rank(Primitive):
     """The places of each row's least integers, from the least on. Of two that are equal, the earlier comes first."""
 
@@ -221,7 +221,7 @@ class Rank(Primitive):
         return np.argsort(rows, 1, kind="stable")[:, : self.count].astype(INT64)
 
 
-@dataclass(frozen=True)
+@frozen
 class MatMul(Primitive):
     """Of stacks of matrices, which are broadcast."""
 
@@ -240,7 +240,7 @@ class MatMul(Primitive):
             return (roomy(left.astype(dtype, copy=False)) @ roomy(right)).astype(dtype)
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """One entry for each axis of an image after its batch and its channels."""
 
@@ -275,7 +275,7 @@ class Window:
         return every[tuple(slice(None, None, step) for step in (1, 1, *self.strides, *self.dilations))]
 
 
-@dataclass(frozen=True)
+@frozen
 class Conv(Primitive):
     window: Window
     groups: int
@@ -297,7 +297,7 @@ class Conv(Primitive):
         return sums.reshape(len(image), -1, *extent).astype(image.dtype)
 
 
-@dataclass(frozen=True)
+@frozen
 class CentredConv(Conv):
     """Of bytes less a zero point, with so few taps that float32 holds every sum. Only the CPU has it."""
 
@@ -308,7 +308,7 @@ class CentredConv(Conv):
         return super().evaluate(image.astype(FLOAT) - zero[0].astype(FLOAT), weights.astype(FLOAT))
 
 
-@dataclass(frozen=True)
+@frozen
 class Pool(Primitive):
     """The sum or the largest of what each window holds of the image. Whether a NaN is the largest is left open."""
 
@@ -324,7 +324,7 @@ class Pool(Primitive):
         return self.combiner.ufunc.reduce(contents, tuple(range(image.ndim, contents.ndim))).astype(image.dtype)
 
 
-@dataclass(frozen=True)
+@frozen
 class Fused(Primitive):
     """An expression over the operands. A `head` takes the first few of them, and its result stands in their place."""
 

@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from ...frozen import frozen
 from ..ir import functions, loops, tensors
 from ..ir.dtypes import Unsupported
 from ..ir.graph import Value
@@ -14,7 +14,7 @@ from .registry import operator
 Activation = Callable[[Value], Value]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Direction:
     """What a cell needs besides its state. The gates lie side by side along the last axis."""
 

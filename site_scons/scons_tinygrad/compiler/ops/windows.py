@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ...frozen import frozen
 from ..ir import formulas, primitives, tensors
 from ..ir.dtypes import INT64, Unsupported
 from ..ir.graph import Value, constant
@@ -17,7 +18,7 @@ from .registry import operator
 Sizes = Sequence[int]
 
 
-@dataclass(frozen=True)
+@frozen
 class Placement:
     """The attributes that say where windows lie."""
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from ...frozen import frozen
 from ..ir.expression import Call, Entry, Expression, Literal, Operand, Total
 from ..ir.graph import Elementwise, Graph, Shape, Value, coming_from
 from ..ir.primitives import Broadcast, Conv, Fused, LookUp, MatMul, Pool, Reduce, Reshape, Slice, Transpose
@@ -14,7 +15,7 @@ _CHEAP = 6
 _VIEWS = (Broadcast, Reshape, Slice, Transpose)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Rows:
     shape: Shape
     axes: tuple[int, ...]

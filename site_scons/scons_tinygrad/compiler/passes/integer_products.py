@@ -1,11 +1,12 @@
 """Multiplies quantised tensors by quantised weights in integers, and leaves one scale and one shift after the sums."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from ...frozen import frozen
 from ..ir import dtypes, formulas, functions, integers, scalars, tensors
 from ..ir.dtypes import FLOAT, INT32, UINT8
 from ..ir.graph import Elementwise, Graph, Value, constant
@@ -16,7 +17,7 @@ _DEEPEST = (1 << 31) // (255 * 255)
 _MOST_EXACT_TAPS = (1 << 24) // (255 * 255)
 
 
-@dataclass(frozen=True)
+@frozen
 class Dot:
     """A machine's instruction: it adds up `group` products of this type and of signed bytes."""
 

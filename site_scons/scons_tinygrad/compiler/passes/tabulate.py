@@ -4,10 +4,11 @@ Whatever is computed from one tensor of bytes and some numbers has 256 possible 
 to bytes becomes one look-up, and a move of dequantised floats becomes a move of the bytes.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from ...frozen import frozen
 from ..ir import scalars, tensors
 from ..ir.combiner import Combiner
 from ..ir.dtypes import FLOAT, INT32, UINT8
@@ -18,7 +19,7 @@ from ..ir.primitives import Concat, Pad, Pool, Reshape, Slice, Take, Transpose
 _SIGN = 0x80
 
 
-@dataclass(frozen=True)
+@frozen
 class _Table:
     values: np.ndarray  # by the bits of the source's byte
     cost: int = 0  # of computing them instead

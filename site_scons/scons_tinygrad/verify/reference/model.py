@@ -8,7 +8,6 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -16,11 +15,12 @@ from onnx import TensorProto, helper
 
 from ...formats.images import matrix_name
 from ...formats.manifest import LENGTHS, TensorSpec
+from ...frozen import frozen
 from .. import padding
 from ..image_reference import Picture, pictures_of
 from ..precision import QUIET_TRIALS, SILENT_TRIAL, Halves, is_quantised
 from ..samples import Arrays
-from . import editing, engines, ranges
+from . import depthwise, editing, engines, ranges
 from .perturb import Noise, Perturb
 from .sharpen import sharpen
 from .skeleton import Skeleton
@@ -37,7 +37,7 @@ def _borrow_none(_wanted: int) -> contextlib.AbstractContextManager[int]:
     return contextlib.nullcontext(0)
 
 
-@dataclass(frozen=True)
+@frozen
 class Exact:
     outputs: Arrays
     trouble: str | None  # how these inputs leave the range in which the model has a meaning
@@ -56,6 +56,8 @@ class Reference:
         self.engine, self._weights, self._borrow_cores = engine, skeleton.weights, borrow_cores
         plain = copy.deepcopy(skeleton.model)
         opset = next(entry.version for entry in plain.opset_import if not entry.domain)
+        if engine == engines.ONNXRUNTIME:
+            depthwise.mark(plain.graph, editing.varying_tensors(plain.graph, skeleton.inputs))
         sharpen(plain.graph, skeleton.inputs, opset, skeleton.capacities)
         self._noisy = copy.deepcopy(plain)
         perturbed = Perturb(self._noisy.graph, skeleton.inputs, halves)
@@ -76,6 +78,7 @@ class Reference:
         _add_probes(plain.graph, probes)
         for model in (plain, self._noisy):
             _forget_declared_types(model.graph, skeleton.weights)
+            depthwise.put_in_blocks(model)
         self.inputs = {value.name: value.type.tensor_type for value in plain.graph.input[: len(skeleton.inputs)]}
         self._plain_session = engines.open_session(engine, plain)
         self._specs: Sequence[TensorSpec] = ()

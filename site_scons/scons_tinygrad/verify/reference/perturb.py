@@ -4,10 +4,10 @@ import enum
 import functools
 import operator
 from collections import defaultdict
-from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
+from ...frozen import frozen
 from ..precision import Halves, Lineage, Precision
 from . import editing, operators
 from .editing import FLOATS, HALVES, Rewrite
@@ -26,7 +26,7 @@ class Noise(enum.Enum):
     STEPS = 6  # of a quantiser, in trials of their own
 
 
-@dataclass(frozen=True)
+@frozen
 class Site:
     input: str
     tensor: str | None  # whose shape the input takes. If none can be known, the input is one number

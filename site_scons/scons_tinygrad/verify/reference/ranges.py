@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 from onnx import GraphProto, helper
 
+from ...frozen import frozen
 from .editing import FLOATS
 
 _SAFELY_HALF = 49152  # three quarters of the largest half
@@ -16,7 +16,7 @@ _RECURRENT_OPERANDS = (2, 5, 6)  # the recurrence's weights, and the first state
 _LARGEST_RECURRENT = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class Range:
     tensor: str
     low: float

@@ -3,16 +3,17 @@
 import copy
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
 from ...formats.images import Image
+from ...formats.model_file import ModelFile
 from ...formats.onnx_cut import Cut, capped_nodes
-from ...formats.onnx_file import ModelFile
 from ...formats.onnx_order import branches, needed_in_order, reads
+from ...frozen import frozen
 from . import editing, types
 
 _SMALL_ELEMENTS = 1024  # shapes and settings stay in the graph
@@ -21,7 +22,7 @@ _IR_WITHOUT_WEIGHTS_AS_INPUTS = 4
 _SOME_OPSET = 13
 
 
-@dataclass(frozen=True)
+@frozen
 class Skeleton:
     model: onnx.ModelProto  # with the type of every tensor that onnx can infer
     weights: dict[str, np.ndarray]
@@ -99,24 +100,22 @@ def _sort_nodes(graph: onnx.GraphProto) -> None:
     graph.node.extend(ordered)
 
 
-def _external_bytes(tensor: TensorProto, file: ModelFile) -> memoryview:
-    place = {entry.key: entry.value for entry in tensor.external_data}
+def _external_bytes(tensor: TensorProto, file: ModelFile) -> bytes:
     whole_elements = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-    start, length = int(place.get("offset", 0)), int(place.get("length", whole_elements))
-    return memoryview(file.external(place["location"]))[start : start + length]
+    return file.external({entry.key: entry.value for entry in tensor.external_data}, whole_elements)
 
 
 def _array_of(tensor: TensorProto, file: ModelFile) -> np.ndarray:
     if tensor.data_location != TensorProto.EXTERNAL:
         return onnx.numpy_helper.to_array(tensor)
     flat = np.frombuffer(_external_bytes(tensor, file), helper.tensor_dtype_to_np_dtype(tensor.data_type))
-    return np.require(flat, requirements="A").reshape(tensor.dims)
+    return flat.reshape(tensor.dims)
 
 
 def _embed_external_data(top: onnx.GraphProto, file: ModelFile) -> None:
     for graph in editing.all_graphs(top):
         for tensor in (*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)):
             if tensor.data_location == TensorProto.EXTERNAL:
-                tensor.raw_data = bytes(_external_bytes(tensor, file))
+                tensor.raw_data = _external_bytes(tensor, file)
                 tensor.ClearField("data_location")
                 tensor.ClearField("external_data")

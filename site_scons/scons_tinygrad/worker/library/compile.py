@@ -21,13 +21,14 @@ Compiled = tuple[Program, Target, dict[str, Code]]
 
 
 def run(job: Job) -> None:
+    compilers = Compilers(job)
     with source.suggesting_cuts(job):
         graph, model = source.optimised(job)
-        compilers = Compilers(job)
         program, target, codes = (_for_a_cpu if compilers.device == Device.CPU else _for_a_gpu)(
             graph, model.interface, job, compilers
         )
-    stats = recording.stats_of(program, [compilers.workshop.cache], is_ours=True)
+    del graph  # the program has its own copy of most weights
+    stats = recording.stats_of(program, [compilers.own_cache], is_ours=True)
     recording.check_budget(job, stats)
     target = replace(target, platform=compilers.profile.platform)
     manifest = replace(recording.manifest_of(job, model, program, target, stats), layers=())

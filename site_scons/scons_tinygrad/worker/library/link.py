@@ -1,11 +1,9 @@
 """Adds the reference's test vectors, and makes the library and a shared one that this machine can open."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from ...compiler.emit import library_vectors
 from ...formats import manifest as manifests
-from ...formats.manifest import Piece
 from ...job import Job
 from ...library import targets
 from .. import handover
@@ -30,4 +28,3 @@ def run(job: Job) -> None:
     (linker.archive if job.output.suffix == ".a" else linker.link)(compiled, job.output)
     if runnable_of(job) != job.output:
         own.link(own.compile(TWIN) if has_twin(job) else compiled, runnable_of(job))
-    replace(manifest, file=Piece.of(job.output)).write(job.output)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ....frozen import frozen
 from ....host import cpu
 from ...passes.integer_products import Dot
 from ..shared.compiling import Workshop, clang_output, largest_batch_for
@@ -26,7 +27,7 @@ _FLAGS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     """What the kernels are shaped by."""
 

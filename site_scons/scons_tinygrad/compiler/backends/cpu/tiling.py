@@ -1,8 +1,8 @@
 """How a matrix product is cut: into tiles that fit the registers, and blocks and stretches that fit the cache."""
 
 import math
-from dataclasses import dataclass
 
+from ....frozen import frozen
 from ..shared.calls import ceiling
 from .clang import Machine
 from .kernel import lanes_for
@@ -17,7 +17,7 @@ _STRETCH_BYTES = 96 << 10  # of one panel's weights
 _FEWEST_ITEMS = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class Tile:
     rows: int
     vectors: int

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from ....frozen import frozen
 from ..shared.views import View, merged, offset_of
 
 WIDEST_ACCESS = 16  # bytes
 MOST_LANES = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Run:
     """A view's axes fall into groups, each with a flat index in C. The lanes count on from one of those."""
 

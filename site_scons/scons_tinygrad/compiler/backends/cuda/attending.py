@@ -1,7 +1,6 @@
 """Finds and plans attention: a product, a function of its rows, and a product with that."""
 
-from dataclasses import dataclass
-
+from ....frozen import frozen
 from ...ir.dtypes import HALF
 from ...ir.expression import Entry
 from ...ir.graph import Value
@@ -15,7 +14,7 @@ from .results import Results
 _WIDEST_VALUES = 256  # a block has 64 of their columns, and computes all its scores itself
 
 
-@dataclass(frozen=True)
+@frozen
 class Attention:
     scores: Value
     weights: Value

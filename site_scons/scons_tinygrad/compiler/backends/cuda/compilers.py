@@ -3,10 +3,10 @@
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from ....errors import Error
+from ....frozen import frozen
 from ..cpu.clang import Clang
 from ..cpu.linking import laid_out
 from ..shared.c_text import TYPES
@@ -31,7 +31,7 @@ _AMD_REMEDY = "Check that TINYGRAD_CC is clang 19 or later, or build with optimi
 _PLAIN, _OVERLAPPING = ("-march=sm_80", "--cuda-feature=+ptx71"), ("-march=sm_90", "--cuda-feature=+ptx78")
 
 
-@dataclass(frozen=True)
+@frozen
 class Compilers:
     clang: Sequence[str]
     gpu: Gpu

@@ -1,9 +1,10 @@
 """The target GPU, as far as kernels are shaped by it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from typing import Any
 
+from ....frozen import frozen
 from .seating import MMA, WMMA_OF_GFX11, WMMA_OF_GFX12, Seating
 
 Choice = tuple[int, ...]  # the numbers of a tile, as in a tuning record
@@ -15,7 +16,7 @@ _FIRST_THAT_OVERLAPS = 90
 _SEATINGS_OF_AMD = {11: WMMA_OF_GFX11, 12: WMMA_OF_GFX12}
 
 
-@dataclass(frozen=True)
+@frozen
 class Gpu:
     generation: int  # 87 for sm_87, and 12 for gfx1200
     multiprocessors: int

@@ -1,8 +1,9 @@
 """The operands of a matrix product, and the code with which a lane reads its share of one."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from ....frozen import frozen
 from ...ir.dtypes import HALF
 from ..shared.formula import Formula
 from ..shared.views import View
@@ -12,7 +13,7 @@ from .reader import Reader
 from .seating import FRAGMENT, Seating
 
 
-@dataclass(frozen=True)
+@frozen
 class Margin:
     """A padded axis of an image. The view's offsets are the places along it, and outside it the matrix holds zeros."""
 
@@ -20,7 +21,7 @@ class Margin:
     side: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Matrix:
     """A stack of lines: the rows of a left operand, or the columns of a right one."""
 

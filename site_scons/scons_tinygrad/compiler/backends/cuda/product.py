@@ -6,10 +6,10 @@ before a pipeline would have filled, and what counts is how many loads are under
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from ....frozen import frozen
 from ...ir.dtypes import FLOAT
 from ..shared.calls import KernelCall, ceiling, label
 from ..shared.formula import Formula
@@ -23,7 +23,7 @@ from .seating import FRAGMENT, MMA, Seating
 from .tiles import Problem, Tile
 
 
-@dataclass(frozen=True)
+@frozen
 class Weights:
     array: np.ndarray  # (stack, columns, depth...)
     stored: Callable[[Hashable, Callable[[], np.ndarray]], View]  # keeps one copy of each arrangement
@@ -40,7 +40,7 @@ class Weights:
         return padded.reshape(len(padded), -1, seats, n // fragments, *depth).transpose(0, 1, 4, 3, 6, 2, 5, 7)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Round:
     """The steps whose operands a warp loads at once."""
 

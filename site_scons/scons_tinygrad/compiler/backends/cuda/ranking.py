@@ -3,8 +3,7 @@
 No thread waits for another: each has one element, and finds its place by counting those that come before it.
 """
 
-from dataclasses import dataclass
-
+from ....frozen import frozen
 from ...ir.dtypes import INT32
 from ..shared.calls import KernelCall, ceiling, label
 from ..shared.views import View
@@ -14,7 +13,7 @@ from .kernel import PLAIN_THREADS, Kernel
 _FIRST_SPAN, _LONGEST_SINGLE_SPAN, _WAYS = 128, 512, 8
 
 
-@dataclass(frozen=True)
+@frozen
 class _Lists:
     """(row, list, rank). The last of them needs no keys."""
 

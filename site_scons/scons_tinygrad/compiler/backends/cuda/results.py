@@ -1,8 +1,8 @@
 """The end of a matrix product: adds up the warps' sums in a fixed order, applies a formula, and stores the results."""
 
 import math
-from dataclasses import dataclass
 
+from ....frozen import frozen
 from ...ir.dtypes import FLOAT
 from ..shared.calls import ceiling
 from ..shared.formula import Formula
@@ -15,7 +15,7 @@ from .seating import Seating
 from .tiles import ROW_PADDING, Tile
 
 
-@dataclass(frozen=True)
+@frozen
 class Results:
     output: View  # (stack..., rows..., column)
     formula: Formula  # likewise

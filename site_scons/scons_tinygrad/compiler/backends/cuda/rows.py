@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from ....frozen import frozen
 from ...ir.expression import Expression, Operand, Total
 from ..shared.calls import KernelCall, ceiling, label
 from ..shared.formula import Formula
@@ -19,7 +19,7 @@ _USUAL_TURNS, _MOST_TURNS = 4, 32  # of one thread. A longer row is cut into str
 _RESIDENT_THREADS = 1024  # on each multiprocessor
 
 
-@dataclass(frozen=True)
+@frozen
 class _Teams:
     """Lanes lie along a row or, where its terms are far apart in memory, across neighbouring rows."""
 

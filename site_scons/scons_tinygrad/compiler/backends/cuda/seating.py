@@ -1,11 +1,11 @@
 """Which lane of a warp holds what of a matrix step. Each kind of matrix instruction has its own way."""
 
-from dataclasses import dataclass
+from ....frozen import frozen
 
 FRAGMENT = 8  # halves
 
 
-@dataclass(frozen=True)
+@frozen
 class Seating:
     """A lane has one of `seats`, and is one of the parts that share that seat.
 

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from dataclasses import dataclass
 
+from ....frozen import frozen
 from ..shared.calls import ceiling
 from .gpu import MOST_SHARED_BYTES, MOST_THREADS, WARP, Gpu
 from .seating import MMA, Seating
@@ -12,7 +12,7 @@ ROW_PADDING = 4  # floats after each row of sums in shared memory, which spread 
 _REGISTERS = 65536  # of a multiprocessor
 
 
-@dataclass(frozen=True)
+@frozen
 class Problem:
     batches: int
     rows: int
@@ -32,7 +32,7 @@ class Problem:
         return ceiling(self.depth, self.step_depth)
 
 
-@dataclass(frozen=True)
+@frozen
 class Tile:
     """A warp has 16 m rows and 8 n columns. A block has bands of rows, each with warps that share out the depth."""
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
+from ....frozen import frozen
 from ...ir import functions
 from ...ir.combiner import Combiner
 from ...ir.dtypes import DOUBLE
@@ -25,7 +25,7 @@ _LONGEST_FLOAT_SUM = 4096
 _MOST_UNROLLED_STEPS = 512
 
 
-@dataclass(frozen=True)
+@frozen
 class Strip:
     """What one thread computes."""
 
@@ -33,7 +33,7 @@ class Strip:
     pixels: int  # side by side, so that they share loads
 
 
-@dataclass(frozen=True)
+@frozen
 class Slide:
     output: View  # (batch, *extent, channel)
     formula: Formula  # likewise

@@ -1,11 +1,10 @@
 """A launch whose operands have no addresses yet."""
 
-from dataclasses import dataclass
-
+from ....frozen import frozen
 from .views import View
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelCall:
     name: str
     source: str

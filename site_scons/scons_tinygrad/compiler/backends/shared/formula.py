@@ -1,15 +1,16 @@
 """An expression with the views that it reads."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from ....frozen import frozen
 from ...ir.expression import Entry, Expression, Operand
 from .views import View
 
 
-@dataclass(frozen=True)
+@frozen
 class Formula:
     expression: Expression
     views: tuple[View | None, ...]  # by place. None is what the kernel itself has produced

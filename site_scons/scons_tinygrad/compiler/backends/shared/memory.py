@@ -74,10 +74,10 @@ def _weights_in_a_row(storages: Sequence[Storage]) -> dict[Storage, Place]:
         offsets[storage], end = end, aligned(end + storage.nbytes)
 
     def fill(memory: np.ndarray) -> None:
-        memory[:] = 0
         for storage, start in offsets.items():
             assert storage.data is not None
             memory[start : start + storage.nbytes].view(storage.dtype).reshape(storage.data.shape)[...] = storage.data
+            memory[start + storage.nbytes : aligned(start + storage.nbytes)] = 0
 
     buffer = Buffer(Role.CONSTANT, end, fill=fill)
     return {storage: Place(buffer, offset) for storage, offset in offsets.items()}

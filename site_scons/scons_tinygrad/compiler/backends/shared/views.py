@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ....frozen import frozen
 from ...ir.primitives import Window
 
 
@@ -21,7 +22,7 @@ class Storage:
         return self.size * self.dtype.itemsize
 
 
-@dataclass(frozen=True)
+@frozen
 class Pick:
     """A part of an element's offset that is read from a list. An index out of range names the nearer end."""
 
@@ -30,7 +31,7 @@ class Pick:
     stride: int
 
 
-@dataclass(frozen=True)
+@frozen
 class View:
     storage: Storage
     shape: tuple[int, ...]

@@ -1,7 +1,6 @@
 """The tinygrad back end: the graph as Tensor operations, from which tinygrad writes the kernels for any device."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from ....adapter.assemblers import keep_floats_in
 from ....adapter.float_algebra import keep_float_arithmetic
 from ....adapter.gates import keep_inner_gates
 from ....formats.manifest import Device, Interface
+from ....frozen import frozen
 from ...ir.graph import Graph
 from ...passes.halves import round_natively
 from ...passes.pictures import spell_out_pictures
@@ -22,7 +22,7 @@ from . import reading
 from .writer import Writer
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     device: str
     stores_halves: bool  # plain OpenCL need not have them

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ....adapter import tensors
 from ....errors import Error, NodesRefused, first_line
+from ....frozen import frozen
 from ...ir import primitives
 from ...ir.dtypes import DOUBLE, HALF
 from ...ir.graph import Elementwise, Graph, Value
@@ -20,7 +20,7 @@ _LONGEST_CHAIN = 192
 _ENDING_A_CHAIN = (primitives.Conv, primitives.MatMul, primitives.Reduce, primitives.Pool)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Chain:
     """What tinygrad will compute inside the kernel that reads a value."""
 

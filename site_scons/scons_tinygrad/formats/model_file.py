@@ -1,0 +1,74 @@
+"""An ONNX model's graph, and its weights one by one, so that nobody holds the file or a parsed copy of it whole."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from . import onnx_file, pinned, protobuf
+from .onnx_file import EXTERNAL_DATA_FIELD, GRAPH_FIELD, INITIALIZER_FIELD
+
+ITSELF = ""  # the location of the weights that are left in the model's own file
+_SMALLEST_LEFT = 16 << 10
+_TYPE_FIELD, _RAW_DATA_FIELD, _LOCATION_FIELD = 2, 9, 14
+_EXTERNAL = 1
+_PLAIN_TYPES = {bytes([number]) for number in (1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 13)}  # numpy's own numbers
+
+
+class ModelFile:
+    """Gives only bytes that have the hashes in `pins`, by location, however the files change while a job runs."""
+
+    def __init__(self, path: Path, pins: Mapping[str, pinned.Pin] | None = None) -> None:
+        self.path, self._pins = path, pins
+        self._sources: dict[str, pinned.Source] = {}
+
+    def read(self) -> bytes:
+        """The model, with its larger weights marked as external data."""
+        own = self._source(ITSELF)
+        try:
+            return self._with(
+                slice(0, own.size), GRAPH_FIELD, lambda graph: self._with(graph, INITIALIZER_FIELD, self._without_data)
+            )
+        except ValueError:
+            return own[0 : own.size]  # for the parser to refuse
+
+    def external(self, place: Mapping[str, str], length: int) -> bytes:
+        """`place` is a tensor's external_data, which need not say its length."""
+        start, length = int(place.get("offset", 0)), int(place.get("length", length))
+        if min(start, length) < 0:
+            raise ValueError("it lies before its file")
+        return self._source(place["location"])[start : start + length]
+
+    def _source(self, location: str) -> pinned.Source:
+        if location not in self._sources:
+            path = self.path if location == ITSELF else onnx_file.external_path(self.path, location)
+            pin = self._pins[location] if self._pins else None
+            self._sources[location] = pinned.Source(path, onnx_file.pieces(path), pin)
+        return self._sources[location]
+
+    def _with(self, message: slice, number: int, shorten: Callable[[slice], bytes]) -> bytes:
+        """The message, with each of its large fields of that number shortened."""
+        own, parts, start = self._source(ITSELF), list[bytes](), message.start
+        for field in protobuf.fields(own, message):
+            if field.number == number and field.value.stop - field.value.start >= _SMALLEST_LEFT:
+                parts += own[start : field.whole.start], protobuf.encoded(number, shorten(field.value))
+                start = field.whole.stop
+        return b"".join([*parts, own[start : message.stop]])
+
+    def _without_data(self, tensor: slice) -> bytes:
+        own = self._source(ITSELF)
+        fields = list(protobuf.fields(own, tensor))
+        last = {field.number: field.value for field in fields}
+        is_plain = _TYPE_FIELD in last and own[last[_TYPE_FIELD]] in _PLAIN_TYPES
+        if not is_plain or _RAW_DATA_FIELD not in last or EXTERNAL_DATA_FIELD in last:
+            return own[tensor]
+        data = last[_RAW_DATA_FIELD]
+        place = {"location": ITSELF, "offset": str(data.start), "length": str(data.stop - data.start)}
+        entries = (
+            protobuf.encoded(1, key.encode()) + protobuf.encoded(2, text.encode()) for key, text in place.items()
+        )
+        return b"".join(
+            [
+                *(own[field.whole] for field in fields if field.number != _RAW_DATA_FIELD),
+                *(protobuf.encoded(EXTERNAL_DATA_FIELD, entry) for entry in entries),
+                protobuf.encoded(_LOCATION_FIELD, _EXTERNAL),
+            ]
+        )

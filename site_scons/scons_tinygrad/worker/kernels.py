@@ -1,0 +1,18 @@
+"""The kernels phase, of a pickle for a CPU: all that needs no tinygrad, done while that is being imported."""
+
+from ..compiler.backends import cpu
+from ..compiler.emit.native import code_of
+from ..job import Job
+from . import cpu_program, source
+from .compilers import Compilers
+
+
+def run(job: Job) -> None:
+    compilers = Compilers(job)
+    with source.suggesting_cuts(job):
+        graph, model = source.optimised(job)
+        program = cpu.compile_graph(graph, model.interface, compilers.clang.machine)
+    del graph  # the program has its own copy of most weights
+    code = code_of(program, compilers.clang)
+    twin = code_of(program, compilers.host_clang) if compilers.checks_on_host else None
+    cpu_program.give(job, cpu_program.Written(program, model, code, twin, compilers.own_cache))
