@@ -1,7 +1,7 @@
 """Runs us beside the baselines, and prints the tables of docs/benchmarks.md.
 
 Usage: python -m benchmarks [SUITE]...
-The suites are cpu, peers, arm64, bump, release, operators, library, scale, nodes, adreno, opencl and cross.
+The suites are cpu, peers, arm64, bump, release, operators, library, scale, nodes, adreno, opencl, cross and qcom.
 It needs ../shared/models, libLLVM, llvm-mca 17 or later, nginx and an OpenCL driver.
 """
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from scons_tinygrad.host import cores, cpu
 
-from . import adreno, arm64, bump, cross_cuda, library, nodes, opencl, operators, peers, release, scale
+from . import adreno, arm64, bump, cross_cuda, cross_qcom, library, nodes, opencl, operators, peers, release, scale
 from . import cpu as cpu_suite
 
 SUITES = {
@@ -27,6 +27,7 @@ SUITES = {
     "adreno": adreno,
     "opencl": opencl,
     "cross": cross_cuda,
+    "qcom": cross_qcom,
 }
 
 if not set(sys.argv[1:]) <= SUITES.keys():

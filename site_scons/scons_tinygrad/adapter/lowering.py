@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import gc
 import math
 import multiprocessing
 import pickle
@@ -11,7 +13,7 @@ from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any
 
 from tinygrad import Context, Device, codegen, helpers
-from tinygrad.engine import realize
+from tinygrad.engine import jit, realize
 from tinygrad.uop.ops import Ops, UOp
 
 from ..cache.kernels import KernelCache
@@ -21,6 +23,7 @@ from .launches import workgroups
 SAFE_WORKGROUP = 128  # every Adreno 630 kernel admits this many threads, however many registers it uses
 _KERNELS_PER_HELPER = 6  # a helper takes as long to start as a few kernels take to lower
 _HOST_CONTEXT = {"IMAGE": 0, "NOLOCALS": 0, "NUM_CPU_THREADS": 1}
+_STEPS_WORTH_OPTIMISING = 10_000_000  # a smaller twin takes longer to optimise than to run a few times
 _OF_THE_PROCESS = ("DEV", "ALLOW_DEVICE_USAGE", "CAPTURING")
 
 
@@ -43,7 +46,11 @@ class Lowering:
     originals: dict[str, tuple[UOp, Any]] = dataclasses.field(default_factory=dict)
     _finished: dict[tuple[UOp, Any, str], UOp] = dataclasses.field(default_factory=dict)
 
+    _runs_once: bool = False
+
     def install(self) -> None:
+        if self.twins is not None and hasattr(jit, "run_linear"):
+            jit.run_linear = functools.partial(self._run_once, jit.run_linear)
         if original := getattr(realize, "lower_and_compile", None):
             realize.lower_and_compile = lambda linear: original(self._lowered(linear))
             return
@@ -54,6 +61,14 @@ class Lowering:
 
         realize.graph_rewrite = lowering_first
 
+    def _run_once(self, run: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """A JIT runs what needs no input while it is traced, and keeps the results. The target never sees that code."""
+        self._runs_once = True
+        try:
+            return run(*arguments, **options)
+        finally:
+            self._runs_once = False
+
     def id_of(self, program: Any) -> str | None:
         return self.ids.get(program.src)
 
@@ -61,13 +76,14 @@ class Lowering:
         """With finished programs in its calls, so that tinygrad finds nothing left to do."""
         context = _settings()
         calls = [call for call in linear.toposort() if call.op is Ops.CALL and call.src[0].op is Ops.SINK]
+        if self._runs_once and self.twins is not None:
+            return _with_programs(linear, dict(zip(calls, self._only_twins(calls, context, self.twins))))
         keys = {call: (call.src[0], Device[call.device].renderer, repr(context)) for call in calls}
         wanted = [key for key in dict.fromkeys(keys.values()) if key not in self._finished]
         names = [ast.key.hex()[:16] for ast, _, _ in wanted]
         tasks = [(self._tuned(ast, name), renderer, context) for name, (ast, renderer, _) in zip(names, wanted)]
         if self.twins is not None:
-            on_host = context | {name: value for name, value in _HOST_CONTEXT.items() if name in context}
-            tasks += [(ast, _host_renderer(), on_host) for ast, _, _ in wanted]
+            tasks += [_twin_task(ast, context) for ast, _, _ in wanted]
         programs = self._lower_all(tasks) if tasks else []
         for index, (key, name) in enumerate(zip(wanted, names)):
             program = self._finished[key] = self._with_workgroup(programs[index], name)
@@ -75,9 +91,13 @@ class Lowering:
             if self.twins is not None:
                 twin = programs[len(wanted) + index]
                 self.twins[program.key] = program.arg.globals, twin.arg.globals, twin
-        return linear.substitute(
-            {call: call.replace(src=(self._finished[keys[call]], *call.src[1:])) for call in calls}
-        )
+        return _with_programs(linear, {call: self._finished[keys[call]] for call in calls})
+
+    def _only_twins(self, calls: list[UOp], context: dict[str, Any], twins: dict[bytes, Any]) -> list[UOp]:
+        asts = list(dict.fromkeys(call.src[0] for call in calls))
+        programs = dict(zip(asts, self._lower_all([_twin_task(ast, context) for ast in asts])))
+        twins |= {twin.key: (twin.arg.globals, twin.arg.globals, twin) for twin in programs.values()}
+        return [programs[call.src[0]] for call in calls]
 
     def _tuned(self, ast: UOp, name: str) -> UOp:
         from tinygrad.codegen.opt import Opt, OptOps
@@ -109,7 +129,10 @@ class Lowering:
         ]
         stored = [self.cache.get(key) for key in keys]
         missing = [index for index, data in enumerate(stored) if data is None]
-        with self.borrow_cores(len(missing) // _KERNELS_PER_HELPER) as spare, _mapping(spare + 1) as apply:
+        with (
+            self.borrow_cores(len(missing) // _KERNELS_PER_HELPER) as spare,
+            _mapping(spare + 1, self.stands_in) as apply,
+        ):
             results = apply(_lower, [tasks[index] for index in missing])
             for done, (index, data) in enumerate(zip(missing, results)):
                 stored[index] = data
@@ -118,13 +141,26 @@ class Lowering:
         return [pickle.loads(data or b"") for data in stored]
 
 
+def _twin_task(ast: UOp, context: dict[str, Any]) -> tuple[UOp, Any, dict[str, Any]]:
+    from .host_renderer import HostRenderer
+
+    steps = math.prod(uop.vmax + 1 for uop in ast.toposort() if uop.op is Ops.RANGE)
+    own = _HOST_CONTEXT | {"NOOPT": int(steps < _STEPS_WORTH_OPTIMISING)}
+    return ast, HostRenderer(), context | {name: value for name, value in own.items() if name in context}
+
+
+def _with_programs(linear: UOp, programs: dict[UOp, UOp]) -> UOp:
+    return linear.substitute({call: call.replace(src=(program, *call.src[1:])) for call, program in programs.items()})
+
+
 @contextlib.contextmanager
-def _mapping(processes: int) -> Iterator[Any]:
+def _mapping(processes: int, has_no_device: bool) -> Iterator[Any]:
     """Not tinygrad's pool, which waits for ever for the kernel that crashed one of its helpers."""
     if processes == 1 or multiprocessing.current_process().daemon:
         yield map
         return
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
+    start = "fork" if has_no_device and sys.platform != "darwin" else "spawn"
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context(start), gc.set_threshold, gc.get_threshold())
     try:
         yield pool.map
     except BrokenProcessPool:
@@ -135,12 +171,6 @@ def _mapping(processes: int) -> Iterator[Any]:
         pool.shutdown(cancel_futures=True)
 
 
-def _host_renderer() -> Any:
-    from .host_renderer import HostRenderer
-
-    return HostRenderer()
-
-
 def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
     # Slow to import, and a build with our own kernels never comes here.
     from tinygrad.codegen.opt import KernelOptError
@@ -148,13 +178,14 @@ def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
     from .assemblers import keep_floats_in
     from .float_algebra import keep_float_arithmetic
     from .gates import keep_inner_gates
+    from .remembering import simplifications
 
     ast, renderer, context = task
     sys.setrecursionlimit(20000)
     keep_inner_gates()  # this may be a helper process
     keep_float_arithmetic()
     keep_floats_in(renderer)
-    with Context(**context):
+    with Context(**context), simplifications():
         try:
             program = codegen.do_to_program(ast, renderer)
         except KernelOptError:

@@ -44,6 +44,7 @@ def preload_for_all(job: Job) -> None:
 def preload_tinygrad(job: Job) -> None:
     _preload("..runtime.loader", ".session", ".calling", *["..adapter.lean_cpu"] * _can_be_lean(job))
     _preload(*["..adapter.open_cpu"] * (job.setup.profile.device == Device.CPU))
+    _preload(*["..adapter.stand_in"] * job.setup.profile.cross)
 
 
 def _can_be_lean(job: Job) -> bool:

@@ -9,6 +9,7 @@ from ....adapter import tensors
 from ....adapter.assemblers import keep_floats_in
 from ....adapter.float_algebra import keep_float_arithmetic
 from ....adapter.gates import keep_inner_gates
+from ....adapter.remembering import simplifications
 from ....formats.manifest import Device, Interface
 from ....frozen import frozen
 from ...ir.graph import Graph
@@ -41,7 +42,8 @@ def _writer(graph: Graph, device: str, *, stores_halves: bool) -> Writer:
 def compile_graph(graph: Graph, interface: Interface, target: Target, *, by_keyword: bool) -> tuple[Program, Traced]:
     writer = _writer(graph, target.device, stores_halves=target.stores_halves)
     flags = writer.flags | ({} if target.takes_offsets else {"NO_MEMORY_PLANNER": 1})
-    traced = trace(writer.results, interface, target.device, by_keyword=by_keyword, flags=flags)
+    with simplifications():
+        traced = trace(writer.results, interface, target.device, by_keyword=by_keyword, flags=flags)
     return reading.program_of(traced, interface, target.tuning_id, writer.nodes_by_weights()), traced
 
 
