@@ -83,7 +83,7 @@ class Setup(Toolset):
     lowers: bool = True  # we take over tinygrad's lowering
 
 
-REFERENCE_BESIDE_BYTES = 256 << 20  # a larger model's reference waits for the compile, and so for its memory
+REFERENCE_BESIDE_BYTES = 128 << 20  # a larger model's reference waits for the compile, and so for its memory
 EVENT_PREFIX = "@scons-tinygrad "  # starts a line of JSON among the worker's output
 
 

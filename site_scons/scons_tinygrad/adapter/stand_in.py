@@ -23,6 +23,8 @@ class _Memory:
 
 
 class _HostAllocator(Allocator):
+    stands_in = True
+
     def _alloc(self, size: int, options: Any) -> _Memory:
         if options.external_ptr:
             return _Memory(memoryview((ctypes.c_char * size).from_address(options.external_ptr)).cast("B"))

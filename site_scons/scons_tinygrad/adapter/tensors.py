@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,17 @@ def from_numpy(array: np.ndarray, device: str) -> Tensor:
         return Tensor(flat, device="NPY").reshape(array.shape)
     tensor = empty(array.shape, array.dtype, device)
     write(buffer_of(tensor), flat)
+    return tensor
+
+
+def filled(size: int, device: str, fill: Callable[[np.ndarray], None]) -> Tensor:
+    """Bytes, which are written in place if the host can reach them."""
+    buffer = buffer_of(tensor := empty((size,), np.uint8, device))
+    if device == "CPU" or hasattr(buffer.allocator, "stands_in"):
+        fill(host_bytes(buffer))
+    else:
+        fill(memory := np.empty(size, np.uint8))
+        write(buffer, memory)
     return tensor
 
 

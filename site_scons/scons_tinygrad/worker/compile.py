@@ -76,7 +76,9 @@ def _from_source(job: Job, session: Session) -> tuple[Description, Program, Trac
     elif session.optimizes:
         from . import cuda
 
-        return model, *cuda.compile_graph(graph, model.interface, job, session)
+        program = cuda.program_of(graph, model.interface, session)
+        del graph  # the program has its own copy of most weights
+        return model, program, cuda.traced(program, job, session)
     return model, *_with_tinygrads(graph, model.interface, job, session)
 
 

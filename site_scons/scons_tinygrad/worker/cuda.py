@@ -8,24 +8,20 @@ from ..adapter import cuda_jit, tensors
 from ..adapter.emulation import Emulation
 from ..compiler.backends import cuda
 from ..compiler.backends.cuda.compilers import Compilers, emulations
-from ..compiler.backends.cuda.gpu import Gpu, usual_size
+from ..compiler.backends.cuda.gpu import Gpu
 from ..compiler.emit import cuda as emit
 from ..compiler.ir.graph import Graph
 from ..compiler.program import Launch, Program
 from ..compiler.tracing import Traced
 from ..formats.manifest import Device, Interface
 from ..job import Job
-from ..runtime.cuda import driver
 from ..runtime.cuda.graph import Function, Node, seconds_of
 from . import events, tile_search
-from .compilers import generation_of
 from .session import Session
 
 
 def _gpu(session: Session) -> Gpu:
-    profile, generation = session.profile, generation_of(session.arch)
-    count = profile.multiprocessors or (usual_size(generation) if profile.cross else driver.multiprocessors())
-    return Gpu(generation, count, tile_search.as_tuned(session.lowering.tuning))
+    return tile_search.nvidia_gpu(session.profile, session.arch, session.lowering.tuning)
 
 
 def _code(
@@ -36,14 +32,17 @@ def _code(
     return ptx, compilers.machine_code(job.setup.ptxas, ptx.values()) if job.setup.ptxas else {}
 
 
-def compile_graph(graph: Graph, interface: Interface, job: Job, session: Session) -> tuple[Program, Traced]:
+def program_of(graph: Graph, interface: Interface, session: Session) -> Program:
+    return cuda.compile_graph(graph, interface, _gpu(session))
+
+
+def traced(program: Program, job: Job, session: Session) -> Traced:
     gpu = _gpu(session)
-    program = cuda.compile_graph(graph, interface, gpu)
     ptx, machine_code = _code(program.launches, job, gpu, session)
     if session.checks_on_host:
         twins = emulations(ptx, gpu, session.host_clang)
         session.twins |= {ptx[source]: Emulation(code) for source, code in twins.items()}
-    return program, emit.assembled(program, ptx, machine_code, overlaps=gpu.overlaps, by_keyword=job.request.by_keyword)
+    return emit.assembled(program, ptx, machine_code, overlaps=gpu.overlaps, by_keyword=job.request.by_keyword)
 
 
 def tune(graph: Graph, interface: Interface, job: Job, session: Session) -> None:

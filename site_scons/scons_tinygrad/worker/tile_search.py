@@ -7,17 +7,26 @@ from dataclasses import replace
 from typing import Any
 
 from ..compiler.backends import cuda
-from ..compiler.backends.cuda.gpu import Choice, Gpu
+from ..compiler.backends.cuda.gpu import Choice, Gpu, usual_size
 from ..compiler.ir.graph import Graph
 from ..compiler.program import Launch, Program
 from ..formats.manifest import Interface
+from ..profiles import Profile
+from ..runtime.cuda import driver
 from . import events
+from .compilers import generation_of
 
 CANDIDATES_PER_WIDTH = 4
 WORTHWHILE = 0.97  # of the time so far. Less may be the clock's noise
 _TUNING_SECONDS = 50
 
 Timer = Callable[[Program, Sequence[Launch]], Iterable[float]]  # the seconds of some of a program's launches
+
+
+def nvidia_gpu(profile: Profile, arch: str, record: Mapping[str, Any]) -> Gpu:
+    generation = generation_of(arch)
+    count = profile.multiprocessors or (usual_size(generation) if profile.cross else driver.multiprocessors())
+    return Gpu(generation, count, as_tuned(record))
 
 
 def as_tuned(record: Mapping[str, Any]) -> Callable[[str, Sequence[Choice]], Choice]:

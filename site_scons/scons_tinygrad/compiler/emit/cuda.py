@@ -57,5 +57,4 @@ def _tensor_for(buffer: Buffer, device: str) -> Any:
     if buffer.role is Role.SCRATCH:
         return tensors.empty((buffer.size,), np.uint8, device)
     assert buffer.fill is not None
-    buffer.fill(memory := np.empty(buffer.size, np.uint8))
-    return tensors.from_numpy(memory, device)
+    return tensors.filled(buffer.size, device, buffer.fill)

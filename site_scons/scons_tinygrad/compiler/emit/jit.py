@@ -70,9 +70,6 @@ def traced(program: Program, code: bytes, *, by_keyword: bool) -> Traced:
 
 
 def _filled(buffer: Buffer | None) -> Any:
-    tensor = tensors.empty((buffer.size if buffer else 1,), np.uint8, Device.CPU)
-    memory = tensors.host_bytes(tensors.buffer_of(tensor))
-    memory[:1] = 0
     if buffer and buffer.fill:
-        buffer.fill(memory)
-    return tensor
+        return tensors.filled(buffer.size, Device.CPU, buffer.fill)
+    return tensors.from_numpy(np.zeros(1, np.uint8), Device.CPU)

@@ -59,7 +59,6 @@ def _for_a_cpu(graph: Graph, interface: Interface, job: Job, compilers: Compiler
 def _for_a_gpu(graph: Graph, interface: Interface, job: Job, compilers: Compilers) -> Compiled:
     from ...compiler.backends import cuda
     from ...compiler.backends.cuda import compilers as nvidia
-    from ...compiler.backends.cuda.gpu import Gpu, usual_size
     from ...runtime.cuda import driver
     from .. import tile_search
 
@@ -67,8 +66,7 @@ def _for_a_gpu(graph: Graph, interface: Interface, job: Job, compilers: Compiler
     arch = profile.arch or driver.arch()
     if (generation := generation_of(arch)) < FIRST_OPTIMISED_GPU:
         raise Error(f"a library needs sm_{FIRST_OPTIMISED_GPU} or later, and this is for {arch}. Use TinygradModel.")
-    count = profile.multiprocessors or (usual_size(generation) if profile.cross else driver.multiprocessors())
-    gpu = Gpu(generation, count, tile_search.as_tuned(tools.tuning.get(tuning.target_key(Device.CUDA, arch), {})))
+    gpu = tile_search.nvidia_gpu(profile, arch, tools.tuning.get(tuning.target_key(Device.CUDA, arch), {}))
     program, tool = cuda.compile_graph(graph, interface, gpu), nvidia.Compilers(tools.clang, gpu, compilers.workshop)
     ptx = tool.ptx(native.kernel_sources(program))
     machine_code = tool.machine_code(tools.ptxas, ptx.values()) if tools.ptxas else {}
