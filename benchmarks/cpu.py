@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import statistics
 
 import numpy as np
 import onnx
@@ -17,6 +16,7 @@ from .harness import (
     Failed,
     checkout,
     geometric_mean,
+    no_op,
     project,
     python,
     ratio,
@@ -151,12 +151,7 @@ def run(work):
         ["Build", "Seconds", "Times faster than stock"],
         [[label, time, stock / time] for label, time in zip(labels, times)],
     )
-    (work / "empty").mkdir()
-    (work / "empty/SConstruct").touch()
-    empty, idle = map(
-        statistics.median, zip(*([scons(folder).seconds for folder in (work / "empty", first)] for _ in range(9)))
-    )
-    print(f"\nNo-op build: {idle:.2f} s, which is {idle / empty:.2f}x an empty SConstruct.")
+    print(f"\nNo-op build: {no_op(first, work)}")
     rates = [
         json.loads(python("-m", "modeld", "--json", "--threads", threads, cwd=first).output)["frames_per_second"]
         for threads in (1, 2)

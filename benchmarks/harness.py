@@ -63,6 +63,15 @@ def scons(folder, *arguments, **variables):
     )
 
 
+def no_op(folder, work):
+    """In turns with an empty SConstruct."""
+    (empty := work / "empty").mkdir(exist_ok=True)
+    (empty / "SConstruct").touch()
+    turns = [[scons(own).seconds for own in (folder, empty)] for _ in range(15)]
+    seconds, times = statistics.median(own for own, _ in turns), statistics.median(own / other for own, other in turns)
+    return f"{seconds:.2f} s, which is {times:.2f}x an empty SConstruct."
+
+
 def real_model(name):
     if name == "minilm":
         return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from .harness import project, python, scons, table
+from .harness import no_op, project, python, scons, table
 
 LOAD = (
     "import numpy, scons_tinygrad; m = scons_tinygrad.load('m0_tinygrad.pkl'); m(x=numpy.ones(m.inputs['x'].shape, "
@@ -43,7 +43,7 @@ def built(folder, models, layers, width):
 def run(work):
     pairs = {
         "weights: 0.1 GB, then 1 GB": [built(work / f"weights{layers}", 1, layers, 3600) for layers in (2, 20)],
-        "models: 4, then 40": [built(work / f"models{count}", count, 2, 64) for count in (4, 40)],
+        "models: 10, then 100": [built(work / f"models{count}", count, 2, 64) for count in (10, 100)],
     }
     rows = [
         [
@@ -60,10 +60,20 @@ def run(work):
     measures = ["Small (s)", "Large (s)", "Large / small", "Small, peak MB", "Large, peak MB", "Large / small"]
     table("Ten times the work", ["What grows tenfold", *measures], rows)
     large = work / "weights20"
+    weights = (large / "m0.onnx").stat().st_size
+    print(
+        f"\nThe large build's peak is {pairs['weights: 0.1 GB, then 1 GB'][1].peak_bytes / weights:.2f}x its weights."
+    )
+    floor = project(
+        work / "commands", "for n in range(100): env.Command([f'a{n}', f'b{n}'], 'SConstruct', Touch('$TARGETS'))"
+    )
+    for title, folder in (("a hundred models", work / "models100"), ("a hundred plain commands", floor)):
+        scons(folder)
+        print(f"No-op with {title}: {no_op(folder, work)}")
     split = scons(large, TG_CHUNK_BYTES=40 << 20)
     assert split.output.startswith("split")
     size = sum(path.stat().st_size for path in large.glob("*.data-*"))
-    loaded, interpreter = (python("-c", LOAD, cwd=folder).peak_bytes for folder in (large, work / "models4"))
+    loaded, interpreter = (python("-c", LOAD, cwd=folder).peak_bytes for folder in (large, work / "models10"))
     print(f"\nSplitting a pickle of {size / 1e9:.2f} GB: {split.peak_bytes / 1e6:.0f} MB, scons included.")
     print(
         f"Loading and calling it: {(loaded - interpreter) / size:.2f}x its size, "

@@ -9,7 +9,12 @@ import pytest
 
 from benchmarks.mutation.subject import Subject
 from scons_tinygrad.formats import manifest as manifests
+from scons_tinygrad.formats.model_file import ModelFile
+from scons_tinygrad.formats.onnx_cut import Cut
+from scons_tinygrad.host import cpu
 from scons_tinygrad.verify.precision import Halves
+from scons_tinygrad.verify.reference import skeleton
+from scons_tinygrad.verify.reference.model import Reference
 from support import graphs, needs
 from support.faults import miscompiled_as
 from support.graphs import Graph
@@ -18,6 +23,25 @@ from support.texts import model_of
 # tinygrad's kernels round every half. Ours round only what they store, which in a model of one kernel is nothing.
 ROUNDING_MODEL = "env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)"
 MODEL = "env.TinygradModel('m.onnx')"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_references_depthwise_convolutions_are_onnxruntimes_plain_ones(tmp_path, seed):
+    graph = Graph(seed)
+    for channels in (4, 6, 12, 16, 20, 40):
+        size, strides, dilations = (graph.random.integers(1, most, 2).tolist() for most in (6, 3, 3))
+        placement = {"strides": strides, "dilations": dilations, "pads": graph.random.integers(0, 4, 4).tolist()}
+        weights = [graph.weights(channels, 1, *size), graph.weights(channels)][: graph.random.integers(1, 3)]
+        graph.output(graph.op("Conv", graph.input((2, channels, 9, 21)), *weights, group=channels, **placement))
+    onnx.save(graph.model(), path := tmp_path / "m.onnx")
+    inputs = {
+        f"x{n}": graph.random.random((2, count, 9, 21), np.float32) for n, count in enumerate((4, 6, 12, 16, 20, 40))
+    }
+    reference = Reference(skeleton.read(ModelFile(path), Cut()), Halves.NOWHERE, "onnxruntime")
+    graphs.assert_close(reference.exact(inputs).outputs, graphs.reference(path, inputs), 1e-6)
+    graphs.assert_close(reference.trials([inputs])[0], graphs.reference(path, inputs), 1e-4)
+    if cpu.machine() == "x86_64":
+        assert sum(node.op_type == "ReorderOutput" for node in reference._noisy.graph.node) == 5
 
 
 def detector(score_factor=1.0, logit_factor=1.0):

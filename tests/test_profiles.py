@@ -202,6 +202,14 @@ def test_amd_prefers_a_libllvm_that_works_and_refuses_23_by_name(project):
     assert doctor(**named) == ("libLLVM.so.23.1", True, False)
 
 
+def test_a_libllvm_is_known_by_its_size_and_its_ends(tmp_path):
+    data, identities = bytes(1 << 20), set()
+    for variant in (data, data + b"\0", b"\1" + data[1:], data[1:] + b"\1"):
+        (tmp_path / "libLLVM.so").write_bytes(variant)
+        identities.add(toolchain.identity_of(tmp_path / "libLLVM.so"))
+    assert len(identities) == 4
+
+
 def test_a_libllvm_with_no_version_in_its_name_is_asked(tmp_path):
     (tmp_path / "libLLVM.so").symlink_to(needs.llvm())
     assert toolchain.llvm_version(tmp_path / "libLLVM.so") == toolchain.llvm_version(needs.llvm()) >= 18

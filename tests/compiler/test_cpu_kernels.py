@@ -37,6 +37,32 @@ def test_ceil_mode_drops_a_window_that_starts_in_the_padding(project, optimize):
     graphs.assert_matches(project.load(), project / "m.onnx")
 
 
+def test_a_softmax_or_a_norm_is_one_kernel_along_any_axis(project):
+    graph, shapes = graphs.Graph(3), [(2, 3, 197), (5, 37, 3), (1, 2048), (2, 1500, 20), (3, 16, 16), (70, 2)]
+    for shape in shapes:
+        x = graph.op("Tanh", graph.input(shape))
+        graph.output(graph.op("Softmax", x, axis=1))
+        graph.output(graph.op("LogSoftmax", graph.input(shape), axis=-1))
+        graph.output(graph.op("LayerNormalization", graph.input(shape), graph.weights(*shape[1:]), axis=1))
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
+    graphs.assert_matches(project.load(), project / "m.onnx")
+    names = [kernel["name"] for kernel in project.manifest()["kernels"]]
+    assert sum(name.startswith("rows") for name in names) == 3 * len(shapes) - 1  # one norm is too long
+
+
+@pytest.mark.parametrize(("size", "pads", "groups"), [(2, 0, 1), (4, 1, 1), (3, 1, 2)])
+def test_a_transposed_convolution_takes_in_its_bias_and_activation(project, size, pads, groups):
+    graph = graphs.Graph(size)
+    weights = graph.weights(8, 20 // groups, size, size), graph.weights(20)
+    spread = graph.op(
+        "ConvTranspose", graph.input((1, 8, 15, 17)), *weights, strides=[2, 2], pads=[pads] * 4, group=groups
+    )
+    graph.output(graph.op("Sigmoid", graph.op("Mul", spread, graph.weights(20, 1, 1))))
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
+    graphs.assert_matches(project.load(), project / "m.onnx")
+    assert not any(kernel["name"].startswith("map") for kernel in project.manifest()["kernels"])
+
+
 def test_functions_hold_at_their_extremes(project):
     graph = graphs.Graph(opset=20)
     x = graph.input((1024,))

@@ -10,7 +10,7 @@ ITSELF = ""  # the location of the weights that are left in the model's own file
 _SMALLEST_LEFT = 16 << 10
 _TYPE_FIELD, _RAW_DATA_FIELD, _LOCATION_FIELD = 2, 9, 14
 _EXTERNAL = 1
-_PLAIN_TYPES = {bytes([number]) for number in (1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 13)}  # numpy's own numbers
+_PLAIN_TYPES = {bytes([number]) for number in (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13)}  # numpy's own numbers
 
 
 class ModelFile:

@@ -135,7 +135,10 @@ def resize(
         )
     else:
         result = x.convert(real)  # as halves, the weights would not add up to 1
-        for number, axis in found.items():
+        shrinking = [number for number, axis in found.items() if axis.new <= axis.old]
+        # Along the last axis each element is fetched alone, so that comes when the picture is smallest.
+        for number in (*shrinking, *sorted(found.keys() - shrinking, reverse=True)):
+            axis = found[number]
             cubic = cubic_coeff_a if mode == "cubic" else None
             taps = _taps(
                 axis, coordinates[number], cubic, antialias=bool(antialias), exclude_outside=bool(exclude_outside)

@@ -1,10 +1,16 @@
-"""Moves a Transpose or a Reshape that follows a product behind the arithmetic after it, which can then fuse."""
+"""Moves the views that follow a product behind the arithmetic after them, which can then fuse."""
+
+import math
+from itertools import accumulate, pairwise
+from operator import mul
 
 import numpy as np
 
 from ..ir import tensors
-from ..ir.graph import Elementwise, Graph, Primitive, Value
-from ..ir.primitives import Conv, MatMul, Reduce, Reshape, Transpose
+from ..ir.graph import Elementwise, Graph, Primitive, Shape, Value
+from ..ir.primitives import Conv, MatMul, Reduce, Reshape, Slice, Transpose
+
+_MOST_REPEATED = 8192  # elements of a constant
 
 
 def sink_views(graph: Graph) -> Graph:
@@ -30,7 +36,7 @@ def sink_views(graph: Graph) -> Graph:
             is_open = leader is not None
         else:
             result = primitive(*operands)
-            follows = value.made_by((Reshape, Transpose)) and operands[0] in open_ended
+            follows = (value.made_by((Reshape, Transpose)) or _is_trimmed(value)) and operands[0] in open_ended
             is_open = value.made_by((Conv, MatMul)) or (follows and len(readers[value.operands[0]]) == 1)
         if is_open:
             open_ended.add(result)
@@ -46,13 +52,53 @@ def _age(value: Value) -> int:
 def _beneath(arithmetic: Primitive, operands: list[Value], leader: Value) -> Value:
     """The same result, computed before the views that made the leader."""
     view = leader.producer and leader.producer.primitive
+    sources: list[Value | None] = [None]
     if isinstance(view, Transpose):
         sources = [_untransposed(operand, view) for operand in operands]
-    elif isinstance(view, Reshape) and all(operand.size in (1, leader.size) for operand in operands):
-        sources = [tensors.reshape(item, leader.operands[0].shape if item.size > 1 else ()) for item in operands]
-    else:
+    elif isinstance(view, Reshape):
+        sources = [_unreshaped(operand, leader) for operand in operands]
+    elif isinstance(view, Slice):
+        sources = [_untrimmed(operand, leader, view.axis) for operand in operands]
+    if not (view and all(sources)):
         return arithmetic(*operands)
-    return view(_beneath(arithmetic, sources, leader.operands[0]))
+    return view(_beneath(arithmetic, list(filter(None, sources)), leader.operands[0]))
+
+
+def _is_trimmed(value: Value) -> bool:
+    """Of its margins, as after a transposed convolution."""
+    return value.made_by(Slice) and 4 * value.size >= 3 * value.operands[0].size
+
+
+def _lined_up(x: Value, rank: int) -> Value:
+    return tensors.reshape(x, (*[1] * (rank - x.rank), *x.shape))
+
+
+def _untrimmed(x: Value, leader: Value, axis: int) -> Value | None:
+    if x.producer and leader.producer and x.producer.primitive == leader.producer.primitive:
+        return x.operands[0] if x.operands[0].shape == leader.operands[0].shape else None
+    return x if x.rank < leader.rank - axis or x.shape[axis - leader.rank] == 1 else None
+
+
+def _unreshaped(x: Value, leader: Value) -> Value | None:
+    """A small constant, such as a bias, is repeated along the axes that the reshape mixes with its own."""
+    before = leader.operands[0].shape
+    if x.size in (1, leader.size):
+        return tensors.reshape(x, before if x.size > 1 else ())
+    if x.data is None:
+        return None
+    x, spread, sizes = _lined_up(x, leader.rank), list[int](), list[int]()
+    for old, new in _matching_axes(before, leader.shape):
+        varies = math.prod(x.shape[new]) > 1
+        spread += [size if varies else 1 for size in leader.shape[new]]
+        sizes += [size if varies else 1 for size in before[old]]
+    return tensors.reshape(tensors.broadcast(x, spread), sizes) if math.prod(sizes) <= _MOST_REPEATED else None
+
+
+def _matching_axes(first: Shape, second: Shape) -> list[tuple[slice, slice]]:
+    """The shortest runs of axes that hold the same elements in two shapes."""
+    ends = [{count: end for end, count in enumerate(accumulate(shape, mul), start=1)} for shape in (first, second)]
+    cuts = [(0, 0), *((end, ends[1][count]) for count, end in ends[0].items() if count in ends[1])]
+    return [(slice(start[0], stop[0]), slice(start[1], stop[1])) for start, stop in pairwise(cuts)]
 
 
 def _untransposed(x: Value, transpose: Transpose) -> Value:
@@ -60,5 +106,4 @@ def _untransposed(x: Value, transpose: Transpose) -> Value:
         return x.operands[0]
     if not x.rank:
         return x
-    lined_up = tensors.reshape(x, (*[1] * (len(transpose.axes) - x.rank), *x.shape))
-    return tensors.transpose(lined_up, np.argsort(transpose.axes).tolist())
+    return tensors.transpose(_lined_up(x, len(transpose.axes)), np.argsort(transpose.axes).tolist())

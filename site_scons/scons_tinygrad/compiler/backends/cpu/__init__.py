@@ -6,11 +6,13 @@ from ...ir.loops import in_loops_too
 from ...passes import integer_products
 from ...passes.fuse import fuse
 from ...passes.pictures import spell_out_pictures
+from ...passes.sink_views import sink_views
 from ...passes.tabulate import tabulate
 from ...program import Program
 from ..shared import memory
 from . import camera, planner
 from .clang import Machine
+from .rows import LONGEST_FUSED_ROW
 
 
 def compile_graph(graph: Graph, interface: Interface, machine: Machine) -> Program:
@@ -22,4 +24,4 @@ def lowered(graph: Graph, machine: Machine) -> Graph:
     if integer_products.has_any(graph):
         graph = tabulate(graph, machine.dot.dtype if machine.dot.dtype.itemsize == 1 else None, machine.cost_of_look_up)
         graph = integer_products.integer_products(graph, machine.dot)
-    return fuse(graph)
+    return fuse(sink_views(graph), LONGEST_FUSED_ROW)

@@ -18,13 +18,15 @@ class Reader:
     def __init__(self, kernel: Kernel, name: str, formula: Formula) -> None:
         self._kernel, self._views, self._tables = kernel, formula.views, formula.tables
         self._types = {step.place: step.dtype for step in formula.expression.steps() if isinstance(step, Operand)}
-        self._pointers = [kernel.pointer(view) if view else "" for view in formula.views]
-        self._lists = {pick: kernel.pointer(pick.indices) for view in formula.operands for pick in view.picks}
+        self._read = sorted(self._types.keys() | self._tables)
+        views = {place: view for place in self._read if (view := formula.views[place])}
+        self._pointers = {place: kernel.pointer(view) for place, view in views.items()}
+        self._lists = {pick: kernel.pointer(pick.indices) for view in views.values() for pick in view.picks}
         parameters = [
-            f"const {c_text.element_type(view.dtype)} *x{place}"
-            if view and place in self._tables
+            f"const {c_text.element_type(views[place].dtype)} *x{place}"
+            if place in self._tables
             else f"{c_text.vector_type(self._types[place])} x{place}"
-            for place, view in enumerate(formula.views)
+            for place in self._read
         ]
         self._name = kernel.functions.define(name, parameters, formula.expression, self._entry)
 
@@ -37,14 +39,17 @@ class Reader:
         found = f"({{ {c_text.vector_type(kind)} places = {inside}; {look_up}; }})"
         return c_text.from_memory(found, table.dtype, entry.dtype)
 
-    def call(self, offset_in: Callable[[View], str], produced: str = "") -> str:
-        """The vectors run along the views' last axis."""
+    def call(self, offset_in: Callable[[View], str], *produced: str) -> str:
+        """The vectors run along the views' last axis. `produced` stand for the views that are None, in order."""
+        own = dict(zip((place for place, view in enumerate(self._views) if view is None), produced))
         arguments: list[str] = []
-        for place, (view, pointer) in enumerate(zip(self._views, self._pointers)):
-            if view is None or place in self._tables:
-                arguments.append(pointer or produced)
+        for place in self._read:
+            if (view := self._views[place]) is None:
+                arguments.append(own[place])
+            elif place in self._tables:
+                arguments.append(self._pointers[place])
             else:
-                stored = self._load(view, f"{pointer} + {offset_in(view)}", offset_in)
+                stored = self._load(view, f"{self._pointers[place]} + {offset_in(view)}", offset_in)
                 arguments.append(c_text.from_memory(stored, view.dtype, self._types[place]))
         return f"{self._name}({', '.join(arguments)})"
 

@@ -22,12 +22,17 @@ class Kernel:
     operands: list[View] = field(default_factory=list)
     functions: c_text.Functions = field(default_factory=c_text.Functions)
     included: str = ""  # C that the kernel calls
+    _read: dict[View, str] = field(default_factory=dict)
     _declarations: list[str] = field(default_factory=list)
     _lines: list[str] = field(default_factory=list)
 
     def pointer(self, view: View, *, written: bool = False) -> str:
+        if not written and view in self._read:
+            return self._read[view]
         place, element = len(self.operands), c_text.element_type(view.dtype)
         self.operands.append(view)
+        if not written:
+            self._read[view] = f"p{place}"
         self._declarations.append(
             f"{'const ' * (not written)}{element} *restrict p{place} = (void *)operands[{place}];"
         )

@@ -16,6 +16,7 @@ from ..shared.views import View
 from . import camera, detection, heads, moves, serial
 from .clang import Machine
 from .layout import CpuLayout
+from .rows import rows
 
 _SHORTEST_VECTOR = 8
 
@@ -43,8 +44,11 @@ def _fused(layout: CpuLayout, fused: primitives.Fused, result: Value, *operands:
     formula = formula.arranged(lambda view: view.broadcast(result.shape))
     if fused.head:
         return heads.PLANS[type(fused.head)](layout, fused.head, result, formula, *operands[: fused.head_operands])
-    output = layout.place(result, formula.order_for(result.shape))
-    layout.write(output, formula)
+    output = layout.place(result, order := formula.order_for(result.shape))
+    if formula.expression.totals:
+        layout.add(rows(output, formula, sorted(order, key=lambda axis: result.shape[axis] > 1), layout.machine))
+    else:
+        layout.write(output, formula)
     return output
 
 
@@ -81,6 +85,8 @@ def _is_read_in_place(layout: CpuLayout, result: Value) -> bool:
 
 def _take(layout: CpuLayout, take: primitives.Take, result: Value, x: Value, *lists: Value) -> View:
     inner = 1 if x.rank == 2 else layout.view(x).order[-1]  # a matrix is worth turning, for its rows
+    if any(map(layout.is_returned, layout.readers[result])) and result.size > x.size and x.rank - 1 not in take.axes:
+        inner = x.rank - 1  # it has to be turned for the caller, and is smaller now
     if inner not in take.axes and x.shape[inner] >= _SHORTEST_VECTOR and _is_read_in_place(layout, result):
         picked = layout.unpacked(x, inner)
         for axis, indices in zip(take.axes, lists):

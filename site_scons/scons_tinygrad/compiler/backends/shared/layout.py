@@ -75,6 +75,9 @@ class Layout:
                 self.views[item] = home if home and suits else View.new(item.shape, item.dtype, order)
         return self.views[value]
 
+    def is_returned(self, value: Value) -> bool:
+        return value in self._homes
+
     def _suits(self, home: View, value: Value, inner_axes: list[int]) -> bool:
         return all(map(home.runs_along, inner_axes))
 
