@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import SCons.Node.FS
 
 import scons_tinygrad
 from scons_tinygrad import profiles
@@ -110,10 +111,10 @@ def run_case(case, template, folder):
 
 def template_job(scratch, options):
     profile = dataclasses.replace(profiles.resolve(options.profile, {}), optimize=not options.no_optimize)
-    environment = type("Environment", (dict,), {"Dir": lambda *_: argparse.Namespace(abspath=str(scratch))})()
+    environment = type("Environment", (dict,), {"fs": SCons.Node.FS.FS(str(scratch))})()
     request, project = (
         Request(Kind.MODEL, "m.pkl", precision=options.precision),
-        Project(scratch, writes=False, cleans=False, silent=True),
+        Project(scratch, writes=False, cleans=False, silent=True, is_interactive=False),
     )
     made = recipe.make(project, request, profile, settings.read(environment))
     return Job(request, made.shared_key, None, scratch / "m.pkl", scratch, made.setup)

@@ -12,7 +12,9 @@ from scons_tinygrad import Error
 from scons_tinygrad.compiler.frontend import onnx_source
 from scons_tinygrad.formats import parts
 from scons_tinygrad.formats.model_file import ITSELF, ModelFile
+from scons_tinygrad.formats.onnx_cut import Cut
 from scons_tinygrad.formats.pinned import Pin, stamp_of
+from scons_tinygrad.verify.reference import skeleton
 from support.graphs import Graph
 
 
@@ -63,6 +65,23 @@ def test_a_weight_of_the_wrong_length_is_refused(tmp_path, extra):
     onnx.save(model, tmp_path / "m.onnx")
     with pytest.raises(Error, match="tensor 'w' is truncated or damaged"):
         weights_of(ModelFile(tmp_path / "m.onnx"))
+
+
+@pytest.mark.parametrize("length", [{}, {"length": "0"}])
+def test_external_data_need_not_say_its_length(tmp_path, length):
+    model, values = with_many_weights(0), {onnx.TensorProto.INT4: [1, 2, 3], onnx.TensorProto.UINT8: [0x21, 3, 0xFF]}
+    (tmp_path / "data").write_bytes(b"\0\x21\x03\xff\xff")
+    for kind in values:
+        tensor = model.graph.initializer.add(name=str(kind), data_type=kind, dims=[3], data_location=1)
+        for key, value in {"location": "data", "offset": "1", **length}.items():
+            tensor.external_data.add(key=key, value=value)
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    file = ModelFile(tmp_path / "m.onnx")
+    referred = {
+        item.name: onnx.numpy_helper.to_array(item) for item in skeleton.read(file, Cut()).model.graph.initializer
+    }
+    for found in (weights_of(file), referred):
+        assert {kind: found[str(kind)].astype(int).tolist() for kind in values} == values
 
 
 def test_a_file_may_be_touched_while_it_is_read_but_not_changed(tmp_path):

@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 from scons_tinygrad.formats import fingerprint
+from scons_tinygrad.formats.pinned import stamp_of
 from scons_tinygrad.host import toolchain
 from support import graphs, needs
 from support.project import flip_byte
@@ -257,6 +258,35 @@ def test_a_model_saved_during_its_compile_is_not_cached_under_the_old_key(projec
     )
     assert "changed during the compile" in project.refusal(env=env)
     assert not (project / "cache/tinygrad").exists()
+
+
+def test_an_edit_through_a_memory_map_is_not_cached_under_the_old_hash(project):
+    onnx.save(graphs.dense(), project / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    weights = np.memmap(project / "m.data", np.float32, "r+")
+    weights[0] = 1  # from now on the page is dirty, and a write moves no time
+    project.declare("env.OnnxMetadata('m.onnx')").scons()
+    stamp = stamp_of(project / "m.data")
+    weights[0] = 2
+    project.declare(f"CacheDir('cache')\n{MODEL}")
+    if stamp == stamp_of(project / "m.data"):
+        assert "changed during the compile" in project.refusal() and not (project / "cache/tinygrad").exists()
+    project.scons()
+    graphs.assert_matches(project.load(), project / "m.onnx")
+
+
+def test_an_interactive_scons_sees_each_edit(project):
+    project.declare(MODEL, m=graphs.dense(), new=graphs.dense(1))
+    commands = (
+        "build .",
+        "shell cp new.onnx m.onnx",
+        "build .",
+        "shell rm m_tinygrad.pkl.data-0001-of-0001",
+        "build .",
+    )
+    (project / "commands").write_text("\n".join(commands) + "\n")
+    output = project.run("sh", "-c", '"$0" -m SCons -Q --interactive < commands', sys.executable).output
+    assert "weights changed" in output and "is missing" in output
+    graphs.assert_matches(project.load(), project / "new.onnx")
 
 
 SWAP_AND_PUT_BACK = """

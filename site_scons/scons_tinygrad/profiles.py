@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from .errors import Error, choices, whole_number
 from .formats.manifest import Device
-from .frozen import frozen
 
 
-@frozen
+@dataclass(frozen=True)  # build files hold these
 class Profile:
     name: str
     device: str
@@ -25,6 +24,7 @@ class Profile:
     multiprocessors: int = 0  # of a GPU. 0: this machine's, or what is usual for the generation
     threads: int = 4  # the slices that tinygrad cuts its own CPU kernels into
     platform: str = ""  # that a cross-built library is for. Empty: Linux, on the usual machine for its arch
+    winograd: bool = True  # for a CPU's large 3x3 convolutions
     hash_all_of_tinygrad: bool = False
     flags: Mapping[str, str] = field(default_factory=dict)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from scons_tinygrad.host import cpu
-from support import graphs, needs, random_graphs
+from support import faults, graphs, needs, random_graphs
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -152,3 +152,31 @@ def test_a_copy_that_is_larger_than_the_cache(project):
     graph.output(graph.op("Concat", graph.input((3, 67)), canvas, axis=0))
     project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
     graphs.assert_matches(project.load(threads=2), project / "m.onnx")
+
+
+def test_winograd_leaves_exact_sums_exact(project):
+    graph, pads = graphs.Graph(), [1] * 4
+    x = graph.input((1, 32, 32, 32))
+    graph.output(graph.op("LpNormalization", graph.op("Conv", x, graph.weights(32, 32, 3, 3), pads=pads), axis=1))
+    ones = graph.constant(np.ones((32, 32, 3, 3), np.float32)), graph.constant(np.ones(32, np.float32))
+    graph.output(graph.op("Floor", graph.op("Conv", graph.op("Sign", x), *ones, pads=pads)))
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
+    holed = graph.random.normal(size=(1, 32, 32, 32)).astype(np.float32)
+    holed[..., 5:22, 7:25] = 0
+    graphs.assert_close(project.load()(x0=holed), graphs.reference(project / "m.onnx", {"x0": holed}), 1e-5)
+
+
+def test_winograd_is_left_out_on_request_or_if_it_fails(project):
+    graph = graphs.Graph()
+    weights = graph.weights(32, 32, 3, 3), graph.weights(32)
+    graph.output(graph.op("Conv", graph.input((1, 32, 32, 32)), *weights, pads=[1] * 4))
+    direct = "TINYGRAD_PROFILES={'p': {'base': 'cpu', 'winograd': False}}"
+    project.declare(
+        f"env.TinygradModel('m.onnx')\nenv.TinygradModel('n.pkl', 'm.onnx', profile='p', {direct})", m=graph.model()
+    )
+    in_the_transform = faults.faulty_compiler(project, "s/define B 1.5f/define B 1.5f + 1/")
+    output = project.scons(env=in_the_transform).output
+    assert output.count("with Winograd's convolutions; building without") == 1
+    for name in ("m_tinygrad.pkl", "n.pkl"):
+        assert not any("winograd" in kernel["name"] for kernel in project.manifest(name)["kernels"])
+        graphs.assert_matches(project.load(name), project / "m.onnx")

@@ -6,12 +6,14 @@ from onnx.reference import ReferenceEvaluator
 
 from scons_tinygrad.compiler import pipeline
 from scons_tinygrad.compiler.backends import cpu as back_end
+from scons_tinygrad.compiler.backends.cpu import planner
 from scons_tinygrad.compiler.backends.cpu.clang import Machine
 from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.compiler.ir.interpreter import interpret
 from scons_tinygrad.host import cpu
 from scons_tinygrad.verify.precision import Halves
 from support import fake_cuda, needs, programs, quantised
+from support.graphs import Graph
 
 MACHINES = [Machine("x86_64", ("avx", "avx512f", "avx512_vnni", "avx512vbmi")), Machine("x86_64", ())]
 MACHINES += [Machine("arm64", ("asimddp",)), Machine("arm64", ())]
@@ -76,3 +78,40 @@ def test_a_real_model_in_both_spellings(project, name):
         kernel["name"].startswith("conv_") and "int8" not in kernel["name"] for kernel in manifest["kernels"]
     )
     assert manifest["file"]["size"] < 1.1 * (project / "m.onnx").stat().st_size + (1 << 20)
+
+
+def lowered_and_exact(graph, machine, inputs):
+    model = graph.model()
+    lowered = back_end.lowered(pipeline.optimised(onnx_model.load(model, None, {}).graph, Halves.NOWHERE), machine)
+    np.testing.assert_allclose(
+        interpret(lowered, inputs)["y0"], ReferenceEvaluator(model).run(None, inputs)[0], 1e-5, 1e-5
+    )
+    return planner.plan(lowered, machine).calls
+
+
+def test_a_zero_point_along_the_depth_is_not_taken_for_a_columns():
+    graph = Graph()
+    steps = graph.op("Cast", graph.constant(graph.random.integers(0, 255, (8, 8)), np.uint8), to=6)
+    weights = graph.op("Sub", steps, graph.constant(graph.random.integers(0, 255, (8, 1)), np.int32))
+    graph.output(graph.op("MatMul", graph.op("Cast", graph.input((3, 8), dtype=np.uint8), to=6), weights))
+    lowered_and_exact(graph, MACHINES[0], {"x0": graph.random.integers(0, 255, (3, 8), np.uint8)})
+
+
+def test_an_integer_convolution_of_a_repeated_row():
+    graph = Graph()
+    image = graph.op("Expand", graph.input((1, 8, 1, 9), dtype=np.uint8), graph.constant([1, 8, 7, 9]))
+    graph.output(graph.op("ConvInteger", image, graph.constant(graph.random.integers(0, 99, (5, 8, 3, 3)), np.uint8)))
+    calls = lowered_and_exact(graph, MACHINES[0], {"x0": graph.random.integers(0, 255, (1, 8, 1, 9), np.uint8)})
+    assert any("int8" in call.name for call in calls)
+
+
+@pytest.mark.parametrize("zero", [0, -7])
+def test_a_transposed_convolution_keeps_its_bytes(zero):
+    graph = Graph(opset=19)
+    steps = graph.constant(graph.random.integers(-99, 99, (16, 8, 3, 3)), np.int8)
+    scales, zeros = graph.constant(np.arange(1, 9) / 999, np.float32), graph.constant([zero] * 8, np.int8)
+    weights = graph.op("DequantizeLinear", steps, scales, zeros, axis=1)
+    graph.output(graph.op("ConvTranspose", graph.input((1, 16, 5, 5)), weights, strides=[2, 2]))
+    calls = lowered_and_exact(graph, MACHINES[0], {"x0": graph.random.random((1, 16, 5, 5), np.float32)})
+    stored = [view.storage for call in calls for view in call.operands if view.storage.data is not None]
+    assert max(stored, key=lambda storage: storage.size).dtype == np.int8

@@ -206,3 +206,13 @@ def test_fusion_keeps_what_two_kernels_read_and_remembers_every_node():
     first, second = (value.producer for value in after.computed())
     assert isinstance(first.primitive.head, primitives.Conv) and second.primitive.head is None
     assert (first.origins, second.origins) == (("n0_0",), ("n1_0", "n2_0"))
+
+
+@pytest.mark.parametrize("view", ["Transpose<perm=[0,2,3,1]>", "Squeeze"])
+def test_arithmetic_sinks_beneath_the_views_of_one_element(view):
+    graph = parsed(
+        f"(float[1,3,2,2] x, float[1,3,2,2] w) => (y) {{ c = Conv(x, w) t = {view}(c) "
+        "s = Flatten<axis=0>(t) y = Tanh(s) }"
+    )
+    assert_alike(graph, sunk := sink_views(graph))
+    assert kinds(sunk)[-1] == "Reshape"

@@ -71,7 +71,11 @@ def cameras_and_winograd(folder):
         frame = Value((image.frame.size,), np.dtype(np.uint8))
         yield Graph({"x": frame}, {"y": Fitted(image.feeding("x", (3, 31, 37), "float32"))(frame)})
     graph = graphs.Graph()
-    graph.output(graph.op("Conv", graph.input((1, 61, 27, 29)), graph.weights(67, 61, 3, 3), pads=[1, 0, 2, 1]))
+    graph.output(
+        graph.op(
+            "Conv", graph.input((1, 61, 27, 29)), graph.weights(67, 61, 3, 3), graph.weights(67), pads=[1, 0, 2, 1]
+        )
+    )
     yield graph_of(graph.model(), folder)
 
 

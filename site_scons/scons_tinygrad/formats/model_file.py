@@ -1,7 +1,9 @@
 """An ONNX model's graph, and its weights one by one, so that nobody holds the file or a parsed copy of it whole."""
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from . import onnx_file, pinned, protobuf
 from .onnx_file import EXTERNAL_DATA_FIELD, GRAPH_FIELD, INITIALIZER_FIELD
@@ -10,6 +12,7 @@ ITSELF = ""  # the location of the weights that are left in the model's own file
 _SMALLEST_LEFT = 16 << 10
 _TYPE_FIELD, _RAW_DATA_FIELD, _LOCATION_FIELD = 2, 9, 14
 _EXTERNAL = 1
+_PER_BYTE = {21: 2, 22: 2, 23: 2, 25: 4, 26: 4}  # the types of four bits and of two
 _PLAIN_TYPES = {bytes([number]) for number in (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13)}  # numpy's own numbers
 
 
@@ -30,9 +33,11 @@ class ModelFile:
         except ValueError:
             return own[0 : own.size]  # for the parser to refuse
 
-    def external(self, place: Mapping[str, str], length: int) -> bytes:
-        """`place` is a tensor's external_data, which need not say its length."""
-        start, length = int(place.get("offset", 0)), int(place.get("length", length))
+    def external(self, tensor: Any, itemsize: int) -> bytes:
+        """The data of one of onnx's TensorProtos, which need not say its length."""
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        whole = math.ceil(math.prod(tensor.dims) * itemsize / _PER_BYTE.get(tensor.data_type, 1))
+        start, length = int(place.get("offset", 0)), int(place.get("length", 0)) or whole
         if min(start, length) < 0:
             raise ValueError("it lies before its file")
         return self._source(place["location"])[start : start + length]

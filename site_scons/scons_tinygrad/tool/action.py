@@ -80,7 +80,7 @@ def _private_environment() -> Any:
 @functools.cache
 def _decision_node(name: str) -> Any:
     node = _private_environment().Value(name)
-    node.Decider(lambda dependency, target, *_: target.attributes.tinygrad_task.is_stale)
+    node.Decider(lambda dependency, target, *_: target.attributes.tinygrad_task.is_stale())
     return node
 
 

@@ -14,7 +14,7 @@ from ..job import REFERENCE_BESIDE_BYTES
 from .action import check_interrupt
 
 _BASE_BYTES = 300 << 20
-_BYTES_PER_MODEL_BYTE = 6  # the file, its parsed form, the arrays, their packed form, and the pickle's copy
+_BYTES_PER_MODEL_BYTE = 6  # floats take under half of this, but bytes and halves are widened on the way
 _REFERENCE_BYTES_PER_MODEL_BYTE = 3
 _POLL_SECONDS = 0.01
 

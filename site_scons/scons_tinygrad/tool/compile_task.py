@@ -68,6 +68,10 @@ class CompileTask(BuildTask):
         self._recipe = self._recipe or recipe.make(self.project, self.request, self.profile, self.settings)
         return self._recipe
 
+    def forget(self) -> None:
+        super().forget()
+        self._recipe = None
+
     def _local_facts(self) -> dict[str, Any]:
         """Facts of this checkout, which are added to the manifest as it is published."""
         onnx = self.request.onnx
@@ -170,6 +174,9 @@ class CompileTask(BuildTask):
         events = self._work(output, self.verb, reason)
         if touched := self.project.touched_code():
             raise pinned.changed(touched)
+        if self.request.onnx:
+            is_shared = self._cache_folder() is not None or self.settings.remote_write
+            self.project.digests.forget(self.request.onnx, even_of_this_run=is_shared)
         # A file saved during the compile would leave new content under the old key, in every cache.
         if recipe.make(self.project, self.request, self.profile, self.settings, fresh=True).parts != self.recipe.parts:
             raise Error("its sources changed during the compile. Run scons again.")

@@ -37,8 +37,6 @@ def environment(job: Job) -> dict[str, str]:
         packages.insert(0, setup.tinygrad_folder)
         # tinygrad's own cache is keyed on neither its sources nor the compiler.
         variables |= {"CACHELEVEL": "0", "CACHEDB": str(job.scratch / "cache.db"), "PARALLEL": "0", "TRACEMETA": "0"}
-        if job.has_own_cpu_kernels:
-            variables["SPEC"] = "0"  # tinygrad would check the form of a graph that has none of its kernels
         if setup.beam:
             # Stop at gains below the timer's noise, and keep helpers, which are slow to start.
             variables |= {"BEAM_MIN_PROGRESS": "0.5", "BEAM_MAX_TASKS_PER_CHILD": "256", "BEAM_UOPS_MAX": "1500"}

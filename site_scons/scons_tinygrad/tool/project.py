@@ -22,12 +22,12 @@ _SHAPES_NO_ARTIFACT = ("tool", "cli", "__pycache__")
 
 
 class Project:
-    def __init__(self, top: Path, *, writes: bool, cleans: bool, silent: bool) -> None:
+    def __init__(self, top: Path, *, writes: bool, cleans: bool, silent: bool, is_interactive: bool) -> None:
         self.top, self.folder, self.silent = top, top / "build" / "tinygrad", silent
         self.digests = Digests(self.folder / "digests.json")
         self.started = time.time()
         self.cache_limits: dict[Path, int] = {}  # of the caches that grew
-        self.has_report = False
+        self.has_report, self.is_interactive = False, is_interactive
         self.tools: dict[str, Any] = {}  # that recipes have found
         self._code_stamps: dict[str, Stamp] = {}
         self._said: set[str] = set()
@@ -36,6 +36,11 @@ class Project:
             atexit.register(self._remove_empty_folders)
         elif writes:
             atexit.register(self._finish)
+
+    def forget(self) -> None:
+        """Between two builds of one `scons --interactive`, tinygrad or a compiler may have changed."""
+        self.tools, self._code_stamps = {}, {}
+        self.tinygrad_files.cache_clear()
 
     def say(self, line: str) -> None:
         if not self.silent:
@@ -100,7 +105,11 @@ def _of_top(top: str) -> Project:
 
     writes = not (GetOption("no_exec") or GetOption("question") or GetOption("help"))
     return Project(
-        Path(top), writes=writes, cleans=bool(writes and GetOption("clean")), silent=bool(GetOption("silent"))
+        Path(top),
+        writes=writes,
+        cleans=bool(writes and GetOption("clean")),
+        silent=bool(GetOption("silent")),
+        is_interactive=bool(GetOption("interactive")),
     )
 
 

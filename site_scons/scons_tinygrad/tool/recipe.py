@@ -78,10 +78,10 @@ def make(
     files: dict[str, str] = {}
     if profile:
         # Targets of one kind nearly all have the same.
-        wanted = profile, settings, request.kind
-        if (key := repr(wanted)) not in project.tools:
-            project.tools[key] = _tools(project, *wanted, fresh=False)
-        setup, of_tools, host, files = _tools(project, *wanted, fresh=True) if fresh else project.tools[key]
+        key = repr(wanted := (profile, settings, request.kind))
+        found = (not fresh and project.tools.get(key)) or _tools(project, *wanted, fresh=fresh)
+        project.tools.setdefault(key, found)
+        setup, of_tools, host, files = found
         records = _tuning_records(request, profile, settings)
         shared |= of_tools | {"tuning": sha256_json(records)}
         setup = replace(setup, tuning=records)
@@ -105,6 +105,8 @@ def _tools(project: Project, profile: Profile, settings: Settings, kind: Kind, *
     host["compiler"], label = _compiler(project, profile, settings)
     if not profile.cross:
         host["machine"] = machine.identity(profile)
+    if not profile.winograd:
+        shared["winograd"] = False
     if profile.multiprocessors:
         shared["multiprocessors"] = profile.multiprocessors
     tools = Toolset(

@@ -63,7 +63,7 @@ def read(env: Any) -> Settings:
         return (
             path_of(env, value)
             if env.get(name)
-            else Path(env.Dir("#").abspath, os.path.expanduser(value.removeprefix("#")))
+            else Path(env.fs.Top.abspath, os.path.expanduser(value.removeprefix("#")))
         )
 
     def number(name: str, default: int, lowest: int, highest: int) -> int:

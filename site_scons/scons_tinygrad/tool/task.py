@@ -1,7 +1,6 @@
 """A build task that decides for itself whether it is current, from a record of its recipe and of the files it wrote."""
 
 import contextlib
-import functools
 import shutil
 import time
 from collections.abc import Iterator
@@ -59,6 +58,7 @@ class BuildTask:
         self.project, self.env, self.artifact, self.folder = project, env, artifact, folder
         self.label = project.relative(artifact)
         self.event: BuildEvent = {}
+        self._is_stale: bool | None = None
         self.targets: list[Any] = []
         self.sources: list[Any] = []
         self.made_from: list[BuildTask] = []  # whose files are only kept for this task
@@ -96,15 +96,25 @@ class BuildTask:
                 return f"{name} is missing"
         return "the last build was interrupted" if publish.unfinished(self.artifact) else None
 
-    @functools.cached_property
+    def forget(self) -> None:
+        """What it has learnt of the files."""
+        self._is_stale = None
+        self.project.forget()
+
     def is_stale(self) -> bool:
         """SCons asks twice for each target, and only once the sources are built."""
-        try:
-            return self.reason() is not None
-        except (Error, OSError):
-            return True  # `run` meets the same fault, and can report it
+        if self.project.is_interactive:
+            self.forget()
+        if self._is_stale is None:
+            try:
+                self._is_stale = self.reason() is not None
+            except (Error, OSError):
+                self._is_stale = True  # `run` meets the same fault, and can report it
+        return self._is_stale
 
     def run(self) -> None:
+        if self.project.is_interactive:
+            self.forget()
         self.folder.mkdir(parents=True, exist_ok=True)
         # Another scons may be on the same target. It has done the work by the time that this lock is ours.
         with locked(self.folder / "lock"):

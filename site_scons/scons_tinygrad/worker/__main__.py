@@ -29,6 +29,8 @@ def main() -> int:
     if job.toolset:
         phases.preload_for_all(job)
     status = _run(job)
+    if status == phases.WINOGRAD_FAILED:
+        status = _run(job := fallback.without_winograd(job))
     if status == phases.UNFORESEEN and (plainer := fallback.after_failure(job, _run)):
         return _run(plainer)
     return status
@@ -54,7 +56,7 @@ def _run(job: Job) -> int:
         process.join()
         if process.exitcode < 0:
             name = signal.Signals(-process.exitcode).name
-            remedy = "If memory ran out, lower -j." if name == "SIGKILL" else "Try another tinygrad or profile."
+            remedy = "If memory ran out, lower -j." if name == "SIGKILL" else phases.remedy_for(phase)
             events.send(error=f"the {phase} process was killed by {name}. {remedy}")
         if process.exitcode:
             for other in processes.active_children():

@@ -14,7 +14,7 @@ from ..verify.cases import Case, Origin
 from ..verify.plan import Plan
 from ..verify.precision import Halves, Precision, halves_on
 from ..verify.samples import Arrays
-from . import handover
+from . import handover, phases
 
 _WAYS_OUT = (
     "The last good artifact is kept. Try another tinygrad or profile or, if that is only rounding, raise `tolerance`."
@@ -40,6 +40,8 @@ def verify(
     try:
         findings = cases.run(model, checked, directly, manifest.checks)
     except cases.Mismatch as mismatch:
+        if any(kernel.name.startswith("winograd") for kernel in manifest.kernels):
+            raise phases.WinogradFailed(str(mismatch)) from None
         raise _failure(mismatch, plan, job, manifest, model, explained) from None
     verification = summary.of(plan, known_good, findings, given, on_target=on_target)
     replace(manifest, file=piece.result(), verification=verification, vectors=vectors.record(checked)).write(job.output)

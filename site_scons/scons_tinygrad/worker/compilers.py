@@ -13,7 +13,7 @@ from ..job import Job
 from . import events
 
 if TYPE_CHECKING:
-    from ..compiler.backends.cpu.clang import Clang
+    from ..compiler.backends.cpu.clang import Clang, Machine
     from ..compiler.backends.shared.compiling import Workshop
 
 FIRST_OPTIMISED_GPU = 87
@@ -48,6 +48,10 @@ class Compilers:
     def clang(self) -> Clang:
         is_for_another_cpu = self.device == Device.CPU and self.profile.cross
         return replace(self.host_clang, arch=self.profile.arch) if is_for_another_cpu else self.host_clang
+
+    @property
+    def machine(self) -> Machine:
+        return replace(self.clang.machine, may_use_winograd=self.profile.winograd)
 
     def cpu_target(self) -> Target:
         if self.profile.cross:

@@ -1,4 +1,4 @@
-"""A tinygrad may change what our fast paths need of it. A tiny job shows which still work, and the rest are left."""
+"""A failed job again, without the fast path that is to blame."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -7,12 +7,12 @@ from pathlib import Path
 
 from ..formats import frames, warp
 from ..formats.manifest import Kind
-from ..job import Job, Request, Setup
+from ..job import Job, Request, Setup, Toolset
 from . import events
 
 
 def after_failure(job: Job, run: Callable[[Job], int]) -> Job | None:
-    """The same job with less asked of tinygrad, if that is the remedy. `run` gives a job's status."""
+    """The same job with less asked of tinygrad, if a tiny job shows that to be the remedy. `run` gives a status."""
     plainer = list(_plainer(job.setup)) if job.tinygrad_setup and not job.setup.beam else []
     with events.muted():
         if not plainer or not run(_tiny(job, job.setup)):
@@ -20,12 +20,21 @@ def after_failure(job: Job, run: Callable[[Job], int]) -> Job | None:
         setup, lost = next(((setup, lost) for setup, lost in plainer if not run(_tiny(job, setup))), (None, ""))
     if setup is None:
         return None
+    events.send(error="", note=f"{setup.tinygrad} does not work with {lost}; building without.")
+    return _afresh(job, setup)
+
+
+def without_winograd(job: Job) -> Job:
+    events.send(note=f"{job.request.name} fails its verification with Winograd's convolutions; building without.")
+    return _afresh(job, replace(job.tools, profile=replace(job.tools.profile, winograd=False)))
+
+
+def _afresh(job: Job, tools: Toolset) -> Job:
     from . import handover  # which needs numpy, as a job that only describes a model does not
 
-    events.send(error="", note=f"{setup.tinygrad} does not work with {lost}; building without.")
     job.output.unlink(missing_ok=True)
     handover.clear(job)
-    return replace(job, toolset=setup)
+    return replace(job, toolset=tools)
 
 
 def _plainer(setup: Setup) -> Iterator[tuple[Setup, str]]:

@@ -5,7 +5,6 @@ import pickle
 import shutil
 import time
 from pathlib import Path
-from typing import Any
 
 from ..cache.kernels import KernelCache
 from ..formats.files import replacing
@@ -34,7 +33,7 @@ def give_interface(job: Job, interface: Interface, halves: frozenset[str]) -> No
 
 def await_interface(job: Job) -> tuple[Interface, frozenset[str]]:
     """With the names that the model declares as halves."""
-    return _awaited(job.scratch / _INTERFACE_FILE)
+    return pickle.loads(_awaited(job.scratch / _INTERFACE_FILE).read_bytes())
 
 
 def cores_after_compile(job: Job, wanted: int) -> contextlib.AbstractContextManager[int]:
@@ -59,13 +58,17 @@ def give_kept_plan(job: Job) -> bool:
     return bool(data)
 
 
-def take_plan(job: Job) -> tuple[Plan, list[Case]]:
+def await_plan(job: Job) -> Path:
     return _awaited(job.scratch / _PLAN_FILE)
 
 
-def _awaited(path: Path) -> Any:
+def take_plan(job: Job) -> tuple[Plan, list[Case]]:
+    with await_plan(job).open("rb") as file:
+        return pickle.load(file)
+
+
+def _awaited(path: Path) -> Path:
     """If the phase that writes it fails first, the whole job is killed."""
     while not path.exists():
         time.sleep(_POLL_SECONDS)
-    with path.open("rb") as file:
-        return pickle.load(file)
+    return path

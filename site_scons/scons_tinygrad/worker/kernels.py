@@ -11,7 +11,7 @@ def run(job: Job) -> None:
     compilers = Compilers(job)
     with source.suggesting_cuts(job):
         graph, model = source.optimised(job)
-        program = cpu.compile_graph(graph, model.interface, compilers.clang.machine)
+        program = cpu.compile_graph(graph, model.interface, compilers.machine)
     del graph  # the program has its own copy of most weights
     code = code_of(program, compilers.clang)
     twin = code_of(program, compilers.host_clang) if compilers.checks_on_host else None

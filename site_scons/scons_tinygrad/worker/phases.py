@@ -16,6 +16,11 @@ from ..job import Job
 from . import events
 
 UNFORESEEN = 3  # the status of a phase that failed for no cause that we know
+WINOGRAD_FAILED = 4
+
+
+class WinogradFailed(Exception):
+    """An artifact that uses Winograd's transform fails its verification, perhaps only because that rounds more."""
 
 
 def of(job: Job) -> list[str]:
@@ -69,6 +74,9 @@ def run(phase: str, job: Job) -> None:
         importlib.import_module(f"{'.library' * is_librarys}.{phase}", __package__).run(job)
         if job.tinygrad_setup and "tinygrad" in sys.modules:
             _check_imports(job)
+    except WinogradFailed as failure:
+        print(failure, flush=True)
+        sys.exit(WINOGRAD_FAILED)
     except Exception as error:
         traceback.print_exc()
         events.send(error=_explain(error, phase))
@@ -87,9 +95,11 @@ def _explain(error: Exception, phase: str) -> str:
         return "out of memory. Lower -j, or build on a larger machine."
     if isinstance(error, ModuleNotFoundError):
         return f"the Python package {error.name} is not installed. Install it."
-    return (
-        f"the {phase} phase failed with {type(error).__name__}: {first_line(error)}. Try another tinygrad or profile."
-    )
+    return f"the {phase} phase failed with {type(error).__name__}: {first_line(error)}. {remedy_for(phase)}"
+
+
+def remedy_for(phase: str) -> str:
+    return "Try TINYGRAD_OPTIMIZE=0." if phase == "kernels" else "Try another tinygrad or profile."
 
 
 def _check_imports(job: Job) -> None:

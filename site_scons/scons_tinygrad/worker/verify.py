@@ -31,6 +31,8 @@ def run(job: Job) -> None:
         return diagnosis.explained(job, manifest, wrapping.inner_of(jit), engine, output, inputs)
 
     directly = functools.partial(calling.called, jit, job.request, *handover.await_interface(job)) if jit else None
+    if session.emulates:
+        handover.await_plan(job)  # until then the reference has more use for the cores
     with cores.borrow(job.lock_folder, cores.count() if session.emulates else 0) as spare:
         session.emulating_cores += spare
         checking.verify(job, manifest, model, explained, directly, on_target=not session.profile.cross)

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import math
 import pickle
 import pickletools
 from collections.abc import Collection, Mapping
@@ -17,7 +16,6 @@ from ...formats.model_file import ModelFile
 from ..ir.graph import MAX_ELEMENTS, Value
 
 MAX_SLICES_BYTES = 1 << 20
-_PER_BYTE = {"int4": 2, "uint4": 2, "float4_e2m1fn": 2, "int2": 4, "uint2": 4}
 
 
 def parse(file: ModelFile) -> onnx.ModelProto:
@@ -31,14 +29,12 @@ def array_of(tensor: onnx.TensorProto, file: ModelFile) -> np.ndarray:
     try:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             return onnx.numpy_helper.to_array(tensor)
-        place = {entry.key: entry.value for entry in tensor.external_data}
-        dtype, count = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), math.prod(tensor.dims)
-        if per_byte := _PER_BYTE.get(dtype.name):
-            packed = file.external(place, math.ceil(count / per_byte))
-            return onnx.numpy_helper.to_array(
-                onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=packed)
-            )
-        return np.frombuffer(file.external(place, count * dtype.itemsize), dtype).reshape(tensor.dims)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        data = file.external(tensor, dtype.itemsize)
+        if dtype.isbuiltin != 1:  # onnx knows how its own types are packed
+            whole = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data)
+            return onnx.numpy_helper.to_array(whole)
+        return np.frombuffer(data, dtype).reshape(tensor.dims)
     except (ValueError, TypeError, KeyError):
         raise Error(
             f"the data of tensor {tensor.name!r} is truncated or damaged. Export or download it again."

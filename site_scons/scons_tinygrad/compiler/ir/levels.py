@@ -26,6 +26,16 @@ class Levels(NamedTuple):
 
         return Levels(move(self.steps), alike(self.zero), None if self.scale is None else alike(self.scale))
 
+    def padded(self, margins: Sequence[tuple[int, int]]) -> Levels | None:
+        """With weights of zero, if their steps can say so."""
+        settings = (setting for setting in (self.zero, self.scale) if setting is not None)
+        varies = any(
+            size > 1 and any(margin) for own in settings for size, margin in zip(own.shape[::-1], margins[::-1])
+        )
+        if varies or (self.zero.astype(self.steps.dtype) != self.zero).any():
+            return None
+        return self._replace(steps=(np.pad(self.steps - self.zero, margins) + self.zero).astype(self.steps.dtype))
+
     def centred(self) -> np.ndarray:
         """In a byte, if they fit one."""
         wide = self.steps.astype(np.int16) - self.zero.astype(np.int16)

@@ -15,6 +15,7 @@ from .combiner import Combiner, roomy
 from .dtypes import FLOAT, INT32, INT64, Number
 from .expression import Expression
 from .graph import Primitive, Shape, Value
+from .levels import Levels
 
 Type = tuple[Shape, np.dtype]
 
@@ -119,6 +120,10 @@ class Pad(Primitive):
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         return np.pad(x, list(zip(self.before, self.after)), constant_values=np.array(self.fill, x.dtype))
+
+    def levels_of(self, *operands: Value) -> Levels | None:
+        own = operands[0].levels
+        return own.padded(list(zip(self.before, self.after))) if own and self.fill == 0 else None
 
 
 @frozen
@@ -280,6 +285,7 @@ class Conv(Primitive):
     window: Window
     groups: int
     widens: bool = False  # as for MatMul
+    allows_winograd: bool = False
 
     def result(self, image: Value, weights: Value) -> Type:
         _require(weights.shape[2:] == self.window.size, "its weights do not fill its window")

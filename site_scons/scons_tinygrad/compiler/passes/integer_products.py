@@ -51,7 +51,9 @@ def integer_products(graph: Graph, dot: Dot) -> Graph:
         primitive = value.producer.primitive
         if isinstance(primitive, Elementwise):
             return _folded(primitive, operands, scaled)
-        if not (isinstance(primitive, Conv | MatMul) and operands[1].levels and operands[1].levels.scale is None):
+        if not (isinstance(primitive, Conv | MatMul) and (levels := operands[1].levels) and levels.scale is None):
+            return None
+        if not levels.varies_only_along(0 if isinstance(primitive, Conv) else -1):
             return None
         steps, scale = _without_scale(operands[0])
         if not (x := _centred(steps)):
@@ -61,7 +63,7 @@ def integer_products(graph: Graph, dot: Dot) -> Graph:
         elif _suits(primitive, operands[1], dot):
             if (steps, x.steps) not in read:
                 read[steps, x.steps] = _for_the_machine(x, dot)
-            sums = _sums(primitive, read[steps, x.steps], operands[1].levels)
+            sums = _sums(primitive, read[steps, x.steps], levels)
         else:
             return None
         result = sums.convert(value.dtype) * scale if scale else sums.convert(value.dtype)

@@ -83,7 +83,7 @@ def _unreshaped(x: Value, leader: Value) -> Value | None:
     """A small constant, such as a bias, is repeated along the axes that the reshape mixes with its own."""
     before = leader.operands[0].shape
     if x.size in (1, leader.size):
-        return tensors.reshape(x, before if x.size > 1 else ())
+        return tensors.reshape(x, before if x.size > 1 or x is leader else ())
     if x.data is None:
         return None
     x, spread, sizes = _lined_up(x, leader.rank), list[int](), list[int]()

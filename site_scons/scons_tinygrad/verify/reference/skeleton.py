@@ -101,8 +101,7 @@ def _sort_nodes(graph: onnx.GraphProto) -> None:
 
 
 def _external_bytes(tensor: TensorProto, file: ModelFile) -> bytes:
-    whole_elements = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-    return file.external({entry.key: entry.value for entry in tensor.external_data}, whole_elements)
+    return file.external(tensor, helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
 
 
 def _array_of(tensor: TensorProto, file: ModelFile) -> np.ndarray:

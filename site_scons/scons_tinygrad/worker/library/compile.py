@@ -33,7 +33,7 @@ def run(job: Job) -> None:
     target = replace(target, platform=compilers.profile.platform)
     manifest = replace(recording.manifest_of(job, model, program, target, stats), layers=())
     folder, names = folder_of(job), Names(manifest.name, manifest.interface)
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     library.write_weights(program, folder)
     for which, code in codes.items():
         (folder / which).write_bytes(code.data)
@@ -46,7 +46,7 @@ def run(job: Job) -> None:
 def _for_a_cpu(graph: Graph, interface: Interface, job: Job, compilers: Compilers) -> Compiled:
     from ...compiler.backends import cpu as back_end
 
-    program = back_end.compile_graph(graph, interface, compilers.clang.machine)
+    program = back_end.compile_graph(graph, interface, compilers.machine)
     sources, target = list(native.kernel_sources(program)), compilers.cpu_target()
     # What clang may use: a virtual machine can list more.
     features, platform = compilers.clang.machine.features, compilers.profile.platform

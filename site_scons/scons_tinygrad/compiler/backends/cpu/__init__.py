@@ -4,13 +4,14 @@ from ....formats.manifest import Interface
 from ...ir.graph import Graph
 from ...ir.loops import in_loops_too
 from ...passes import integer_products
+from ...passes.allow_winograd import allow_winograd
 from ...passes.fuse import fuse
 from ...passes.pictures import spell_out_pictures
 from ...passes.sink_views import sink_views
 from ...passes.tabulate import tabulate
 from ...program import Program
 from ..shared import memory
-from . import camera, planner
+from . import camera, planner, winograd
 from .clang import Machine
 from .rows import LONGEST_FUSED_ROW
 
@@ -24,4 +25,7 @@ def lowered(graph: Graph, machine: Machine) -> Graph:
     if integer_products.has_any(graph):
         graph = tabulate(graph, machine.dot.dtype if machine.dot.dtype.itemsize == 1 else None, machine.cost_of_look_up)
         graph = integer_products.integer_products(graph, machine.dot)
-    return fuse(sink_views(graph), LONGEST_FUSED_ROW)
+    graph = sink_views(graph)
+    if machine.may_use_winograd:
+        graph = allow_winograd(graph, winograd.is_worthwhile)
+    return fuse(graph, LONGEST_FUSED_ROW)

@@ -33,6 +33,7 @@ class Machine:
 
     name: str
     features: tuple[str, ...]
+    may_use_winograd: bool = True
 
     @property
     def lanes(self) -> int:

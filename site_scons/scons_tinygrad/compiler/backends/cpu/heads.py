@@ -111,7 +111,7 @@ def _conv(
             layout, "depthwise", output, pixels, conv.window, np.moveaxis(layout.weights(weights)[:, 0], 0, -1), formula
         )
         return output
-    if image.dtype == FLOAT and weights.data is not None and winograd.is_worthwhile(conv, weights.shape, result.shape):
+    if conv.allows_winograd:
         target, source = (view.permute(channels_last(4)) for view in (output, layout.unpacked(image, 1)))
         finish = formula.arranged(lambda view: view.permute(channels_last(4)))
         taps = layout.weights(weights).transpose(2, 3, 1, 0)
@@ -143,7 +143,7 @@ def _conv(
         )
         return output
     # The depth axes are the channels of a group and the window's taps, walked in the order of the image's memory.
-    order = sorted(range(1 + len(size)), key=lambda axis: -abs(patches.strides[result.rank + axis]))
+    order = sorted(range(1 + len(size)), key=lambda axis: -(abs(patches.strides[result.rank + axis]) or math.inf))
     patches = patches.permute([*range(result.rank), *(result.rank + axis for axis in order)])
     depth_first = (0, *(axis + 2 for axis in order), 1)
     matrices: View | np.ndarray
