@@ -223,9 +223,11 @@ def test_a_crash_in_a_helper_that_compiles_kernels_ends_the_build(project):
         graph.output(graph.op("Sin", graph.input((width,))))
     env = project.declare("env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)", m=graph.model()).hook("""
         import os, sys
-        if "--multiprocessing-fork" in sys.orig_argv:
+        if {"scons_tinygrad.worker", "--multiprocessing-fork"} & set(sys.orig_argv):
+            import multiprocessing
             from tinygrad import codegen
-            codegen.do_to_program = lambda *_: os.kill(os.getpid(), 9)
+            lower, is_helper = codegen.do_to_program, lambda: ":" in multiprocessing.current_process().name
+            codegen.do_to_program = lambda *task: os.kill(os.getpid(), 9) if is_helper() else lower(*task)
     """)
     env |= {"TINYGRAD_CACHE": project / "cold", "TINYGRAD_LOCK_DIR": project / "locks"}
     assert "a process that compiles kernels crashed" in project.refusal("profile=cross-cuda", env=env)

@@ -49,7 +49,7 @@ int main(void) {{
     for (long index = 0; index < COUNT; index++) buffers[index] = malloc(sizes[index]);
     for (long index = 0; index < {first_output}; index++)
       if (index != SCRATCH) fread(buffers[index], 1, sizes[index], given);
-    run.program = (Program){{(const Table *)table, buffers, 0, offsets}}, run.yield = give_way;
+    run.program = (Program){{(const Table *)table, buffers, 0, offsets}}, run.yield = give_way, run.helpers = 2;
     pthread_t helpers[2];
     for (int index = 0; index < 2; index++) pthread_create(helpers + index, 0, help, 0);
     for (int frame = 0; frame < 3; frame++) share_tasks(&run, 1);

@@ -58,6 +58,7 @@ class ProgramEngine(CpuEngine):
         self._entry, self._run = _SHARE_TASKS(self._code + native.SHARE_TASKS_AT), self._run_of(self._table)
         self._arguments = (self._run.ctypes.data,)
         self._share(native.launches_in(self._table)[:, native.TASKS].tolist(), threads)
+        self._run[native.HELPERS] = len(self._helpers)
 
     def _run_of(self, table: np.ndarray) -> np.ndarray:
         run = np.zeros(native.RUN_WORDS, np.uint64)

@@ -62,14 +62,14 @@ static void end_launch(Run *run) {
 
 static void *help(void *argument) {
     Engine *engine = argument;
-    for (long seen = 0;;) {
+    for (long seen = 0, seat = helpers_seat(&engine->run);;) {
         pthread_mutex_lock(&engine->lock);
         while (engine->steps == seen) pthread_cond_wait(&engine->step_started, &engine->lock);
         int is_closing = engine->is_closing;
         seen = engine->steps;
         pthread_mutex_unlock(&engine->lock);
         if (is_closing) return NULL;
-        share_tasks(&engine->run, 0);
+        take_tasks(&engine->run, seat);
     }
 }
 
@@ -131,6 +131,7 @@ static int open_engine(Engine *engine, int threads) {
     engine->run.program = (Program){(const Table *)table, engine->memory.buffers, code, kernel_offsets};
     if (!threads) threads = usable_cores() < DEFAULT_THREADS ? usable_cores() : DEFAULT_THREADS;
     if (threads > USEFUL_THREADS) threads = USEFUL_THREADS;
+    engine->run.helpers = threads - 1;
     return check_features() || open_memory(&engine->memory) || start_helpers(engine, threads - 1);
 }
 
@@ -159,8 +160,8 @@ static int start_step(Engine *engine, void *const *given) {
     // The tasks are offered before the helpers wake, or one that is quick would find none and sleep through the step.
     offer_tasks(&engine->run);
     wake_helpers(engine, 0);
-    share_tasks(&engine->run, 0);
-    wait_for(&engine->run, program->table->task_count);
+    take_tasks(&engine->run, 0);
+    wait_for(&engine->run, engine->run.offered);
     return 0;
 }
 

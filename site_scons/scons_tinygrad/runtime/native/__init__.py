@@ -10,12 +10,13 @@ VERSION = 1  # of this layout, as a manifest's `runtime`
 PAGE = 4096
 SHARE_TASKS_AT, KERNEL_OFFSETS_AT = PAGE, 2 * PAGE
 # In words, as program.h and share_tasks.c declare them.
-TABLE_HEADER_WORDS, LAUNCH_WORDS, RUN_WORDS = 3, 5, 48
+TABLE_HEADER_WORDS, LAUNCH_WORDS, RUN_WORDS = 3, 5, 288
 MAX_OPERANDS = 32
-_WORTH_WAKING_A_THREAD = 12  # tasks that others could take
+_WORTH_WAKING_A_THREAD = 24  # tasks that others could take
 KERNEL_NAME = "program"  # in a pickle
 TASK_COUNT, LAUNCH_COUNT = 1, 2  # places in a Table
 LOOP, TASKS, FIRST_OPERAND = 1, 2, 3  # in a Launch
+HELPERS = 5  # in a Run
 FIRST_LAUNCH, END_LAUNCH, BUFFERS = 1, 2, 4  # in a Call
 
 

@@ -9,7 +9,7 @@ from ..shared import c_text
 from ..shared.calls import KernelCall
 from ..shared.views import View
 
-_WORK_PER_TASK = 200_000  # in multiply-adds: some microseconds, far above the cost of handing a task out
+_WORK_PER_TASK = 100_000  # in multiply-adds: some microseconds, far above the cost of handing a task out
 _USUAL_TASKS, _MOST_TASKS = 24, 256
 _PRELUDE = c_text.TYPES + Path(__file__).with_name("prelude.h").read_text(encoding="utf-8")
 

@@ -24,6 +24,7 @@ _FEWEST_CHANNELS, _FEWEST_SQUARES = 16, 36
 _BAND_BYTES, _MOST_BANDS = 448 << 10, 48  # a band's transforms and products stay in the second-level cache
 _SKEW = 16  # elements after each row, so that rows fall into different sets of the cache
 _WORK_PER_SQUARE = 400
+_WAITING_FOR_MEMORY = 4  # how much longer than its arithmetic a transform takes when other cores wrote its input
 
 
 def is_worthwhile(conv: Conv, weights: tuple[int, ...], result: tuple[int, ...]) -> bool:
@@ -81,7 +82,7 @@ def _open_channels(kernel: Kernel, channels: int) -> None:
 def _open_squares(kernel: Kernel, band: View, first: View, result: tuple[int, ...], work: int) -> int:
     """Inside, a square starts at `top` and `left` of picture `batch`. The last band may have squares to spare."""
     (count, _, channels), down, across = band.shape, ceiling(result[1], _SIDE), ceiling(result[2], _SIDE)
-    tasks = kernel.loop_over_tasks("item", count, count * channels * work)
+    tasks = kernel.loop_over_tasks("item", count, count * channels * work * _WAITING_FOR_MEMORY)
     kernel.add(
         f"unsigned square = *{kernel.pointer(first)} + item, is_spare = square >= {result[0] * down * across};",
         f"long batch = is_spare ? 0 : square / {down * across};",
