@@ -1,4 +1,4 @@
-"""Builds and steps on the CPU, beside the stock recipe and onnxruntime, and then the whole monorepo."""
+"""Builds and steps on the CPU, beside the stock recipe, and then the whole monorepo."""
 
 import json
 import shutil
@@ -64,7 +64,6 @@ def measure_model(work, name, file):
         break
     for threads in (1, 2):
         row[f"ours {threads}"] = step_ms("ours", artifact, artifact, threads)
-        row[f"onnxruntime {threads}"] = step_ms("onnxruntime", artifact, source, threads)
     retrain(source)
     row["again"] = scons(folder).seconds
     if row["stock cold"]:
@@ -90,22 +89,11 @@ def print_models(rows):
         headings += [f"{kind}, stock (s)", f"{kind}, ours (s)", "Times faster"]
     table("Builds, verification included", headings, [*builds, ["geometric mean", "", "", means[0], "", "", means[1]]])
     steps = [
-        [
-            row["name"],
-            row["stock step"],
-            *(row[f"{engine} {threads}"] for threads in (1, 2) for engine in ("ours", "onnxruntime")),
-            ratio(row["stock step"], row["ours 1"]),
-        ]
-        + [row[f"ours {threads}"] / row[f"onnxruntime {threads}"] for threads in (1, 2)]
+        [row["name"], row["stock step"], row["ours 1"], row["ours 2"], ratio(row["stock step"], row["ours 1"])]
         for row in rows
     ]
-    means = [geometric_mean(row[column] for row in steps if column == 6 or "go1" not in row[0]) for column in (6, 7, 8)]
-    headings = [
-        "Model",
-        *("Stock", "Ours, 1 thread", "ORT, 1 thread", "Ours, 2 threads", "ORT, 2 threads"),
-        *("Stock / ours, 1 thread", "Ours / ORT, 1 thread", "Ours / ORT, 2 threads"),
-    ]
-    table("Steps, ms", headings, [*steps, ["geometric mean (against ORT, without go1)", *[""] * 5, *means]])
+    headings = ["Model", "Stock", "Ours, 1 thread", "Ours, 2 threads", "Stock / ours, 1 thread"]
+    table("Steps, ms", headings, [*steps, ["geometric mean", "", "", "", geometric_mean(row[4] for row in steps)]])
 
 
 def measure_warps(work, monorepo):

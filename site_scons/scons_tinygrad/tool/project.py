@@ -7,12 +7,13 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..cache import folder as cache_folder
 from ..formats import fingerprint
-from ..formats.files import sha256_json
+from ..formats.files import locked, sha256_json
 from ..formats.pinned import Stamp, stamp_of
 from .digests import Digests
 
@@ -99,10 +100,18 @@ class Project:
                 os.rmdir(folder)
 
 
+def _in_turn(top: Path, write: Callable[[], None]) -> None:
+    with locked(top):
+        write()
+
+
 @functools.cache
 def _of_top(top: str) -> Project:
+    import SCons.SConsign
     from SCons.Script import GetOption
 
+    # Two runs that wait for one target end together, and would both rename SCons's one temporary file.
+    SCons.SConsign.write = functools.partial(_in_turn, Path(top), SCons.SConsign.write)
     writes = not (GetOption("no_exec") or GetOption("question") or GetOption("help"))
     return Project(
         Path(top),
