@@ -38,7 +38,8 @@ def model_files(work):
 
 def retrain(path):
     model = onnx.load(path)
-    for tensor in model.graph.initializer:
+    in_nodes = (item.t for node in model.graph.node for item in node.attribute if item.HasField("t"))
+    for tensor in (*model.graph.initializer, *in_nodes):
         array = onnx.numpy_helper.to_array(tensor)
         if array.dtype.kind == "f" and array.size > 64:
             tensor.CopyFrom(onnx.numpy_helper.from_array(array * np.array(0.99, array.dtype), tensor.name))

@@ -1,5 +1,7 @@
 """The kernels phase, of a pickle for a CPU: all that needs no tinygrad, done while that is being imported."""
 
+import gc
+
 from ..compiler.backends import cpu
 from ..compiler.emit.native import code_of
 from ..job import Job
@@ -13,6 +15,7 @@ def run(job: Job) -> None:
         graph, model = source.optimised(job)
         program = cpu.compile_graph(graph, model.interface, compilers.machine)
     del graph  # the program has its own copy of most weights
+    gc.collect()
     code = code_of(program, compilers.clang)
     twin = code_of(program, compilers.host_clang) if compilers.checks_on_host else None
     cpu_program.give(job, cpu_program.Written(program, model, code, twin, compilers.own_cache))

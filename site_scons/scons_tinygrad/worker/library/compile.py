@@ -1,5 +1,6 @@
 """From the source to a library's C and bytes. If this machine cannot run the library, also to a twin that it can."""
 
+import gc
 from dataclasses import replace
 
 from ...compiler.emit import library, native
@@ -28,6 +29,7 @@ def run(job: Job) -> None:
             graph, model.interface, job, compilers
         )
     del graph  # the program has its own copy of most weights
+    gc.collect()
     stats = recording.stats_of(program, [compilers.own_cache], is_ours=True)
     recording.check_budget(job, stats)
     target = replace(target, platform=compilers.profile.platform)
