@@ -23,6 +23,12 @@ class Buffer:
     size: int  # in bytes
     fill: Callable[[np.ndarray], None] | None = None  # writes a constant's bytes, so that nobody holds a spare copy
 
+    def contents(self) -> memoryview:
+        assert self.fill is not None
+        memory = np.empty(self.size, np.uint8)
+        self.fill(memory)
+        return memory.data
+
 
 @frozen
 class Place:

@@ -15,7 +15,7 @@ from ..formats import manifest as manifests
 from ..formats import pinned, publish, tuning, verdict
 from ..formats.events import Measurements, WorkerEvent
 from ..formats.files import read_state, sha256_file, sha256_json, write_json
-from ..formats.manifest import Kind
+from ..formats.manifest import Kind, Manifest
 from ..host import toolchain
 from ..job import Evidence, Job, KeptPlan, Request, Setup
 from ..profiles import Profile
@@ -112,11 +112,12 @@ class CompileTask(BuildTask):
             if self._wants_tuning:
                 self._tune(output, reason)
             self.event["origin"] = self._fetch(files, reason) or self._compile(output, reason)
-            verification = manifests.read(output).verification if self.has_manifest else None
+            manifest = manifests.read(output) if self.has_manifest else None
+            verification = manifest.verification if manifest else None
             for warning in verdict.warnings(verification) if verification else ():
                 self.project.say_once(f"warning: {self.label}: {warning}", topic=f"{self.label} {warning}")
             self._share(files, is_checked=not (verification and verdict.why_unchecked(verification)))
-            published = self._publish(output)
+            published = self._publish(output, manifest)
         write_json(self.folder / _TINYGRAD_FILES, self.recipe.tinygrad_files)
         return Built(published)
 
@@ -244,9 +245,8 @@ class CompileTask(BuildTask):
         if found := event.get("tuning"):
             tuning.merge(self.settings.tuning, self.request.name, found["target"], found["kernels"])
 
-    def _publish(self, output: Path) -> list[Path]:
+    def _publish(self, output: Path, manifest: Manifest | None) -> list[Path]:
         self.artifact.parent.mkdir(parents=True, exist_ok=True)
-        manifest = manifests.read(output) if self.has_manifest else None
         with publish.publishing(self.artifact) as folder:
             if manifest:
                 facts = self._local_facts()

@@ -29,11 +29,10 @@ def run(job: Job) -> None:
         events.send(
             note=f"{setup.tinygrad} lacks the internals for {', and for '.join(session.missing)}; building without."
         )
-    if setup.beam:
-        with source.suggesting_cuts(job):
-            _search(job, session)
-        return
     with source.suggesting_cuts(job):
+        if setup.beam:
+            _search(job, session)
+            return
         model, program, traced = (_from_the_kernels_phase if job.has_own_cpu_kernels else _from_source)(job, session)
     stats = recording.stats_of(program, (session.cache, session.own_cache), is_ours=session.optimizes)
     _note_stale_tuning(job, session, program)

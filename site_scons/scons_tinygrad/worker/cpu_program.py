@@ -22,15 +22,14 @@ class Written(NamedTuple):
 
 
 def give(job: Job, written: Written) -> None:
-    fill = None
-    for buffer in (buffer for buffer in written.program.buffers if buffer.fill):
-        assert buffer.fill and not fill
-        (fill := buffer.fill)(memory := np.empty(buffer.size, np.uint8))
-        (job.scratch / _WEIGHTS_FILE).write_bytes(memory.data)
+    constants = [buffer for buffer in written.program.buffers if buffer.fill]
+    assert len(constants) <= 1
+    if constants:
+        (job.scratch / _WEIGHTS_FILE).write_bytes(constants[0].contents())
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> str | None:
-            return _WEIGHTS_FILE if fill and value is fill else None
+            return _WEIGHTS_FILE if constants and value is constants[0].fill else None
 
     with (job.scratch / _PROGRAM_FILE).open("wb") as file:
         Pickler(file).dump(written)

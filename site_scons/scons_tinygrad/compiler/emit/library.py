@@ -89,10 +89,7 @@ def write_weights(program: Program, folder: Path) -> None:
         raise Error(
             f"its weights take over {MAX_WEIGHT_BYTES / 2**30} GiB, which no linker can reach. Use TinygradModel."
         )
-    memory = np.empty(buffer.size if buffer else 0, np.uint8)
-    if buffer and buffer.fill:
-        buffer.fill(memory)
-    memory.tofile(folder / WEIGHTS_FILE)
+    (folder / WEIGHTS_FILE).write_bytes(buffer.contents() if buffer and buffer.fill else b"")
 
 
 def source_of(program: Program, names: Names, seal: str, title: str, target: str, code: Code, code_file: str) -> str:

@@ -22,11 +22,7 @@ def write(path: Path, program: Program) -> None:
         {"id": name, "arg_type": "float*", "size": buffer.size, "needs_load": buffer.fill is not None}
         for buffer, name in ids.items()
     ]
-    weights = {}
-    for buffer, name in ids.items():
-        if buffer.fill:
-            buffer.fill(memory := np.empty(buffer.size, np.uint8))
-            weights[name] = memory.data
+    weights = {name: buffer.contents() for buffer, name in ids.items() if buffer.fill}
     programs: dict[str, str] = {}
     kernels: list[thneed.Kernel] = []
     for launch in program.launches:
