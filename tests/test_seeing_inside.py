@@ -103,3 +103,10 @@ def test_layers_sees_a_tail_whose_length_depends_on_the_data(project):
     )
     assert last["stored"] and not last["wrong"]
     assert "first differs" in project.command("layers", "m_tinygrad.pkl", "--onnx", "other.onnx", status=1)
+
+
+def test_a_long_compile_says_where_it_is(project):
+    body = "import scons_tinygrad.tool.process as process\nprocess.PROGRESS_SECONDS = 0\nenv.TinygradModel('m.onnx')"
+    progress = project.declare(body, m=graphs.dense()).scons().progress
+    assert progress[0] == "  m_tinygrad.pkl: starting, 0 s\n"
+    assert any("kernel" in line for line in progress)

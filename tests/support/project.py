@@ -23,12 +23,14 @@ import scons_tinygrad
 DefaultEnvironment(tools=[])
 env = Environment(tools=[scons_tinygrad.generate], TINYGRAD_PROFILE=ARGUMENTS.get("profile", "cpu"))
 """
+PROGRESS = re.compile(r"^  .*, \d+ s\n", re.MULTILINE)
 
 
 @dataclass
 class Result:
     status: int
     output: str
+    progress: list[str]  # kept out of the output, as their number depends on the machine's speed
 
     def lines(self, verb):
         return re.findall(rf"^{verb} (.*)$", self.output, re.MULTILINE)
@@ -105,7 +107,7 @@ class Project:
                 process.kill()
         assert process.returncode == status, output
         assert "Traceback" not in output, output
-        return Result(process.returncode, output)
+        return Result(process.returncode, PROGRESS.sub("", output), PROGRESS.findall(output))
 
     def start_scons(self, *arguments, **options):
         return self.start(sys.executable, "-m", "SCons", "-Q", *arguments, **options)
