@@ -49,7 +49,7 @@ def work_by_source(name, work):
     imported = onnx_model.load(onnx.load(networks.file_of(name, work)), None, SHAPES.get(name, {}))
     graph, found = pipeline.optimised(imported.graph, Halves.NOWHERE), Counter()
     for launch in back_end.compile_graph(graph, interface.of_model(imported, {}, "CPU"), CLANG.machine).launches:
-        if launch.source and "for (long strip" in launch.source:
+        if launch.source and any(sign in launch.source for sign in ("for (long strip", "add_tile")):
             found[launch.source] += launch.flops
     return found
 

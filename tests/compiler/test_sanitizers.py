@@ -77,11 +77,16 @@ def cameras_and_winograd(folder):
         )
     )
     yield graph_of(graph.model(), folder)
+    yield graph_of(quantised.for_winograd(0), folder)
 
 
 def memory_for(storage, call):
     """The compiler's own tables of places are the only numbers that a kernel trusts."""
-    if not (call.name.startswith(("camera", "winograd")) and storage.data is not None and storage.dtype == np.int32):
+    if not (
+        call.name.startswith(("camera", "winograd", "int8_winograd"))
+        and storage.data is not None
+        and storage.dtype == np.int32
+    ):
         return f"filled({storage.nbytes})"
     return f"(char *)(int[]){{{', '.join(map(str, storage.data.ravel()))}}}"
 

@@ -99,6 +99,18 @@ class Layers(Graph):
         padded = self.op("Pad", self.op("Transpose", joined, perm=[0, 1, 3, 2]), self.constant([0, 0, 1, 0] * 2))
         self.keep(self.op("Conv", padded, self.dequantised((5, 60, 1, 1), 0)))
 
+    def large_convolution(self, depth, filters):
+        """Its pixels are at the ends of their range, and the first two filters' sums as large as sums can be."""
+        is_lit = self.random.random((1, depth, 19, 22)) < 0.5
+        is_lit[..., :5, :5] = True
+        two = self.op("Cast", self.op("Mul", self.floats(1), self.constant(-1.5, np.float32)), to=2)  # not a constant
+        image = self.op("Sub", self.op("Add", self.constant(is_lit * 255, np.uint8), two), self.constant(2, np.uint8))
+        weights = self.bytes_of(np.int8, (filters, depth, 3, 3))
+        weights[0], weights[1] = -128, 127
+        sums = self.op("ConvInteger", image, self.constant(weights), pads=self.random.integers(0, 3, 4).tolist())
+        self.keep(sums)
+        self.keep(self.op("BitwiseAnd", sums, self.constant(255, np.int32)))  # the bits that a float has no room for
+
     def weights_alone(self):
         image, weights, attributes = self.window()
         self.keep(self.op("Conv", self.floats(*image), self.dequantised(weights, 0), **attributes))
@@ -121,6 +133,14 @@ def model(seed, rounds):
             layers.weights_alone,
         ):
             add()
+    return layers.whole()
+
+
+def for_winograd(seed):
+    """Two that suit it, and one whose sums are just too large."""
+    layers = Layers(seed)
+    for depth, filters in ((114, 67), (54, 64), (116, 64)):
+        layers.large_convolution(depth, filters)
     return layers.whole()
 
 

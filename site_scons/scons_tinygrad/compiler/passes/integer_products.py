@@ -1,6 +1,7 @@
 """Multiplies quantised tensors by quantised weights in integers, and leaves one scale and one shift after the sums."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,12 +10,13 @@ import numpy as np
 from ...frozen import frozen
 from ..ir import dtypes, formulas, functions, integers, scalars, tensors
 from ..ir.dtypes import FLOAT, INT32, UINT8
-from ..ir.graph import Elementwise, Graph, Value, constant
+from ..ir.graph import Elementwise, Graph, Shape, Value, constant
 from ..ir.levels import Levels, is_byte
 from ..ir.primitives import CentredConv, Conv, MatMul
 
 _DEEPEST = (1 << 31) // (255 * 255)
 _MOST_EXACT_TAPS = (1 << 24) // (255 * 255)
+_LARGEST_WINOGRAD_SUM = (1 << 25) - 1  # it is found 64 times too large
 
 
 @frozen
@@ -42,7 +44,7 @@ def has_any(graph: Graph) -> bool:
     return any(value.made_by((Conv, MatMul)) and value.operands[1].levels for value in graph.computed())
 
 
-def integer_products(graph: Graph, dot: Dot) -> Graph:
+def integer_products(graph: Graph, dot: Dot, is_worth_winograd: Callable[[Conv, Shape, Shape], bool]) -> Graph:
     scaled: dict[Value, _Scaled] = {}
     read: dict[tuple[Value, Value], _Centred] = {}  # so that the products of one tensor share what they read
 
@@ -63,7 +65,15 @@ def integer_products(graph: Graph, dot: Dot) -> Graph:
         elif _suits(primitive, operands[1], dot):
             if (steps, x.steps) not in read:
                 read[steps, x.steps] = _for_the_machine(x, dot)
-            sums = _sums(primitive, read[steps, x.steps], levels)
+            x = read[steps, x.steps]
+            if (
+                isinstance(primitive, Conv)
+                and is_worth_winograd(primitive, operands[1].shape, value.shape)
+                and _is_exact_by_winograd(weights := levels.centred(), dot)
+            ):
+                sums = replace(primitive, widens=True, allows_winograd=True)(x.steps, constant(weights))
+            else:
+                sums = _sums(primitive, x, levels)
         else:
             return None
         result = sums.convert(value.dtype) * scale if scale else sums.convert(value.dtype)
@@ -106,6 +116,14 @@ def _suits(product: Conv | MatMul, weights: Value, dot: Dot) -> bool:
     assert weights.data is not None
     has_run = weights.shape[1] >= dot.group or (weights.shape[-1] >= dot.group and product.window.dilations[-1] == 1)
     return has_run and math.prod(weights.shape[1:]) <= _DEEPEST and (product.groups == 1 or is_byte(weights.data.dtype))
+
+
+def _is_exact_by_winograd(weights: np.ndarray, dot: Dot) -> bool:
+    """The steps span 255 and include zero, so a sum is within 255 times a filter's weights of one sign."""
+    if is_byte(dot.dtype) or weights.dtype != np.int8 or weights.shape[1] % dot.group:
+        return False
+    of_one_sign = (np.abs(own.sum((1, 2, 3), INT32)).max() for own in (weights.clip(0), weights.clip(None, 0)))
+    return 255 * int(max(of_one_sign)) <= _LARGEST_WINOGRAD_SUM
 
 
 def _for_the_machine(x: _Centred, dot: Dot) -> _Centred:

@@ -1,8 +1,9 @@
 """The CPU back end: every kernel is C, specialised by shape and by the target's vector width."""
 
 from ....formats.manifest import Interface
-from ...ir.graph import Graph
+from ...ir.graph import Graph, Shape
 from ...ir.loops import in_loops_too
+from ...ir.primitives import Conv
 from ...passes import integer_products
 from ...passes.allow_winograd import allow_winograd
 from ...passes.fuse import fuse
@@ -22,10 +23,10 @@ def compile_graph(graph: Graph, interface: Interface, machine: Machine) -> Progr
 
 
 def lowered(graph: Graph, machine: Machine) -> Graph:
+    def is_worth_winograd(conv: Conv, weights: Shape, result: Shape) -> bool:
+        return machine.may_use_winograd and winograd.is_worthwhile(conv, weights, result)
+
     if integer_products.has_any(graph):
         graph = tabulate(graph, machine.dot.dtype if machine.dot.dtype.itemsize == 1 else None, machine.cost_of_look_up)
-        graph = integer_products.integer_products(graph, machine.dot)
-    graph = sink_views(graph)
-    if machine.may_use_winograd:
-        graph = allow_winograd(graph, winograd.is_worthwhile)
-    return fuse(graph, LONGEST_FUSED_ROW)
+        graph = integer_products.integer_products(graph, machine.dot, is_worth_winograd)
+    return fuse(allow_winograd(sink_views(graph), is_worth_winograd), LONGEST_FUSED_ROW)

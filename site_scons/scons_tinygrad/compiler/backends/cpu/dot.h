@@ -3,7 +3,7 @@
 
 #define LANES_OF(type, count) type __attribute__((ext_vector_type(LANES * (count))))
 typedef LANES_OF(i8, GROUP) Weights;
-typedef LANES_OF(i16, 2) Pairs;
+typedef LANES_OF(i16, GROUP) Shorts;
 
 // In each lane's word, the narrow integer at a place.
 #define PART(type, word, place) ({ \
@@ -12,15 +12,19 @@ typedef LANES_OF(i16, 2) Pairs;
     (type)-1 < 0 ? (vi32)at_top >> (32 - BITS) : (vi32)(at_top >> (32 - BITS)); \
 })
 
+#if GROUP == 2
+#define from_shorts(shorts) (vi32)(shorts)
+#else
+#define from_shorts(shorts) CONVERT(vi32, shorts)
+#endif
+
 INLINE vi32 weights_at(const void *from) {
     Weights loaded;
     __builtin_memcpy(&loaded, from, LANES * GROUP);
 #if GROUP == 4
     return (vi32)loaded;
-#elif GROUP == 2
-    return (vi32)CONVERT(Pairs, loaded);
 #else
-    return CONVERT(vi32, loaded);
+    return from_shorts(CONVERT(Shorts, loaded));
 #endif
 }
 
@@ -30,9 +34,12 @@ INLINE vi32 steps_at(const Step *from) {
     return word;
 }
 
+// Sums may wrap around.
+#define PLUS(sums, terms) (vi32)((vu32)(sums) + (vu32)(terms))
+
 INLINE vi32 dot(vi32 sums, vi32 steps, vi32 weights) {
 #if GROUP == 1
-    return sums + steps * weights;
+    sums = PLUS(sums, steps * weights);
 #elif GROUP == 4 && LANES >= 4 && !IS_SIGNED && defined(__AVX512VNNI__)
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(steps), "v"(weights));
 #elif GROUP == 4 && (LANES == 4 || LANES == 8) && !IS_SIGNED && defined(__AVXVNNI__)
@@ -40,13 +47,13 @@ INLINE vi32 dot(vi32 sums, vi32 steps, vi32 weights) {
 #elif GROUP == 4 && LANES == 4 && IS_SIGNED && defined(__ARM_FEATURE_DOTPROD)
     __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(weights), "w"(((vec)steps)[0]));
 #elif GROUP == 2 && LANES == 16 && defined(__AVX512BW__)
-    sums += (vi32)__builtin_ia32_pmaddwd512((Pairs)steps, (Pairs)weights);
+    sums = PLUS(sums, __builtin_ia32_pmaddwd512((Shorts)steps, (Shorts)weights));
 #elif GROUP == 2 && LANES == 8 && defined(__AVX2__)
-    sums += (vi32)__builtin_ia32_pmaddwd256((Pairs)steps, (Pairs)weights);
+    sums = PLUS(sums, __builtin_ia32_pmaddwd256((Shorts)steps, (Shorts)weights));
 #elif GROUP == 2 && LANES == 4 && defined(__SSE2__)
-    sums += (vi32)__builtin_ia32_pmaddwd128((Pairs)steps, (Pairs)weights);
+    sums = PLUS(sums, __builtin_ia32_pmaddwd128((Shorts)steps, (Shorts)weights));
 #elif GROUP == 2
-    _Pragma("unroll") for (int place = 0; place < 2; place++) sums += PART(i16, steps, place) * PART(i16, weights, place);
+    _Pragma("unroll") for (int place = 0; place < 2; place++) sums = PLUS(sums, PART(i16, steps, place) * PART(i16, weights, place));
 #else
     _Pragma("unroll") for (int place = 0; place < 4; place++) sums += PART(Step, steps, place) * PART(i8, weights, place);
 #endif
