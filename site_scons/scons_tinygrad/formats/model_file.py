@@ -21,7 +21,7 @@ class ModelFile:
 
     def __init__(self, path: Path, pins: Mapping[str, pinned.Pin] | None = None) -> None:
         self.path, self._pins = path, pins
-        self._sources: dict[str, pinned.Source] = {}
+        self._sources: dict[str, pinned.Files] = {}
 
     def read(self) -> bytes:
         """The model, with its larger weights marked as external data."""
@@ -42,11 +42,11 @@ class ModelFile:
             raise ValueError("it lies before its file")
         return self._source(place["location"])[start : start + length]
 
-    def _source(self, location: str) -> pinned.Source:
+    def _source(self, location: str) -> pinned.Files:
         if location not in self._sources:
             path = self.path if location == ITSELF else onnx_file.external_path(self.path, location)
             pin = self._pins[location] if self._pins else None
-            self._sources[location] = pinned.Source(path, onnx_file.pieces(path), pin)
+            self._sources[location] = pinned.Files(path, onnx_file.pieces(path), pin)
         return self._sources[location]
 
     def _with(self, message: slice, number: int, shorten: Callable[[slice], bytes]) -> bytes:

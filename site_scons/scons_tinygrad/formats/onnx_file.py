@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from ..errors import Error
 from . import parts, protobuf
-from .pinned import Source
+from .pinned import Files
 
 # For each protobuf message, the fields that can lead to a tensor.
 _CHILDREN = {
@@ -78,7 +78,7 @@ def scan(path: Path) -> Scan:
     with parts.joined(files) as stream:
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
     with files[0].open("rb") as first:
-        data = mmap.mmap(first.fileno(), 0, access=mmap.ACCESS_READ) if len(files) == 1 else Source(path, files, None)
+        data = mmap.mmap(first.fileno(), 0, access=mmap.ACCESS_READ) if len(files) == 1 else Files(path, files, None)
     graph, locations, whole = hashlib.sha256(), set[str](), slice(0, size)
     try:
         if GRAPH_FIELD not in [field.number for field in protobuf.fields(data, whole)]:

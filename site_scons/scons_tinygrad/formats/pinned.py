@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..errors import Error
 
 Stamp = list[int]
+_READ_AHEAD_BYTES = 16 << 10  # a parser asks for a few bytes at a time
 
 
 class Pin(NamedTuple):
@@ -25,7 +26,7 @@ def stamp_of(file: Path | str | int) -> Stamp:
     return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
 
 
-class Source:
+class Files:
     """Files that are sliced as one. Unless their stamps vouch for them, they are read whole and hashed."""
 
     def __init__(self, name: Path, files: Sequence[Path], pin: Pin | None) -> None:
@@ -33,10 +34,18 @@ class Source:
         self._stamps, self._whole = [stamp_of(file) for file in files], b""
         self._sizes = [size for _, _, size, _ in self._stamps]
         self.size = sum(self._sizes)
+        self._ahead_start, self._ahead = 0, b""
         if pin and pin.stamps != self._stamps:
             self._read_whole()
 
     def __getitem__(self, span: slice) -> bytes:
+        if span.stop - span.start > _READ_AHEAD_BYTES:
+            return self._read(span)
+        if not self._ahead_start <= span.start <= span.stop <= self._ahead_start + len(self._ahead):
+            self._ahead_start, self._ahead = span.start, self._read(slice(span.start, span.start + _READ_AHEAD_BYTES))
+        return self._ahead[span.start - self._ahead_start : span.stop - self._ahead_start]
+
+    def _read(self, span: slice) -> bytes:
         found, first = [], 0
         for path, stamp, size in () if self._whole else zip(self._files, self._stamps, self._sizes):
             start, stop = max(span.start - first, 0), min(span.stop - first, size)
