@@ -318,7 +318,7 @@ def test_a_source_that_is_replaced_and_put_back_during_the_compile_publishes_not
     assert f"{name} changed during the compile" in project.refusal(env=env) and not project.artifacts()
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, *needs.slow_cases(1, 2)])
 def test_any_sequence_of_edits_ends_like_a_clean_build(project, seed):
     choose = random.Random(seed)
     settings = {"weights": 0, "width": 16, "chunk": 4000, "style": "parts", "size": 8}

@@ -79,7 +79,9 @@ def replay(path, inputs):
     return outputs
 
 
-@pytest.mark.parametrize("name", ["small", "go1_policy", "openpilot_0.8.9_dmonitoring_model", "yunet_n_320_320"])
+@pytest.mark.parametrize(
+    "name", ["small", "go1_policy", *needs.slow_cases("openpilot_0.8.9_dmonitoring_model", "yunet_n_320_320")]
+)
 def test_exports_match_onnxruntime(project, name):
     needs.opencl()
     project.declare(

@@ -7,7 +7,7 @@ from scons_tinygrad.host import cpu
 from support import faults, graphs, needs, random_graphs
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, *needs.slow_cases(1, 2)])
 @pytest.mark.parametrize("kind", random_graphs.KINDS)
 def test_random_cases(project, kind, seed):
     project.declare("env.TinygradModel('m.onnx')", m=random_graphs.of([kind], 30, seed)).scons()

@@ -81,7 +81,7 @@ def test_weights_stay_bytes(project, arguments):
     np.testing.assert_allclose(np.fromfile(project / "y", np.float32), exact(model), 1e-6, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["yolox_nano_qdq", "yolox_nano_qoperator"])
+@pytest.mark.parametrize("name", ["yolox_nano_qoperator", *needs.slow_cases("yolox_nano_qdq")])
 def test_a_real_model_in_both_spellings(project, name):
     project.declare("env.TinygradModel('m.onnx')", m=needs.shared_model(name)).scons()
     manifest = project.manifest()

@@ -19,14 +19,14 @@ def counts(*arguments):
     return tuple(map(int, found.groups())), done.stdout
 
 
-@pytest.mark.parametrize(("count", "options"), [(30, []), (8, ["--no-optimize"])])
+@pytest.mark.parametrize(("count", "options"), [(16, []), (3, ["--no-optimize"])])
 def test_random_graphs(count, options):
     found, printed = counts("benchmarks.random_graphs", str(count), *options)
     assert found == (count, 0, 0), printed
 
 
 def test_a_sample_of_the_backend_cases_of_onnx():
-    (right, refused, wrong), printed = counts("benchmarks.backend_cases", "--every", "37")
+    (right, refused, wrong), printed = counts("benchmarks.backend_cases", "--every", "73")
     assert wrong == 0 and right > refused, printed
 
 

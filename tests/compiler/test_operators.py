@@ -21,10 +21,14 @@ BACK_ENDS = {
     "cuda": "profile='cuda'",
     "arm64": "profile='cross-arm64', shared=True",  # a library, as qemu takes long to import tinygrad
 }
-ON_TINYGRAD = {
-    **dict.fromkeys(("quotients", "float_algebra", "float_pairs"), ("tinygrad", "llvm", "opencl")),
-    **dict.fromkeys(("sampling", "control_flow", "integers"), ("tinygrad",)),
-    **dict.fromkeys(("indices", "windows"), ("opencl",)),
+# The rest need TINYGRAD_SLOW. arm64 has the CPU's sources, and tinygrad's three compilers share its lowering.
+QUICK = {
+    "cpu": FAMILIES.keys(),
+    "cuda": FAMILIES.keys() - {"long_sums"},
+    "arm64": {"float_pairs", "integers", "only_our_kernels", "quantised", "selections", "windows"},
+    "tinygrad": {"float_algebra", "float_pairs", "integers", "quotients"},
+    "llvm": {"as_exported", "float_algebra", "functions", "movement", "quantised", "ranks_and_sums", "selections"},
+    "opencl": {"float_pairs", "indices"},
 }
 RELATIVE_ERROR = {"float32": 2e-5, "float64": 1e-12}
 
@@ -70,13 +74,9 @@ def from_onnxruntime(cases, model, path):
 
 
 def pairs():
-    """tinygrad's lowering takes up to a minute a family. Its three compilers share that, so one of them sees each."""
     for family, back_end in product(FAMILIES, BACK_ENDS):
-        if back_end in ("cpu", "cuda", "arm64"):
-            yield family, back_end
-        elif family not in ("only_our_kernels", "long_orders"):
-            is_quick = back_end in ON_TINYGRAD.get(family, ["llvm"])
-            yield pytest.param(family, back_end, marks=() if is_quick else needs.slow)
+        if back_end in ("cpu", "cuda", "arm64") or family not in ("only_our_kernels", "long_orders"):
+            yield pytest.param(family, back_end, marks=() if family in QUICK[back_end] else needs.slow)
 
 
 @pytest.mark.parametrize(("family", "back_end"), list(pairs()))

@@ -7,6 +7,8 @@ import pytest
 
 from scons_tinygrad import Error
 from scons_tinygrad.compiler import pipeline
+from scons_tinygrad.compiler.backends import cpu
+from scons_tinygrad.compiler.backends.cpu.clang import Machine
 from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.compiler.ir import primitives
 from scons_tinygrad.compiler.ir.interpreter import check, interpret
@@ -51,7 +53,12 @@ def assert_alike(before, after, tolerance=1e-5):
 
 
 @pytest.mark.parametrize(
-    "last_passes", [[fuse], [dissolve_pads, sink_views, lambda graph: fuse(graph, 1000)]], ids=["cpu", "gpu"]
+    "last_passes",
+    [
+        [lambda graph: cpu.lowered(graph, Machine("x86_64", ()))],
+        [dissolve_pads, sink_views, lambda graph: fuse(graph, 1000)],
+    ],
+    ids=["cpu", "gpu"],
 )
 @pytest.mark.parametrize("kind", random_graphs.KINDS)
 def test_the_graph_is_well_formed_and_right_after_every_pass(tmp_path, kind, last_passes):

@@ -17,6 +17,10 @@ slow = pytest.mark.skipif("TINYGRAD_SLOW" not in os.environ, reason="needs TINYG
 tinygrad_checkout = pytest.mark.skipif("TINYGRAD_CHECKOUT" not in os.environ, reason="needs TINYGRAD_CHECKOUT")
 
 
+def slow_cases(*cases):
+    return [pytest.param(case, marks=slow) for case in cases]
+
+
 def provided(found, what):
     """For what no command of ours can install."""
     if not found:
