@@ -99,7 +99,7 @@ class _Product:
         self.tile = tile = choose_tile(self.rows, line, self.columns, machine)
         self.strips, self.panels = tile.strips(self.rows), ceiling(self.columns, tile.columns)
         self.sums = [f"sum{row}_{vector}" for row in range(tile.rows) for vector in range(tile.vectors)]
-        self.kernel, self.machine = Kernel(tile.lanes), machine
+        self.kernel = Kernel(tile.lanes)
         self.terms = _Floats(self.kernel) if left.dtype == FLOAT else _Integers(self.kernel, machine.dot)
         self.epilogue = Epilogue(self.kernel, output, formula)
 
@@ -169,8 +169,8 @@ class _Product:
             kernel.add(f"{terms.vector} b{vector} = {terms.weights(self.right, f'b + {start}')};")
         for row in range(tile.rows):
             kernel.add(*(terms.add(f"sum{row}_{vector}", f"a{row}", f"b{vector}") for vector in range(tile.vectors)))
-        # For arm64, clang would pair the loads of several steps, and spill sums to make room for them.
-        kernel.add('__asm__ volatile("" ::: "memory");' * (self.machine.name == "arm64"))
+        # Else clang shares loads among several steps, and spills sums to make room for them.
+        kernel.add('__asm__ volatile("" ::: "memory");')
         kernel.add(f"b += {self.right_step};", "}" * len(self.loops))
         if waiting:
             kernel.add(f"if (stretch < {self.stretch_count - 1}) {{")

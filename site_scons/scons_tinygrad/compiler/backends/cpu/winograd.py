@@ -149,7 +149,6 @@ def _multiply(products: View, pixels: View, weights: np.ndarray, tile: Tile, mac
         PIXELS_APART=pixels.strides[0],
         PRODUCTS_APART=products.strides[0],
         IS_STREAMED=int(packed.storage.nbytes >= _STREAMED_BYTES),
-        END_OF_STEP='__asm__ volatile("" ::: "memory")' * (machine.name == "arm64"),
     )
     pointers = kernel.pointer(products, written=True), kernel.pointer(pixels), kernel.pointer(packed)
     tasks = kernel.loop_over_tasks("item", 6 // point_rows * panels, products.size * steps)

@@ -39,7 +39,7 @@ INLINE void add_tile(Sum *products, const Pixel *pixels, const Taps taps, long s
     #pragma unroll 2
     for (long step = 0; step < steps; step++) {
         FOR(row, ROWS) FOR(vector, VECTORS) ADD(sums[row][vector], pixels + row * PIXELS_APART + step * GROUP, taps[step][vector]);
-        END_OF_STEP;
+        __asm__ volatile("" ::: "memory");  // as in gemm.py
     }
     FOR(row, ROWS) FOR(vector, VECTORS) ((Sums *)(products + row * PRODUCTS_APART))[vector] = sums[row][vector];
 }
