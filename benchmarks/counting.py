@@ -26,7 +26,7 @@ from scons_tinygrad.host import cores
 from scons_tinygrad.job import EVENT_PREFIX, Job, Request
 from scons_tinygrad.tool import process, recipe, settings
 from scons_tinygrad.tool.project import Project
-from scons_tinygrad.worker import phases
+from scons_tinygrad.worker import fallback, phases
 
 COMPILER_MODULES = (
     "compiler.frontend.onnx_model",
@@ -56,12 +56,24 @@ def forked(function, log):
     try:
         function()
         os._exit(0)
+    except SystemExit as stop:
+        os._exit(stop.code)
     finally:
         os._exit(1)
 
 
-def succeeds(function, log):
-    return os.waitpid(forked(function, log), 0)[1] == 0
+def status_of(function, log):
+    return os.waitstatus_to_exitcode(os.waitpid(forked(function, log), 0)[1])
+
+
+def builds(job, log):
+    for phase in phases.of(job):
+        status = status_of(lambda phase=phase: phases.run(phase, job), log)
+        if status == phases.WINOGRAD_FAILED:
+            return builds(fallback.without_winograd(job), log)
+        if status:
+            return False
+    return True
 
 
 def as_array(value):
@@ -99,8 +111,7 @@ def run_case(case, template, folder):
     onnx.save(case.model, folder / "m.onnx")
     request = dataclasses.replace(template.request, onnx=folder / "m.onnx")
     job = dataclasses.replace(template, request=request, output=folder / "m.pkl")
-    built = all(succeeds(lambda phase=phase: phases.run(phase, job), log) for phase in phases.of(job))
-    right = built and succeeds(lambda: compare(case, job.output, request.precision), log)
+    right = builds(job, log) and not status_of(lambda: compare(case, job.output, request.precision), log)
     errors = re.findall(f'{EVENT_PREFIX}({{"error".*)', log.read_text())
     verdict = "right" if right else "refused" if errors else "wrong"
     detail = json.loads(errors[0])["error"] if errors else "" if right else log.read_text().splitlines()[-1]
