@@ -58,10 +58,10 @@ def test_the_weights_are_those_that_onnx_reads_whole_or_from_chunks(tmp_path, se
         assert (light.graph.node, light.metadata_props) == (model.graph.node, model.metadata_props)
 
 
-@pytest.mark.parametrize("extra", [-4, 4])
-def test_a_weight_of_the_wrong_length_is_refused(tmp_path, extra):
+@pytest.mark.parametrize(("dims", "extra"), [([9000], -4), ([9000], 4), ([2**62] * 20, 0)])
+def test_a_weight_of_the_wrong_length_is_refused(tmp_path, dims, extra):
     model = with_many_weights(0)
-    model.graph.initializer.add(name="w", data_type=1, dims=[9000], raw_data=bytes(36000 + extra))
+    model.graph.initializer.add(name="w", data_type=1, dims=dims, raw_data=bytes(36000 + extra))
     onnx.save(model, tmp_path / "m.onnx")
     with pytest.raises(Error, match="tensor 'w' is truncated or damaged"):
         weights_of(ModelFile(tmp_path / "m.onnx"))

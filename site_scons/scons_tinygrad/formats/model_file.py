@@ -36,7 +36,7 @@ class ModelFile:
     def external(self, tensor: Any, itemsize: int) -> bytes:
         """The data of one of onnx's TensorProtos, which need not say its length."""
         place = {entry.key: entry.value for entry in tensor.external_data}
-        whole = math.ceil(math.prod(tensor.dims) * itemsize / _PER_BYTE.get(tensor.data_type, 1))
+        whole = -(-math.prod(tensor.dims) * itemsize // _PER_BYTE.get(tensor.data_type, 1))
         start, length = int(place.get("offset", 0)), int(place.get("length", 0)) or whole
         if min(start, length) < 0:
             raise ValueError("it lies before its file")
