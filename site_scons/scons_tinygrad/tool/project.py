@@ -100,8 +100,9 @@ class Project:
                 os.rmdir(folder)
 
 
-def _in_turn(top: Path, write: Callable[[], None]) -> None:
-    with locked(top):
+def _in_turn(folder: Path, write: Callable[[], None]) -> None:
+    """Two runs that wait for one target end together, and would both rename SCons's one temporary file."""
+    with locked(folder) if folder.is_dir() else contextlib.nullcontext():
         write()
 
 
@@ -110,16 +111,16 @@ def _of_top(top: str) -> Project:
     import SCons.SConsign
     from SCons.Script import GetOption
 
-    # Two runs that wait for one target end together, and would both rename SCons's one temporary file.
-    SCons.SConsign.write = functools.partial(_in_turn, Path(top), SCons.SConsign.write)
     writes = not (GetOption("no_exec") or GetOption("question") or GetOption("help"))
-    return Project(
+    project = Project(
         Path(top),
         writes=writes,
         cleans=bool(writes and GetOption("clean")),
         silent=bool(GetOption("silent")),
         is_interactive=bool(GetOption("interactive")),
     )
+    SCons.SConsign.write = functools.partial(_in_turn, project.folder, SCons.SConsign.write)
+    return project
 
 
 def of(env: Any) -> Project:
