@@ -116,7 +116,10 @@ def run_case(case, template, folder):
     verdict = "right" if right else "refused" if errors else "wrong"
     detail = json.loads(errors[0])["error"] if errors else "" if right else log.read_text().splitlines()[-1]
     if right:
-        detail = json.loads(Path(f"{job.output}.json").read_text())["verification"]["reference"] or "nothing"
+        checked = json.loads(Path(f"{job.output}.json").read_text())["verification"]
+        detail = (checked["reference"] or "nothing") + " after failing with Winograd" * (
+            "failed_with_winograd" in checked
+        )
     (folder / "result").write_text(json.dumps([verdict, detail]))
 
 

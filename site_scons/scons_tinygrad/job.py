@@ -117,6 +117,7 @@ class Job:
     is_reported: bool = False
     kept_plan: KeptPlan | None = None
     pins: dict[str, Pin] = field(default_factory=dict)  # of the model and its external data
+    failed_with_winograd: bool = False
 
     @property
     def scratch(self) -> Path:

@@ -154,16 +154,36 @@ def test_a_copy_that_is_larger_than_the_cache(project):
     graphs.assert_matches(project.load(threads=2), project / "m.onnx")
 
 
+def assert_right_around_a_hole(project, graph):
+    holed = graph.random.normal(size=(1, 32, 32, 32)).astype(np.float32)
+    holed[..., 5:22, 7:25] = 0
+    graphs.assert_close(project.load()(x0=holed), graphs.reference(project / "m.onnx", {"x0": holed}), 1e-5)
+
+
 def test_winograd_leaves_exact_sums_exact(project):
     graph, pads = graphs.Graph(), [1] * 4
     x = graph.input((1, 32, 32, 32))
     graph.output(graph.op("LpNormalization", graph.op("Conv", x, graph.weights(32, 32, 3, 3), pads=pads), axis=1))
     ones = graph.constant(np.ones((32, 32, 3, 3), np.float32)), graph.constant(np.ones(32, np.float32))
     graph.output(graph.op("Floor", graph.op("Conv", graph.op("Sign", x), *ones, pads=pads)))
-    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
-    holed = graph.random.normal(size=(1, 32, 32, 32)).astype(np.float32)
-    holed[..., 5:22, 7:25] = 0
-    graphs.assert_close(project.load()(x0=holed), graphs.reference(project / "m.onnx", {"x0": holed}), 1e-5)
+    last_counts = np.concatenate([graph.random.normal(0, 0.3, (31, 32, 3, 3)), np.ones((1, 32, 3, 3))])
+    mixed = graph.op("Conv", x, graph.constant(last_counts, np.float32), ones[1], pads=pads)
+    features, count = graph.op("Split", mixed, graph.constant([31, 1]), axis=1, results=2)
+    graph.output(graph.op("Where", graph.op("Greater", count, graph.constant(1, np.float32)), features, count))
+    assert "Winograd" not in project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons().output
+    assert not any("winograd" in kernel["name"] for kernel in project.manifest()["kernels"])
+    assert_right_around_a_hole(project, graph)
+
+
+def test_winograd_is_given_up_where_it_would_drown_a_faint_bias(project):
+    graph = graphs.Graph()
+    bias = graph.constant(graph.random.normal(0, 1e-5, 32), np.float32)
+    sums = graph.op("Conv", graph.input((1, 32, 32, 32)), graph.weights(32, 32, 3, 3), bias, pads=[1] * 4)
+    graph.output(graph.op("LpNormalization", sums, axis=1))
+    project.declare("env.TinygradModel('m.onnx')\nenv.ModelLibrary('m.onnx')", m=graph.model())
+    assert project.scons().output.count("failed its verification with Winograd's") == 2
+    assert "failed its verification with Winograd's" in project.command("inspect", "m_tinygrad.pkl")
+    assert_right_around_a_hole(project, graph)
 
 
 def test_winograd_is_left_out_on_request_or_if_it_fails(project):
@@ -176,7 +196,7 @@ def test_winograd_is_left_out_on_request_or_if_it_fails(project):
     )
     in_the_transform = faults.faulty_compiler(project, "s/define B 1.5f/define B 1.5f + 1/")
     output = project.scons(env=in_the_transform).output
-    assert output.count("with Winograd's convolutions; building without") == 1
+    assert output.count("failed its verification with Winograd's") == 1
     for name in ("m_tinygrad.pkl", "n.pkl"):
         assert not any("winograd" in kernel["name"] for kernel in project.manifest(name)["kernels"])
         graphs.assert_matches(project.load(name), project / "m.onnx")

@@ -13,12 +13,18 @@ def warnings(verification: Verification) -> list[str]:
     if cause := why_unchecked(verification):
         remedy = "Install it, or give" if "onnxruntime is not installed" in cause else "Give"
         return [f"UNCHECKED: {cause}. {remedy} `known_good` outputs."]
+    found = []
     if unseen := verification.get("unseen"):
-        return [
+        found.append(
             f"output {', '.join(map(repr, unseen))} would pass with its values halved, so the check says little of it. "
             "Give real `inputs`."
-        ]
-    return []
+        )
+    if verification.get("failed_with_winograd"):
+        found.append(
+            "it failed its verification with Winograd's convolutions, so it has slower, direct ones. "
+            "A profile with `winograd=False` saves the first attempt."
+        )
+    return found
 
 
 def precision(verification: Verification) -> str:

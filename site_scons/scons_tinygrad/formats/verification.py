@@ -22,6 +22,7 @@ class Verification(TypedDict, total=False):
     fp16_cost: dict[str, float]
     left_out: dict[str, str]  # a sample's title, and why
     unseen: list[str]  # the outputs that would pass with their values halved
+    failed_with_winograd: bool  # and so was built again without
 
 
 class StoredValues(TypedDict):

@@ -38,6 +38,13 @@ def by_tolerance(values: np.ndarray, tolerance: float) -> Bound:
     return Bound(values.reshape(-1), tolerance * compare.scale_of(values), tolerance)
 
 
+def at_least_plain(bound: Bound) -> Bound:
+    if bound.values.dtype.kind != "f":
+        return bound
+    plain = by_tolerance(bound.values, PLAIN_TOLERANCES[Precision.FP32])
+    return replace(bound, limits=np.maximum(bound.limits, plain.limits))
+
+
 def by_element(values: np.ndarray, tolerance: float, *, plus: float = 0, at_least: float = 0) -> Bound:
     """A share of each element's own size. Integers are exact."""
     flat = values.reshape(-1)

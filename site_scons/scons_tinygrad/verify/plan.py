@@ -48,6 +48,7 @@ class Plan:
     precisions: dict[str, Precision] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # the first sample's title, for each cause
     why_no_reference: str | None = None
+    half_blank: list[Case] = field(default_factory=list)  # only to decide whether Winograd's rounding does harm
 
     @property
     def why_empty(self) -> str:
@@ -107,6 +108,17 @@ class ModelPlanner:
             raise self._refusal
         return self._plan
 
+    def half_blank(self) -> list[Case]:
+        """Follows `plan`. It looks for rounding that the model magnifies, and lets faint results have some noise."""
+        ordinary = [case for case in self._plan.cases if case.sample and case.is_ordinary]
+        if not ordinary:
+            return []
+        case = self._case("a half-blank sample", samples.half_blank(ordinary[0].inputs), is_basic=False)
+        if not case:
+            return []
+        expected = {name: [*map(limits.at_least_plain, bounds)] for name, bounds in case.expected.items()}
+        return [replace(case, expected=expected)]
+
     def _add_further_samples(self, first_seed: int) -> None:
         """A small model has few results, and a sample wakes few of its units. It can afford many samples."""
         has_floats = any(np.dtype(spec.dtype).kind == "f" for spec in self._interface.inputs)
@@ -119,17 +131,19 @@ class ModelPlanner:
                 self._add_sample(Sample(seed))
 
     def _add_sample(self, sample: Sample, *, is_basic: bool = False) -> bool:
-        inputs = sample.inputs(self._interface.inputs)
-        outputs = self._exact(sample.title, inputs, must_fit=not is_basic)
+        if case := self._case(sample.title, sample.inputs(self._interface.inputs), is_basic=is_basic):
+            self._plan.cases.append(replace(case, sample=sample))
+        return case is not None
+
+    def _case(self, title: str, inputs: Arrays, *, is_basic: bool) -> Case | None:
+        outputs = self._exact(title, inputs, must_fit=not is_basic)
         if not outputs:
-            return False
+            return None
         try:
-            expected = self._expected(inputs, outputs, tolerance_alone=is_basic)
+            return Case(title, inputs, self._expected(inputs, outputs, tolerance_alone=is_basic))
         except _Chaotic:
-            self._plan.leave_out(sample.title, "noise moves what it samples by whole pixels")
-            return False
-        self._plan.cases.append(Case(sample.title, inputs, expected, sample))
-        return True
+            self._plan.leave_out(title, "noise moves what it samples by whole pixels")
+            return None
 
     def _add_sequence(self, seed: int) -> bool:
         """Each trial carries a state of its own, so that the limits grow as rounding errors do."""

@@ -79,6 +79,14 @@ class Sample:
         return np.ldexp(values, exponents + _LOWEST_EXPONENT)
 
 
+def half_blank(inputs: Arrays) -> Arrays:
+    """With zeros in half of each picture, as in a mask or a sparse map. Their edge is off Winograd's squares."""
+    blanked = {name: array.copy() for name, array in inputs.items()}
+    for array in (array for array in blanked.values() if array.ndim >= 3):
+        array[..., array.shape[-2] // 8 * 4 + 1 :, :] = 0  # this axis is a side, whether channels come first or last
+    return blanked
+
+
 def warped_images(specs: Iterable[TensorSpec]) -> dict[str, Image]:
     """By the name of the matrix."""
     return {matrix_name(spec.name): spec.image for spec in specs if spec.image and spec.image.fit == Fit.WARP}

@@ -36,14 +36,17 @@ def verify(
     plan, known_good = handover.take_plan(job)
     given = job.request.tolerances([spec.name for spec in manifest.outputs])
     own = [] if plan.reference else _own_cases(model, manifest, given)
-    checked = [*plan.cases, *known_good, *own]
+    uses_winograd = handover.uses_winograd(job)
+    checked = [*plan.cases, *known_good, *own, *plan.half_blank * uses_winograd]
     try:
         findings = cases.run(model, checked, directly, manifest.checks)
     except cases.Mismatch as mismatch:
-        if any(kernel.name.startswith("winograd") for kernel in manifest.kernels):
+        if uses_winograd:
             raise phases.WinogradFailed(str(mismatch)) from None
         raise _failure(mismatch, plan, job, manifest, model, explained) from None
     verification = summary.of(plan, known_good, findings, given, on_target=on_target)
+    if job.failed_with_winograd:
+        verification["failed_with_winograd"] = True
     replace(manifest, file=piece.result(), verification=verification, vectors=vectors.record(checked)).write(job.output)
     return plan
 

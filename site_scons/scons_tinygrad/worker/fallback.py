@@ -25,8 +25,8 @@ def after_failure(job: Job, run: Callable[[Job], int]) -> Job | None:
 
 
 def without_winograd(job: Job) -> Job:
-    events.send(note=f"{job.request.name} fails its verification with Winograd's convolutions; building without.")
-    return _afresh(job, replace(job.tools, profile=replace(job.tools.profile, winograd=False)))
+    direct = replace(job.tools, profile=replace(job.tools.profile, winograd=False))
+    return _afresh(replace(job, failed_with_winograd=True), direct)
 
 
 def _afresh(job: Job, tools: Toolset) -> Job:

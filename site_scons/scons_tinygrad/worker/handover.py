@@ -4,24 +4,25 @@ import contextlib
 import pickle
 import shutil
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..cache.kernels import KernelCache
 from ..formats.files import replacing
-from ..formats.manifest import Interface
+from ..formats.manifest import Device, Interface, Kind
 from ..host import cores
 from ..job import Job
 from ..verify.cases import Case
 from ..verify.plan import Plan
 
-_INTERFACE_FILE, _PLAN_FILE = "interface", "plan"
+_INTERFACE_FILE, _WINOGRAD_FILE, _PLAN_FILE = "interface", "winograd", "plan"
 TWINS_FILE = "twins"
 _POLL_SECONDS = 0.005
 _LARGEST_KEPT_PLAN = 128 << 20
 
 
 def clear(job: Job) -> None:
-    for name in (_INTERFACE_FILE, _PLAN_FILE, TWINS_FILE):
+    for name in (_INTERFACE_FILE, _WINOGRAD_FILE, _PLAN_FILE, TWINS_FILE):
         (job.scratch / name).unlink(missing_ok=True)
 
 
@@ -34,6 +35,19 @@ def give_interface(job: Job, interface: Interface, halves: frozenset[str]) -> No
 def await_interface(job: Job) -> tuple[Interface, frozenset[str]]:
     """With the names that the model declares as halves."""
     return pickle.loads(_awaited(job.scratch / _INTERFACE_FILE).read_bytes())
+
+
+def give_cpu_kernels(job: Job, names: Iterable[str]) -> None:
+    with replacing(job.scratch / _WINOGRAD_FILE) as file:
+        pickle.dump(any(name.startswith("winograd") for name in names), file)
+
+
+def uses_winograd(job: Job) -> bool:
+    """In floats. It waits until the kernels are chosen."""
+    is_cpu_library = job.request.kind is Kind.LIBRARY and job.tools.profile.device == Device.CPU
+    if not (job.has_own_cpu_kernels or is_cpu_library):
+        return False
+    return pickle.loads(_awaited(job.scratch / _WINOGRAD_FILE).read_bytes())
 
 
 def cores_after_compile(job: Job, wanted: int) -> contextlib.AbstractContextManager[int]:

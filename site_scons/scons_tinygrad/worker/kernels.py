@@ -5,7 +5,7 @@ import gc
 from ..compiler.backends import cpu
 from ..compiler.emit.native import code_of
 from ..job import Job
-from . import cpu_program, source
+from . import cpu_program, handover, source
 from .compilers import Compilers
 
 
@@ -14,6 +14,7 @@ def run(job: Job) -> None:
     with source.suggesting_cuts(job):
         graph, model = source.optimised(job)
         program = cpu.compile_graph(graph, model.interface, compilers.machine)
+    handover.give_cpu_kernels(job, (launch.name for launch in program.launches))
     del graph  # the program has its own copy of most weights
     gc.collect()
     code = code_of(program, compilers.clang)

@@ -70,7 +70,9 @@ def _of_model(job: Job, interface: Interface, references: Iterable[Reference], c
     tolerances = request.tolerances([spec.name for spec in interface.outputs])
     for reference in references:
         try:
-            plan = plans.ModelPlanner(reference, interface, tolerances).plan(real)
+            planner = plans.ModelPlanner(reference, interface, tolerances)
+            plan = planner.plan(real)
+            plan.half_blank = planner.half_blank() if handover.uses_winograd(job) else []
             break
         except engines.Unavailable as cause:
             causes.append(str(cause))

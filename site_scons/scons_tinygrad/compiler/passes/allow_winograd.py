@@ -14,7 +14,15 @@ from ..ir.dtypes import FLOAT
 from ..ir.graph import Graph, Shape, Value
 from ..ir.primitives import Conv
 
-_WEIGHTS_SEEN, _MOST_HANDMADE_VALUES = 4096, 32
+_MOST_HANDMADE_VALUES, _MOST_IN_A_HANDMADE_FILTER = 32, 10
+
+
+def _is_trained(weights: np.ndarray) -> bool:
+    """A filter of zeros is exact either way."""
+    filters = np.sort(weights.reshape(len(weights), -1).astype(FLOAT, copy=False))
+    values = np.count_nonzero(filters[:, 1:] != filters[:, :-1], axis=1) + 1
+    is_handmade = (values <= _MOST_IN_A_HANDMADE_FILTER) & filters.any(axis=1)
+    return values.max() > _MOST_HANDMADE_VALUES and not is_handmade.any()
 
 
 def allow_winograd(graph: Graph, is_worthwhile: Callable[[Conv, Shape, Shape], bool]) -> Graph:
@@ -39,10 +47,8 @@ def allow_winograd(graph: Graph, is_worthwhile: Callable[[Conv, Shape, Shape], b
             or (weights := value.operands[1].data) is None
         ):
             return None
-        if not (is_worthwhile(conv, weights.shape, value.shape) and has_bias(value)):
-            return None
-        is_trained = len(np.unique(weights.flat[:_WEIGHTS_SEEN])) > _MOST_HANDMADE_VALUES
-        return replace(conv, allows_winograd=True) if is_trained else None
+        is_allowed = is_worthwhile(conv, weights.shape, value.shape) and has_bias(value) and _is_trained(weights)
+        return replace(conv, allows_winograd=True) if is_allowed else None
 
     found = {value: conv for value in graph.computed() if (conv := marked(value))}
     return (

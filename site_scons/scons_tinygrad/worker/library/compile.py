@@ -14,7 +14,7 @@ from ...host import cpu
 from ...job import Job
 from ...library import targets
 from ...library.names import Names
-from .. import recording, source
+from .. import handover, recording, source
 from ..compilers import FIRST_OPTIMISED_GPU, Compilers, generation_of
 from .linker import OWN, TWIN, folder_of
 
@@ -49,6 +49,7 @@ def _for_a_cpu(graph: Graph, interface: Interface, job: Job, compilers: Compiler
     from ...compiler.backends import cpu as back_end
 
     program = back_end.compile_graph(graph, interface, compilers.machine)
+    handover.give_cpu_kernels(job, (launch.name for launch in program.launches))
     sources, target = list(native.kernel_sources(program)), compilers.cpu_target()
     # What clang may use: a virtual machine can list more.
     features, platform = compilers.clang.machine.features, compilers.profile.platform
