@@ -54,7 +54,7 @@ def test_the_readmes_cpp(project):
     readme = (needs.ROOT / "README.md").read_text()
     (project / "node.cpp").write_text(re.search(r"```cpp\n(.*?)```", readme, re.DOTALL)[1])
     lines = re.search(r"```python\n(library, .*?)```", readme, re.DOTALL)[1]
-    project.declare(f"env = Environment(tools=['default', scons_tinygrad.generate])\n{lines}")
+    project.declare(re.search(r"env = Environment.*\n", readme)[0] + lines)
     project.save("models/policy", needs.shared_model("go1_policy"))
     project.scons()
     expected = graphs.reference(project / "models/policy.onnx", {"obs": np.zeros((1, 48), np.float32)})
