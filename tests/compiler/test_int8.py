@@ -127,3 +127,13 @@ def test_a_transposed_convolution_keeps_its_bytes(zero):
     calls = lowered_and_exact(graph, MACHINES[0], {"x0": graph.random.random((1, 16, 5, 5), np.float32)})
     stored = [view.storage for call in calls for view in call.operands if view.storage.data is not None]
     assert max(stored, key=lambda storage: storage.size).dtype == np.int8
+
+
+@pytest.mark.parametrize(("groups", "depth", "kernel"), [(1, 3, "conv_"), (4, 8, "conv_int8"), (1, 8, "conv_int8")])
+def test_stems_and_groups_with_weights_off_centre_get_tiled_kernels(groups, depth, kernel):
+    graph, shape = Graph(), (1, groups * depth, 6, 7)
+    weights, zeros = (graph.constant(graph.random.integers(0, 256, own), np.uint8) for own in ((16, depth, 3, 3), ()))
+    image = graph.input(shape, dtype=np.uint8)
+    graph.output(graph.op("ConvInteger", image, weights, zeros, zeros, group=groups, pads=[1, 0, 2, 1], strides=[1, 2]))
+    calls = lowered_and_exact(graph, MACHINES[0], {"x0": graph.random.integers(0, 256, shape, np.uint8)})
+    assert sum(call.name.startswith(kernel) for call in calls) == 1

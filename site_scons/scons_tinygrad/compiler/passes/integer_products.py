@@ -12,7 +12,7 @@ from ..ir import dtypes, formulas, functions, integers, scalars, tensors
 from ..ir.dtypes import FLOAT, INT32, UINT8
 from ..ir.graph import Elementwise, Graph, Shape, Value, constant
 from ..ir.levels import Levels, is_byte
-from ..ir.primitives import CentredConv, Conv, MatMul
+from ..ir.primitives import CentredConv, Combiner, Conv, MatMul, Pool
 
 _DEEPEST = (1 << 31) // (255 * 255)
 _MOST_EXACT_TAPS = (1 << 24) // (255 * 255)
@@ -74,6 +74,8 @@ def integer_products(graph: Graph, dot: Dot, is_worth_winograd: Callable[[Conv, 
                 sums = replace(primitive, widens=True, allows_winograd=True)(x.steps, constant(weights))
             else:
                 sums = _sums(primitive, x, levels)
+        elif isinstance(primitive, Conv) and value.dtype == INT32 and _is_exact_in_floats(operands[1]):
+            sums = primitive(steps.convert(FLOAT), constant(levels.centred(), FLOAT))
         else:
             return None
         result = sums.convert(value.dtype) * scale if scale else sums.convert(value.dtype)
@@ -105,17 +107,20 @@ def _centred(x: Value) -> _Centred | None:
 
 
 def _is_depthwise(conv: Conv, weights: Value) -> bool:
-    is_sliding = weights.rank <= 4 and math.prod(conv.window.size) <= _MOST_EXACT_TAPS
-    return is_sliding and weights.shape[:2] == (conv.groups, 1) and conv.groups > 1
+    is_sliding = weights.rank <= 4 and weights.shape[:2] == (conv.groups, 1) and conv.groups > 1
+    return is_sliding and _is_exact_in_floats(weights)
+
+
+def _is_exact_in_floats(weights: Value) -> bool:
+    return math.prod(weights.shape[1:]) <= _MOST_EXACT_TAPS and np.abs(weights.array()).max() <= 255
 
 
 def _suits(product: Conv | MatMul, weights: Value, dot: Dot) -> bool:
     """A group must lie side by side in memory: in the channels, or in a row of the window."""
     if isinstance(product, MatMul):
         return weights.size == math.prod(weights.shape[-2:]) and dot.group <= weights.shape[-2] <= _DEEPEST
-    assert weights.data is not None
     has_run = weights.shape[1] >= dot.group or (weights.shape[-1] >= dot.group and product.window.dilations[-1] == 1)
-    return has_run and math.prod(weights.shape[1:]) <= _DEEPEST and (product.groups == 1 or is_byte(weights.data.dtype))
+    return has_run and math.prod(weights.shape[1:]) <= _DEEPEST
 
 
 def _is_exact_by_winograd(weights: np.ndarray, dot: Dot) -> bool:
@@ -159,8 +164,18 @@ def _sums(product: Conv | MatMul, x: _Centred, levels: Levels) -> Value:
     if isinstance(product, MatMul):
         totals = tensors.total(steps.convert(INT32), [-1])
     else:
-        totals = product(steps, constant(np.ones((1, *weights.shape[1:]), np.int8)))
+        totals = _totals_of_windows(steps, product, len(weights))
     return sums + (totals - x.zero * depth) * by_filter(offset)
+
+
+def _totals_of_windows(steps: Value, conv: Conv, filters: int) -> Value:
+    """Of all that each filter reads."""
+    batch, _, *sides = steps.shape
+    by_group = tensors.reshape(steps.convert(INT32), (batch, conv.groups, -1, *sides))
+    of_pixels = tensors.reshape(tensors.total(by_group, [2]), (batch, conv.groups, *sides))
+    totals = Pool(Combiner.SUM, conv.window)(of_pixels)
+    filters_of_a_group = filters // conv.groups if conv.groups > 1 else 1
+    return tensors.repeat(totals, [1, filters_of_a_group, *[1] * len(sides)], each=True)
 
 
 def _with_margins(x: _Centred, conv: Conv) -> Value:
