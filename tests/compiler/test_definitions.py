@@ -175,6 +175,10 @@ def test_what_onnxruntimes_quantiser_writes(assert_as_onnxruntime, dtype):
         case("QGemm", *rows, weights.T, scales, np.int8([0] * 4), np.int32([1, -900, 30, 4]), *ending, transB=1)
     case("MatMulIntegerToFloat", rows[0], weights, rows[1], scales, rows[2], "", cases.weights(4))
     case("DynamicQuantizeMatMul", cases.normal(5, 8), weights, scales)
+    tokens, projection = operand(2, 5, 8), np.tile(weights, 3) + np.arange(12, dtype=np.int8)
+    if dtype == np.uint8:
+        settings = tokens[1], np.tile(scales, 3), cases.given([5, 3], np.int32), middle
+        case("QAttention", tokens[0], projection, cases.weights(12), *settings, num_heads=2)
     assert_as_onnxruntime(cases)
 
 

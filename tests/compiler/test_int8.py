@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
+from onnxruntime import quantization
 
 from scons_tinygrad.compiler import pipeline
 from scons_tinygrad.compiler.backends import cpu as back_end
@@ -12,7 +13,7 @@ from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.compiler.ir.interpreter import interpret
 from scons_tinygrad.host import cpu
 from scons_tinygrad.verify.precision import Halves
-from support import fake_cuda, needs, programs, quantised
+from support import fake_cuda, graphs, needs, programs, quantised
 from support.graphs import Graph
 
 MACHINES = [Machine("x86_64", ("avx", "avx512f", "avx512_vnni", "avx512vbmi")), Machine("x86_64", ())]
@@ -137,3 +138,41 @@ def test_stems_and_groups_with_weights_off_centre_get_tiled_kernels(groups, dept
     graph.output(graph.op("ConvInteger", image, weights, zeros, zeros, group=groups, pads=[1, 0, 2, 1], strides=[1, 2]))
     calls = lowered_and_exact(graph, MACHINES[0], {"x0": graph.random.integers(0, 256, shape, np.uint8)})
     assert sum(call.name.startswith(kernel) for call in calls) == 1
+
+
+@pytest.mark.parametrize(("weights", "by_channel", "ways"), [("QInt8", True, 2), ("QUInt8", False, 1)])
+def test_an_lstm_from_onnxruntimes_dynamic_quantiser(project, weights, by_channel, ways):
+    graph = Graph()
+    x, state = graph.input((10, 2, 12)), graph.input((ways, 2, 16))
+    matrices = graph.weights(ways, 64, 12), graph.weights(ways, 64, 16), graph.weights(ways, 128)
+    direction = "bidirectional" if ways == 2 else "reverse"
+    for result in graph.op("LSTM", x, *matrices, "", state, hidden_size=16, direction=direction, results=3):
+        graph.output(result)
+    project.declare("env.TinygradModel('m.onnx')", plain=graph.model())
+    options = {"per_channel": by_channel, "weight_type": quantization.QuantType[weights]}
+    quantization.quantize_dynamic(project / "plain.onnx", project / "m.onnx", **options)
+    project.scons()
+    assert project.manifest()["verification"]["reference"] == "onnxruntime"
+    assert sum("matmul_int8" in kernel["name"] for kernel in project.manifest()["kernels"]) == 2 * ways
+    model = project.load()
+    inputs = {name: graph.random.normal(size=spec.shape).astype(np.float32) for name, spec in model.inputs.items()}
+    graphs.assert_close(model(inputs), graphs.reference(project / "plain.onnx", inputs), 0.05)
+
+
+def test_onnxruntimes_own_products_are_checked_without_saturation(project):
+    """Only a CPU without VNNI would saturate."""
+    graph = Graph()
+    steps, scale, zero = graph.input((2, 5, 64), dtype=np.uint8), *map(graph.constant, (np.float32(0.01), np.uint8(3)))
+    weights = graph.constant(graph.random.choice([-128, 127], (64, 24)), np.int8)
+    scales, zeros = graph.constant(np.arange(1, 25) / 9999, np.float32), graph.constant([0] * 24, np.int8)
+    rows = graph.op("Flatten", steps, axis=2)
+    for name, inputs, attributes in (
+        ("QGemm", (rows, scale, zero, weights, scales, zeros), {}),
+        ("MatMulIntegerToFloat", (steps, weights, scale, scales, zero), {}),
+        ("DynamicQuantizeMatMul", (graph.input((5, 64)), weights, scales), {}),
+        ("QAttention", (steps, weights, graph.weights(24), scale, scales, "", zero), {"num_heads": 2}),
+    ):
+        graph.output(graph.op(name, *inputs, domain="com.microsoft", **attributes))
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
+    checked = project.manifest()["verification"]
+    assert checked["reference"] == "onnxruntime" and max(checked["errors"].values()) < 1e-2

@@ -6,10 +6,11 @@ from typing import Any
 
 from ...frozen import frozen
 from ..ir import functions, loops, tensors
-from ..ir.dtypes import Unsupported
+from ..ir.dtypes import FLOAT, Unsupported
 from ..ir.graph import Value
 from . import unary
-from .registry import operator
+from .quantization import centred, dequantize, dynamic_quantize
+from .registry import MICROSOFT, operator
 
 Activation = Callable[[Value], Value]
 
@@ -146,7 +147,43 @@ def gru(
 
 
 @operator("LSTM", in_float32=True)
-def lstm(
+def lstm(*inputs: Any, **attributes: Any) -> list[Value]:
+    return _lstm(lambda hidden: hidden, *inputs, **attributes)
+
+
+@operator("DynamicQuantizeLSTM", domains=(MICROSOFT,))
+def dynamic_lstm(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    initial: Value | None,
+    initial_memory: Value | None,
+    peepholes: Value | None,
+    *settings: Value,
+    direction: str = "forward",
+    input_forget: int = 0,
+    **attributes: Any,
+) -> list[Value]:
+    """As onnxruntime on one thread, which quantises the whole input at once, and each step's whole state."""
+    if lengths:
+        raise Unsupported("has sequence lengths")
+
+    def rounded(real: Value) -> Value:
+        return dequantize(*dynamic_quantize(real))
+
+    def restored(steps: Value, *own: Value) -> Value:
+        scale, zero = (tensors.reshape(setting, (steps.shape[0], 1, -1)) for setting in own)
+        return tensors.move_axis(centred(steps, zero).convert(FLOAT) * scale, 1, 2)
+
+    matrices = restored(weights, *settings[:2]), restored(recurrence, *settings[2:])
+    inputs = rounded(x), *matrices, bias, None, initial, initial_memory, peepholes
+    return _lstm(rounded, *inputs, direction=direction, input_forget=input_forget, **attributes)
+
+
+def _lstm(
+    before_product: Callable[[Value], Value],
     x: Value,
     weights: Value,
     recurrence: Value,
@@ -160,7 +197,7 @@ def lstm(
     **attributes: Any,
 ) -> list[Value]:
     def cell(own: _Direction, projected: Value, hidden: Value, memory: Value) -> list[Value]:
-        sums = own.recurrent(hidden, 0, 4) + projected
+        sums = own.recurrent(before_product(hidden), 0, 4) + projected
 
         def gate(which: int, seen: Value) -> Value:
             """ONNX orders the gates input, output, forget."""

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ..ir.dtypes import INT32, Unsupported
 from ..ir.graph import Value, constant
 from .indexing import gather
 from .normalization import layer_normalization, simplified_layer_normalization
+from .quantized_layers import integer_matmul_to_float
 from .reductions import softmax
 from .registry import MICROSOFT, operator
 
@@ -84,6 +86,34 @@ def attention(
     past: Value | None = None,
     attention_bias: Value | None = None,
     shared_length: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
+    projected = tensors.matmul(x, weights) + bias if bias else tensors.matmul(x, weights)
+    return _attend(projected, mask, past, attention_bias, **attributes)
+
+
+@operator("QAttention", domains=(MICROSOFT,))
+def quantized_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weights_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weights_zero: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
+    projected = integer_matmul_to_float(x, weights, x_scale, weights_scale, x_zero, weights_zero, bias)
+    return _attend(projected, mask, past, None, **attributes)
+
+
+def _attend(
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
     *,
     num_heads: int,
     unidirectional: int = 0,
@@ -96,9 +126,8 @@ def attention(
 ) -> list[Value]:
     if do_rotary or past_present_share_buffer:
         raise Unsupported("has rotary embeddings or a shared cache")
-    batch, length, _ = x.shape
-    projected = tensors.matmul(x, weights) + bias if bias else tensors.matmul(x, weights)
-    ends = itertools.accumulate(qkv_hidden_sizes or [weights.shape[1] // 3] * 3, initial=0)
+    batch, length, width = projected.shape
+    ends = itertools.accumulate(qkv_hidden_sizes or [width // 3] * 3, initial=0)
     queries, keys, values = (
         tensors.transpose(
             tensors.reshape(tensors.cut(projected, 2, *span), (batch, length, num_heads, -1)), (0, 2, 1, 3)

@@ -46,7 +46,7 @@ def of_operands(graph: GraphProto, types: Mapping[str, int], varying: set[str], 
             name = node.input[-1]
             tiniest, precision = (_TINY_HALF, "fp16") if name in halved else (_TINY_FLOAT, "fp32")
             yield Range(name, tiniest, math.inf, f"tensor {name!r} underflows {precision}", of_sizes=True)
-        elif node.op_type in ("LSTM", "GRU", "RNN"):
+        elif node.op_type in ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"):
             # These multiply the error of onnxruntime's own gates, inside the node, where no noise can be put.
             operands = (name for place, name in enumerate(node.input) if place in _RECURRENT_OPERANDS)
             for name in (name for name in operands if name in varying):

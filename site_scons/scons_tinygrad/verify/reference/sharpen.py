@@ -17,6 +17,10 @@ _INTEGER_PRODUCTS = {
     **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (((0, 2), (3, 5)), 7)),
     "QGemm": (((0, 2), (3, 5)), 8),
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), (((0, 2), (1, 3)), None)),
+    "MatMulIntegerToFloat": (((0, 4), (1, 5)), None),
+    "DynamicQuantizeMatMul": (((1, 3),), None),
+    "DynamicQuantizeLSTM": (((1, 9), (2, 11)), None),
+    "QAttention": (((0, 6), (1, 7)), None),
 }
 _SIGNED_TO_UNSIGNED = 128
 _OPSET_WHERE_MAX_BROADCASTS, _OPSET_WHERE_SLICE_TAKES_INPUTS = 8, 10
@@ -56,8 +60,8 @@ class Respell(Rewrite):
             self._interpolated_integers(node, kind)
         elif kind and kind not in FLOATS and node.op_type == "Pow" and self.types.get(node.input[1]) in FLOATS:
             self._saturated_power(node, kind)
-        elif kind and node.op_type in _INTEGER_PRODUCTS:
-            self._unsigned_product(node, kind)
+        elif node.op_type in _INTEGER_PRODUCTS:
+            self._unsigned_product(node)
         else:
             self.keep(node)
 
@@ -128,7 +132,7 @@ class Respell(Rewrite):
         whole = self.emit("Cast", power, to=kind)
         self.emit("Where", is_too_large, self.constant(highest, kind), whole, into=node.output[0])
 
-    def _unsigned_product(self, node: NodeProto, kind: int) -> None:
+    def _unsigned_product(self, node: NodeProto) -> None:
         """On an x86 without VNNI, onnxruntime's sums of signed bytes saturate at 16 bits. Unsigned ones do not."""
         pairs, result_zero = _INTEGER_PRODUCTS[node.op_type]
         for operand, zero in pairs:
@@ -136,13 +140,13 @@ class Respell(Rewrite):
                 node.input.extend([""] * (zero + 1 - len(node.input)))
                 node.input[zero] = self._unsigned(node.input[zero] or self.constant(0, TensorProto.INT8))
                 node.input[operand] = self._unsigned(node.input[operand])
-        if result_zero is None or kind != TensorProto.INT8:
+        if result_zero is None or self.types.get(node.output[0]) != TensorProto.INT8:
             self.keep(node)
             return
         result, node.output[0] = node.output[0], self.fresh_name()
         node.input[result_zero] = self._unsigned(node.input[result_zero])
         self.keep(node)
-        self.emit("Cast", self._plus(node.output[0], -_SIGNED_TO_UNSIGNED), to=kind, into=result)
+        self.emit("Cast", self._plus(node.output[0], -_SIGNED_TO_UNSIGNED), to=TensorProto.INT8, into=result)
 
     def _unsigned(self, name: str) -> str:
         return self.emit("Cast", self._plus(name, _SIGNED_TO_UNSIGNED), to=TensorProto.UINT8)

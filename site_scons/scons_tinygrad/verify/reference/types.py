@@ -35,7 +35,8 @@ def _of_foreign(node: NodeProto, kinds: dict[str, int]) -> dict[str, int]:
     )
     # A result's zero point comes last.
     candidates = [kind for kind in given[::-1] if kind in _BYTES] if gives_bytes else [k for k in given if k in FLOATS]
-    return dict(zip(node.output[:1], candidates))
+    alike = node.output if node.op_type == "DynamicQuantizeLSTM" else node.output[:1]
+    return dict.fromkeys(alike, candidates[0]) if candidates else {}
 
 
 def _of_standard(node: NodeProto, kinds: dict[str, int], opset: int) -> dict[str, int]:
