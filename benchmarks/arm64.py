@@ -21,7 +21,8 @@ from .harness import SHAPES, table
 MODELS = ("yolox_nano", "resnet50", "mobilenet_v3", "vit_small", "minilm", "yolox_nano_qdq", "resnet18_qdq")
 CLANG = Clang(toolchain.find_clang(None), "arm64,cortex-a76", None)
 # LLVM times an A76 as an A57, which has half its arithmetic. The Neoverse N1 is the A76's core, and has a model.
-MCA = ("-mtriple=aarch64", "-mcpu=neoverse-n1", "-mattr=+all", "-iterations=100")
+# llvm-mca 14 takes the N1 too, and gives half the share, so the version is fixed.
+MCA = ("llvm-mca-19", "-mtriple=aarch64", "-mcpu=neoverse-n1", "-mattr=+all", "-iterations=100")
 PRODUCTS_A_CYCLE = 2
 PRODUCT = re.compile(r"^\t(fmla|sdot)\t", re.MULTILINE)
 INNERMOST_LOOP = re.compile(r"^(\.LBB\w+):.*\n((?:[\t ].*\n|//.*\n)*?\t[\w.]+\t.*\1\n)", re.MULTILINE)
@@ -40,7 +41,7 @@ def analysed(source):
     )
     if not (products := len(PRODUCT.findall(loop))):
         return None
-    report = output_of([shutil.which("llvm-mca-19") or "llvm-mca", *MCA], loop)
+    report = output_of(MCA, loop)
     cycles = int(re.search(r"Total Cycles: +(\d+)", report)[1]) / 100
     return products / PRODUCTS_A_CYCLE / cycles, bool(SPILL.search(loop))
 
@@ -55,6 +56,8 @@ def work_by_source(name, work):
 
 
 def run(work):
+    if not shutil.which(MCA[0]):
+        raise SystemExit(f"arm64: {MCA[0]} is not on PATH. Run `apt install llvm-19`.")
     rows = []
     for name in MODELS:
         flops = work_by_source(name, work)
