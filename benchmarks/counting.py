@@ -117,9 +117,9 @@ def run_case(case, template, folder):
     detail = json.loads(errors[0])["error"] if errors else "" if right else log.read_text().splitlines()[-1]
     if right:
         checked = json.loads(Path(f"{job.output}.json").read_text())["verification"]
-        detail = (checked["reference"] or "nothing") + " after failing with Winograd" * (
-            "failed_with_winograd" in checked
-        )
+        detail = checked["reference"] or "nothing"
+        if "failed_with_winograd" in checked:
+            detail += " after failing with Winograd"
     (folder / "result").write_text(json.dumps([verdict, detail]))
 
 

@@ -37,7 +37,8 @@ def verify(
     given = job.request.tolerances([spec.name for spec in manifest.outputs])
     own = [] if plan.reference else _own_cases(model, manifest, given)
     uses_winograd = handover.uses_winograd(job)
-    checked = [*plan.cases, *known_good, *own, *plan.half_blank * uses_winograd]
+    half_blank = plan.half_blank if uses_winograd else []  # a second attempt reuses the first one's plan
+    checked = [*plan.cases, *known_good, *own, *half_blank]
     try:
         findings = cases.run(model, checked, directly, manifest.checks)
     except cases.Mismatch as mismatch:

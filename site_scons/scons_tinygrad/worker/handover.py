@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ..cache.kernels import KernelCache
 from ..formats.files import replacing
@@ -28,18 +29,16 @@ def clear(job: Job) -> None:
 
 def give_interface(job: Job, interface: Interface, halves: frozenset[str]) -> None:
     """As soon as the compile knows it, for the reference is waiting."""
-    with replacing(job.scratch / _INTERFACE_FILE) as file:
-        pickle.dump((interface, halves), file)
+    _give(job.scratch / _INTERFACE_FILE, (interface, halves))
 
 
 def await_interface(job: Job) -> tuple[Interface, frozenset[str]]:
     """With the names that the model declares as halves."""
-    return pickle.loads(_awaited(job.scratch / _INTERFACE_FILE).read_bytes())
+    return _take(job.scratch / _INTERFACE_FILE)
 
 
 def give_cpu_kernels(job: Job, names: Iterable[str]) -> None:
-    with replacing(job.scratch / _WINOGRAD_FILE) as file:
-        pickle.dump(any(name.startswith("winograd") for name in names), file)
+    _give(job.scratch / _WINOGRAD_FILE, any(name.startswith("winograd") for name in names))
 
 
 def uses_winograd(job: Job) -> bool:
@@ -47,7 +46,7 @@ def uses_winograd(job: Job) -> bool:
     is_cpu_library = job.request.kind is Kind.LIBRARY and job.tools.profile.device == Device.CPU
     if not (job.has_own_cpu_kernels or is_cpu_library):
         return False
-    return pickle.loads(_awaited(job.scratch / _WINOGRAD_FILE).read_bytes())
+    return _take(job.scratch / _WINOGRAD_FILE)
 
 
 def cores_after_compile(job: Job, wanted: int) -> contextlib.AbstractContextManager[int]:
@@ -56,8 +55,8 @@ def cores_after_compile(job: Job, wanted: int) -> contextlib.AbstractContextMana
 
 
 def give_plan(job: Job, plan: Plan, known_good: list[Case], *, keep: bool) -> None:
-    with replacing(path := job.scratch / _PLAN_FILE) as file:
-        pickle.dump((plan, known_good), file, protocol=5)
+    path = job.scratch / _PLAN_FILE
+    _give(path, (plan, known_good))
     if kept := job.kept_plan:
         shutil.rmtree(kept.folder, ignore_errors=True)
         if keep and path.stat().st_size <= _LARGEST_KEPT_PLAN:
@@ -77,7 +76,16 @@ def await_plan(job: Job) -> Path:
 
 
 def take_plan(job: Job) -> tuple[Plan, list[Case]]:
-    with await_plan(job).open("rb") as file:
+    return _take(job.scratch / _PLAN_FILE)
+
+
+def _give(path: Path, value: object) -> None:
+    with replacing(path) as file:
+        pickle.dump(value, file, protocol=5)
+
+
+def _take(path: Path) -> Any:
+    with _awaited(path).open("rb") as file:
         return pickle.load(file)
 
 
