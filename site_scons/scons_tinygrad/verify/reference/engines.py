@@ -34,6 +34,9 @@ def _onnxruntime(model: onnx.ModelProto) -> Session:
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.disable_prepacking", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    # This check searches a list of the inputs for each input, and a noisy model has one for every node. The library
+    # repeats the check in C++, in linear time.
+    session._validate_input = lambda _names: None
     names = [value.name for value in model.graph.output]
     return lambda feed: dict(zip(names, session.run(names, feed)))
 
