@@ -2,9 +2,16 @@
 
 import numpy as np
 import pytest
+from onnx.numpy_helper import from_array
 
+from scons_tinygrad.compiler import interface, pipeline
+from scons_tinygrad.compiler.backends import cpu as back_end
+from scons_tinygrad.compiler.backends.cpu.clang import Machine
+from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.host import cpu
+from scons_tinygrad.verify.precision import Halves
 from support import faults, graphs, needs, random_graphs
+from support.texts import model_of
 
 
 @pytest.mark.parametrize("seed", [0, *needs.slow_cases(1, 2)])
@@ -175,15 +182,80 @@ def test_winograd_leaves_exact_sums_exact(project):
     assert_right_around_a_hole(project, graph)
 
 
-def test_winograd_is_given_up_where_it_would_drown_a_faint_bias(project):
+def has_winograd(project, name="m_tinygrad.pkl"):
+    return any("winograd" in kernel["name"] for kernel in project.manifest(name)["kernels"])
+
+
+def test_winograd_does_not_drown_a_faint_bias(project):
     graph = graphs.Graph()
     bias = graph.constant(graph.random.normal(0, 1e-5, 32), np.float32)
     sums = graph.op("Conv", graph.input((1, 32, 32, 32)), graph.weights(32, 32, 3, 3), bias, pads=[1] * 4)
     graph.output(graph.op("LpNormalization", sums, axis=1))
-    project.declare("env.TinygradModel('m.onnx')\nenv.ModelLibrary('m.onnx')", m=graph.model())
-    assert project.scons().output.count("failed its verification with Winograd's") == 2
-    assert "failed its verification with Winograd's" in project.command("inspect", "m_tinygrad.pkl")
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
+    assert has_winograd(project)
     assert_right_around_a_hole(project, graph)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_winograd_keeps_an_invalid_pixel_within_its_windows(project, seed):
+    """One channel is in other units than the rest, so that its sizes would hide an outlier among theirs."""
+    graph = graphs.Graph(seed)
+    (depth, filters), sides = graph.random.integers(33, 70, 2).tolist(), graph.random.integers(25, 40, 2).tolist()
+    units, pads = np.where(np.arange(depth) == 3, 1e4, 1)[:, None, None], graph.random.integers(0, 3, 4).tolist()
+    weights = (graph.random.normal(0, 0.3, (filters, depth, 3, 3)) / units).astype(np.float32)
+    image, bias = graph.input((2, depth, *sides), "x"), graph.random.normal(0, 0.3, filters).astype(np.float32)
+    graph.output(graph.op("Conv", image, graph.constant(weights), graph.constant(bias), pads=pads), "y")
+    project.declare("env.TinygradModel('m.onnx')\nenv.ModelLibrary('m.onnx', shared=True)", m=graph.model()).scons()
+    assert has_winograd(project) and has_winograd(project, "libm.so")
+    x = (graph.random.normal(size=(2, depth, *sides)) * units).astype(np.float32)
+    for invalid in (np.nan, np.inf, -np.inf, 3e37, 1e9, 1e5, 1e3, 100):
+        x[tuple(graph.random.integers(x.shape))] = invalid
+    x[0, 0, -1, -1] = x[1, -1, 0, 0] = np.nan
+    padded = np.pad(x.astype(np.float64), [(0, 0), (0, 0), pads[::2], pads[1::2]])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    with np.errstate(invalid="ignore"):
+        expected = np.einsum("bcyxij,fcij->bfyx", windows, weights) + bias[:, None, None]
+        sizes = np.einsum("bcyxij,fcij->bfyx", np.abs(windows), np.abs(weights))
+    is_finite = np.isfinite(expected)
+    for name in ("m_tinygrad.pkl", "libm.so"):
+        actual = project.load(name, threads=2)(x=x)["y"]
+        np.testing.assert_array_equal(actual[~is_finite], expected[~is_finite])
+        assert (np.abs(actual[is_finite] - expected[is_finite]) <= 2e-5 * sizes[is_finite]).all()
+
+
+@pytest.mark.parametrize(
+    ("text", "keeps_it"),
+    [
+        ("y = Equal(heat, around)", False),
+        ("y = GreaterOrEqual(Sub(heat, around), 0.0)", False),
+        ("y = Less(Abs(Sub(heat, around)), 0.000001)", False),
+        ("v, y = MaxPool<kernel_shape=[2,2]>(heat)", False),
+        ("y = Greater(heat, 0.5)", True),
+        ("y = Max(Relu(Sub(heat, around)), around)", True),
+        ("y = ArgMax<axis=1>(Softmax<axis=1>(heat))", True),
+    ],
+)
+def test_winograd_is_left_out_before_an_exact_comparison(text, keeps_it):
+    model = model_of(f"""(float[1,32,32,32] x) => (y) {{
+        heat = Sigmoid(Conv<pads=[1,1,1,1]>(x, weights, bias))
+        around = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(heat)  {text} }}""")
+    for name, shape in (("weights", (32, 32, 3, 3)), ("bias", 32)):
+        model.graph.initializer.append(from_array(np.random.default_rng(0).normal(size=shape).astype("f"), name))
+    imported = onnx_model.load(model, None, {})
+    graph = pipeline.optimised(imported.graph, Halves.NOWHERE)
+    program = back_end.compile_graph(graph, interface.of_model(imported, {}, "CPU"), Machine("x86_64", ("avx",)))
+    assert any(launch.name.startswith("winograd") for launch in program.launches) == keeps_it
+
+
+def test_the_flat_margins_of_a_letterbox_are_all_peaks(project):
+    graph, pads = graphs.Graph(), [1] * 4
+    heat = graph.op(
+        "Conv", graph.input((1, 32, 40, 40), "x"), graph.weights(32, 32, 3, 3), graph.weights(32), pads=pads
+    )
+    graph.output(graph.op("Equal", heat, graph.op("MaxPool", heat, kernel_shape=[3, 3], pads=pads)), "peaks")
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
+    x = np.pad(graph.random.normal(size=(1, 32, 10, 40)), [(0, 0), (0, 0), (15, 15), (0, 0)], constant_values=0.447)
+    assert project.load()(x=x.astype(np.float32))["peaks"][..., 2:12, 2:-2].all()
 
 
 def test_winograd_is_left_out_on_request_or_if_it_fails(project):
@@ -197,6 +269,7 @@ def test_winograd_is_left_out_on_request_or_if_it_fails(project):
     in_the_transform = faults.faulty_compiler(project, "s/define B 1.5f/define B 1.5f + 1/")
     output = project.scons(env=in_the_transform).output
     assert output.count("failed its verification with Winograd's") == 1
+    assert "failed its verification with Winograd's" in project.command("inspect", "m_tinygrad.pkl")
     for name in ("m_tinygrad.pkl", "n.pkl"):
         assert not any("winograd" in kernel["name"] for kernel in project.manifest(name)["kernels"])
         graphs.assert_matches(project.load(name), project / "m.onnx")

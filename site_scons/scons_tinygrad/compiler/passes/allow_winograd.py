@@ -1,7 +1,9 @@
 """Marks the convolutions in which the rounding of Winograd's transform does no harm.
 
-Its errors follow the largest value nearby, so a sum that would be exactly zero or whole comes out as noise. That is
-lost in a trained layer's own rounding, but not where a mask is counted, or a result with no bias is normalised.
+Its errors follow the values nearby, and differ from place to place in a square. So a sum that would be whole comes out
+with noise, and equal inputs get unequal results. That is lost in a trained layer's own rounding, but not where a mask
+is counted, a result with no bias is normalised, or two results are compared. The kernel itself sees to inputs that are
+far from the size of their neighbours.
 """
 
 from collections.abc import Callable
@@ -13,6 +15,7 @@ from ..ir import scalars
 from ..ir.dtypes import FLOAT
 from ..ir.graph import Graph, Shape, Value
 from ..ir.primitives import Conv
+from .ties import compared_exactly
 
 _MOST_HANDMADE_VALUES, _MOST_IN_A_HANDMADE_FILTER = 32, 10
 
@@ -50,7 +53,8 @@ def allow_winograd(graph: Graph, is_worthwhile: Callable[[Conv, Shape, Shape], b
         is_allowed = is_worthwhile(conv, weights.shape, value.shape) and has_bias(value) and _is_trained(weights)
         return replace(conv, allows_winograd=True) if is_allowed else None
 
-    found = {value: conv for value in graph.computed() if (conv := marked(value))}
+    exact = compared_exactly(graph)
+    found = {value: conv for value in graph.computed() if value not in exact and (conv := marked(value))}
     return (
         graph.rewritten(lambda value, operands: found[value](*operands) if value in found else None) if found else graph
     )

@@ -1,8 +1,10 @@
 """The CPU back end: every kernel is C, specialised by shape and by the target's vector width."""
 
+from dataclasses import replace
+
 from ....formats.manifest import Interface
 from ...ir.graph import Graph, Shape
-from ...ir.loops import in_loops_too
+from ...ir.loops import in_loops_too, loop_of
 from ...ir.primitives import Conv
 from ...passes import integer_products
 from ...passes.allow_winograd import allow_winograd
@@ -10,6 +12,7 @@ from ...passes.fuse import fuse
 from ...passes.pictures import spell_out_pictures
 from ...passes.sink_views import sink_views
 from ...passes.tabulate import tabulate
+from ...passes.ties import compared_exactly
 from ...program import Program
 from ..shared import memory
 from . import camera, planner, winograd
@@ -19,6 +22,8 @@ from .rows import LONGEST_FUSED_ROW
 
 def compile_graph(graph: Graph, interface: Interface, machine: Machine) -> Program:
     graph = spell_out_pictures(graph, camera.has_kernel)
+    if any(map(loop_of, compared_exactly(graph))):  # a loop's body is lowered alone, and cannot see what follows it
+        machine = replace(machine, may_use_winograd=False)
     return memory.placed(planner.plan(in_loops_too(lambda part: lowered(part, machine), graph), machine), interface)
 
 

@@ -43,6 +43,23 @@ INLINE Line of_products(Line line) {
                    A * A * A * odd_a + (B * B * B * odd_b + m[5] * REST_AT_INFINITY)}};
 }
 
+#if !IS_EXACT
+INLINE f32 total_of(vec terms) {
+    #pragma clang fp reassociate(on)
+    f32 total = 0;
+    EACH_LANE total += terms[lane];
+    return total;
+}
+
+// Given the sums of squares of all of a square's pixels, and of each middle one. A NaN or an overflow is uneven too.
+INLINE int is_uneven(vec of_all, const vec of_middles[4], f32 least_share) {
+    f32 least = total_of(of_all) * least_share;
+    int is_even = least < __builtin_inff();
+    FOR(place, 4) is_even &= total_of(of_middles[place]) >= least;
+    return !is_even;
+}
+#endif
+
 // Along both sides of a square of six by six, which becomes one of `made` by `made`. `read` and `write` see y and x.
 #define TRANSFORM(transform, read, made, write) { \
     Line downs[6], line; \
