@@ -1,6 +1,6 @@
 """Usage: python -m benchmarks.mutation [--count N] [MODEL ...]
 
-It needs ../shared/models and the `pictures` extra. It fails if under 98% of the faults that matter are caught in fp32.
+It needs ../shared/models and the `pictures` extra. It fails if it catches too few of the faults that matter.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from ..harness import real_model, table
 from . import inputs
 from .subject import Subject
 
-TARGET = 0.98
+TARGETS = {"fp32": 0.98, "fp16": 0.95, "int8": 0.9}
 DEVICES = {"cpu": Halves.NOWHERE, "qcom": Halves.IN_PRODUCTS}
 
 
@@ -46,8 +46,13 @@ def main():
     for column, (label, among) in enumerate((("Model", results), ("Fault, in the float models", floats))):
         keys = dict.fromkeys(result[column] for result in among)
         rows = [row(key, [result for result in among if result[column] == key]) for key in keys]
-        table("", [label, *headings], rows + [row("all", among)] * bool(column and among))
-    return sum(verdicts["cpu"] for *_, verdicts in floats) < TARGET * len(floats)
+        table("", [label, *headings], [*rows, row("all", among)] if column and among else rows)
+    quantised = [result for result in results if "qdq" in result[0]]
+    groups = {"fp32": (floats, "cpu"), "fp16": (floats, "qcom"), "int8": (quantised, "cpu")}
+    return any(
+        sum(verdicts[device] for *_, verdicts in among) < TARGETS[precision] * len(among)
+        for precision, (among, device) in groups.items()
+    )
 
 
 if __name__ == "__main__":

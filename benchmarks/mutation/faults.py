@@ -150,6 +150,7 @@ class Stale:
 
     def __init__(self, model, name, place):
         self.model, self.name, self.place, self.last = model, name, place, 0
+        self.tensors = model.tensors
 
     def __call__(self, inputs):
         outputs = self.model(inputs)

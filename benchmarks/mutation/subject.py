@@ -6,24 +6,44 @@ import random
 import numpy as np
 import onnx
 
-from scons_tinygrad.compiler import interface
+from scons_tinygrad.compiler import interface, pipeline
+from scons_tinygrad.compiler.backends import cpu
+from scons_tinygrad.compiler.backends.cpu.clang import Machine
 from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.formats.model_file import ModelFile
 from scons_tinygrad.formats.onnx_cut import Cut
-from scons_tinygrad.verify import cases
+from scons_tinygrad.verify import cases, locating
+from scons_tinygrad.verify.cases import Inside
 from scons_tinygrad.verify.plan import ModelPlanner
 from scons_tinygrad.verify.precision import Halves
-from scons_tinygrad.verify.reference import engines, skeleton
+from scons_tinygrad.verify.reference import engines, parts, skeleton
 from scons_tinygrad.verify.reference.model import Reference
+from scons_tinygrad.verify.review import Review
 
 from ..harness import SHAPES
 from . import faults, inputs
 
 MATTERS = 0.01  # of a channel's range
+MACHINE = Machine("x86_64", ("avx", "avx2", "f16c", "fma"))
 
 
-def reference_of(path, halves=Halves.NOWHERE):
-    return Reference(skeleton.read(ModelFile(path), Cut()), halves, engines.ONNXRUNTIME)
+def skeleton_of(path):
+    return skeleton.read(ModelFile(path), Cut())
+
+
+class Exact:
+    """A model, run exactly."""
+
+    def __init__(self, path):
+        self.skeleton = skeleton_of(path)
+        self.reference = Reference(self.skeleton, Halves.NOWHERE, engines.ONNXRUNTIME)
+
+    def __call__(self, given):
+        return self.reference.exact(given).outputs
+
+    def tensors(self, names, given):
+        part = parts.computing(self.skeleton, names)
+        return Reference(part, Halves.NOWHERE, engines.ONNXRUNTIME).exact(given).outputs
 
 
 def channel_axis(array):
@@ -51,14 +71,9 @@ class Subject:
         self.shapes = SHAPES.get(name, {})
         imported = onnx_model.load(self.model, ModelFile(path), self.shapes)
         self.interface = interface.of_model(imported, {}, "CPU")
-        self.sound = self._exact(path)
+        self.graph, self.sound = imported.graph, Exact(path)
         self.realistic = inputs.OF_MODEL[name]({spec.name: spec for spec in self.interface.inputs})
         self.truth = self._results(self.sound)
-
-    @staticmethod
-    def _exact(path):
-        reference = reference_of(path)
-        return lambda given: reference.exact(given).outputs
 
     def _results(self, call):
         """Each output as rows of one channel, over all the realistic inputs."""
@@ -82,7 +97,7 @@ class Subject:
             for seed in range(count):
                 if mutant := faults.mutated(self.model, kind, f"{kind.__name__} {seed}"):
                     onnx.save(mutant, self.mutant_path)
-                    call = self._exact(self.mutant_path)
+                    call = Exact(self.mutant_path)
                     yield kind.__name__.replace("_", " "), call, self.matters(call)
 
     def stale_outputs(self, count):
@@ -99,11 +114,27 @@ class Subject:
 
     @functools.cache  # noqa: B019 - there are a dozen subjects at most
     def plan(self, halves):
-        return ModelPlanner(reference_of(self.path, halves), self.interface, {}).plan()
+        return ModelPlanner(Reference(self.sound.skeleton, halves, engines.ONNXRUNTIME), self.interface, {}).plan()
+
+    @functools.cache  # noqa: B019
+    def stored(self, halves):
+        """The tensors that verification can read from a real artifact for this device."""
+        if halves is Halves.IN_PRODUCTS:
+            return locating.candidates(self.sound.skeleton)
+        program = cpu.compile_graph(pipeline.optimised(self.graph, halves), self.interface, MACHINE)
+        return [layer.name for layer in program.layers]
 
     def is_caught(self, call, halves):
+        def look_inside(given):
+            found = call.tensors(self.stored(halves), given)
+            if halves is Halves.IN_PRODUCTS:
+                return Inside({name: array.astype(np.float16) for name, array in found.items()})
+            return Inside(found)
+
+        model, plan = StandIn(call), self.plan(halves)
+        review = Review(plan, model, self.interface, look_inside, lambda: self.sound.skeleton, halves, ())
         try:
-            cases.run(StandIn(call), self.plan(halves).cases)
+            cases.run(model, plan.cases, judge=review)
         except cases.Mismatch:
             return True
         return False

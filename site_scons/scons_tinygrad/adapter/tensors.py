@@ -153,6 +153,10 @@ def read(buffer: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return array
 
 
+def bytes_within(buffer: Any, start: int, size: int) -> Any:
+    return buffer.ensure_allocated().view(size, dtypes.uint8, start)
+
+
 def copy(destination: Any, source: Any) -> None:
     """Between two buffers of one device."""
     allocator = destination.allocator

@@ -1,5 +1,6 @@
 """`verify --onnx`: a build's check, on this machine and with other samples."""
 
+import functools
 import math
 from pathlib import Path
 
@@ -11,23 +12,35 @@ from ..formats.manifest import Manifest
 from ..formats.model_file import ModelFile
 from ..formats.onnx_cut import Cut
 from ..openpilot import roles
+from ..runtime.engine import Engine
+from ..runtime.library.engine import LibraryEngine
 from ..verify import cases, limits, precision
-from ..verify.cases import Case
+from ..verify.cases import Case, Inside
 from ..verify.plan import ModelPlanner, Plan
 from ..verify.reference import engines, skeleton
 from ..verify.reference.model import Reference
-from ..verify.samples import warped_images
+from ..verify.review import Review
+from ..verify.samples import Arrays, warped_images
 from .opened import Opened
 
 _FIRST_SEED = 51  # not the build's
 
 
 def check(opened: Opened, path: Path) -> tuple[str, dict[str, float]]:
-    plan = _plan(opened, path)
+    graph, manifest, model = skeleton_for(opened, path), opened.manifest, opened.model._padded()
+    halves = (
+        precision.halves_on(manifest.target.device, manifest.flags, manifest.precision)
+        if manifest
+        else precision.Halves.NOWHERE
+    )
+    plan, review = _plan(opened, path, graph, halves), None
+    if manifest:
+        look_inside = functools.partial(_inside, opened.engine, manifest)
+        review = Review(plan, model, manifest.interface, look_inside, lambda: graph, halves, _tolerances(manifest))
     if not plan.cases:
         raise Error(f"{path}: on seeded inputs {plan.why_empty}, so nothing can be checked. Leave --onnx out.")
     try:
-        findings = cases.run(opened.model._padded(), plan.cases, checks=opened.model._checks)
+        findings = cases.run(model, plan.cases, checks=opened.model._checks, judge=review)
     except cases.Mismatch as mismatch:
         raise Error(f"against {path}, {mismatch}. Build it again from that model.") from None
     ordinary = [found for case, found in zip(plan.cases, findings) if case.is_ordinary]
@@ -51,13 +64,18 @@ def skeleton_for(opened: Opened, path: Path) -> skeleton.Skeleton:
     return graph
 
 
-def _plan(opened: Opened, path: Path) -> Plan:
-    graph, manifest, causes = skeleton_for(opened, path), opened.manifest, []
-    halves = (
-        precision.halves_on(manifest.target.device, manifest.flags, manifest.precision)
-        if manifest
-        else precision.Halves.NOWHERE
-    )
+def _inside(engine: Engine, manifest: Manifest, inputs: Arrays) -> Inside:
+    if isinstance(engine, LibraryEngine):
+        return Inside(engine.tensors_inside(manifest, inputs))
+    if not hasattr(engine, "jit"):
+        return Inside({})
+    from ..runtime import layers  # which needs tinygrad, as a library does not
+
+    return layers.inside(engine.jit, manifest, inputs)
+
+
+def _plan(opened: Opened, path: Path, graph: skeleton.Skeleton, halves: precision.Halves) -> Plan:
+    manifest, causes = opened.manifest, []
     for engine in engines.BEST_FIRST:
         try:
             reference = Reference(graph, halves, engine)
@@ -67,11 +85,15 @@ def _plan(opened: Opened, path: Path) -> Plan:
     raise Error(f"{path}: {', and '.join(causes)}, so it is unchecked. Mend that, or leave --onnx out.")
 
 
-def _of_ours(reference: Reference, manifest: Manifest) -> Plan:
+def _tolerances(manifest: Manifest) -> dict[str, float]:
     checked = manifest.verification
-    # Version 0.1.0 took one tolerance for all outputs.
+    # The first release took one tolerance for all outputs.
     for_all = {spec.name: checked["tolerance"] for spec in manifest.outputs if checked["rule"] == "given"}
-    return ModelPlanner(reference, manifest.interface, checked.get("given", for_all)).plan(first_seed=_FIRST_SEED)
+    return checked.get("given", for_all)
+
+
+def _of_ours(reference: Reference, manifest: Manifest) -> Plan:
+    return ModelPlanner(reference, manifest.interface, _tolerances(manifest)).plan(first_seed=_FIRST_SEED)
 
 
 def _of_foreign_thneed(reference: Reference, opened: Opened) -> Plan:

@@ -81,7 +81,8 @@ def _prepare_tinygrad(manifest: Manifest, folder: Path) -> None:
 
 
 def _compared(opened: Opened, manifest: Manifest, options: argparse.Namespace) -> list[list["Row"]]:
-    from ..compiler.inside import values_inside
+    from ..compiler.inside import recomputed
+    from ..runtime.layers import inside
     from ..verify import layers
     from ..verify.reference import engines
     from .against_onnx import skeleton_for
@@ -97,7 +98,10 @@ def _compared(opened: Opened, manifest: Manifest, options: argparse.Namespace) -
     halves = precision.halves_on(manifest.target.device, manifest.flags, manifest.precision)
     found = []
     for inputs in samples:
-        actual = values_inside(getattr(opened.engine, "jit", None), manifest, ModelFile(options.onnx), inputs)
+        if manifest.stats["c_kernels"]:
+            actual = inside(getattr(opened.engine, "jit", None), manifest, inputs).tensors
+        else:
+            actual = recomputed(manifest, ModelFile(options.onnx), inputs)
         try:
             found.append(layers.compared(graph, halves, engines.ONNXRUNTIME, inputs, actual))
         except engines.Unavailable as cause:

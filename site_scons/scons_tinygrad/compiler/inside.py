@@ -1,11 +1,8 @@
-"""The values that an artifact gives its ONNX model's tensors, whichever back end made it."""
-
-from typing import Any
+"""The tensors of a model that tinygrad's kernels run, computed one at a time so that each can be read."""
 
 from ..formats.manifest import Manifest
 from ..formats.model_file import ModelFile
 from ..openpilot import roles
-from ..runtime import layers
 from ..verify.precision import halves_on
 from ..verify.samples import Arrays
 from . import pipeline
@@ -13,9 +10,8 @@ from .backends import tinygrad
 from .frontend.opened import OpenedModel
 
 
-def values_inside(jit: Any, manifest: Manifest, file: ModelFile, inputs: Arrays) -> Arrays:
-    if manifest.stats["c_kernels"]:
-        return layers.values(jit, manifest, inputs)
+def recomputed(manifest: Manifest, file: ModelFile, inputs: Arrays) -> Arrays:
+    """Unlike a search of the artifact's own memory, this also finds tensors that are far from right."""
     device, graph = manifest.target.device, OpenedModel(file, roles.cut_of(manifest)).imported().graph
     halves = halves_on(device, manifest.flags, manifest.precision)
     return tinygrad.layers_of(pipeline.optimised(graph, halves), device, inputs)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..errors import Error, choices
 from ..formats.images import Fit, matrix_name
 from ..formats.manifest import Device, Interface, TensorSpec
-from .frontend.imported import Imported
+from .frontend.imported import Imported, usual_state
 from .ir import dtypes
 from .ir.dtypes import FLOAT, HALF
 from .ir.graph import Graph, Value
@@ -42,8 +42,7 @@ def of_model(
 
 
 def _state_pairs(graph: Graph, named: Mapping[str, str] | None) -> dict[str, str]:
-    usual = {name: f"next_{name}" for name in graph.inputs if f"next_{name}" in graph.outputs}
-    pairs = usual if named is None else dict(named)
+    pairs = usual_state(graph.inputs, graph.outputs) if named is None else dict(named)
     for source, result in pairs.items():
         if source not in graph.inputs:
             raise Error(f"state names {source!r}, which is not an input. {choices(source, graph.inputs)}")

@@ -25,7 +25,7 @@ REBUILD = "Run scons, or copy the artifact again."
 _LATER_KEYS = (
     *("runtime", "precision", "metadata", "checks", "lengths"),
     *("chosen_outputs", "constants", "capacity", "pinned_shapes"),
-    *("nodes", "flops", "traffic", "loop", "layers"),
+    *("nodes", "flops", "traffic", "loop", "layers", "addend"),
     *("role", "warps", "image", "platform"),
 )
 # Two more outputs of the pickle, if the model needs them. The loader reads them, and shows its caller neither.
@@ -70,6 +70,7 @@ class TensorSpec:
 class Trouble(enum.StrEnum):
     CAPACITY = "capacity"  # it finds more rows than there is room for
     SHAPE = "shape"  # the data gives it a size other than the one that it was built for
+    INDEX = "index"  # the data gives it an index beyond its tensor
 
 
 @frozen
@@ -84,6 +85,11 @@ class Check:
     def complaint(self) -> str:
         if self.trouble == Trouble.CAPACITY:
             return f"node {self.name!r} finds more than {self.capacity} rows. Build the model with a larger `capacity`."
+        if self.trouble == Trouble.INDEX:
+            return (
+                f"node {self.name!r} is given an index beyond its tensor. "
+                "Check the inputs that it is computed from or, if a cache is full, reset the state."
+            )
         return f"these inputs give node {self.name!r} a size that it cannot have. Check the offsets and counts in them."
 
 
@@ -99,6 +105,11 @@ class Interface:
     @property
     def images(self) -> dict[str, Image]:
         return {spec.name: spec.image for spec in self.inputs if spec.image}
+
+    @property
+    def checks_only_indices(self) -> bool:
+        """Then its pickle keeps CHECKS out of what it returns, which has the same form as with no checks."""
+        return bool(self.checks) and all(check.trouble == Trouble.INDEX for check in self.checks)
 
     def without_empty(self) -> "Interface":
         """As its pickle has it. tinygrad has no buffers of no size."""
@@ -128,6 +139,7 @@ class Layer:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str
+    addend: int = 0  # of quantised levels that are stored without their zero point, or with the other sign
 
 
 def run_order(loops: Sequence[Sequence[int]]) -> list[int]:

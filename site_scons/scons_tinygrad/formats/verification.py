@@ -22,6 +22,8 @@ class Verification(TypedDict, total=False):
     fp16_cost: dict[str, float]
     left_out: dict[str, str]  # a sample's title, and why
     unseen: list[str]  # the outputs that would pass with their values halved
+    layers_checked: int  # on one sample, each from the artifact's own values
+    tipped: list[str]  # the titles of the samples on which some outputs passed only layer by layer
     failed_with_winograd: bool  # and so was built again without
 
 

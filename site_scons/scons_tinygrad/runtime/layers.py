@@ -1,44 +1,48 @@
 """Runs a pickle's own kernels one at a time, and reads the ONNX model's tensors before their memory is used again."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..adapter import launches, tensors
-from ..formats.manifest import Layer, Manifest, run_order
-from . import native
+from ..formats.manifest import Manifest
+from ..verify.cases import Inside
+from . import layer_memory, native
 from .jit_engine import JitEngine
+from .layer_memory import Memory
 
-_Memory = Callable[[int], tuple[np.ndarray, int]]  # for an operand's place, the bytes that it is in, and its start
+
+def inside(jit: Any, manifest: Manifest, inputs: Mapping[str, np.ndarray]) -> Inside:
+    if manifest.stats["c_kernels"]:
+        return Inside(_named(jit, manifest, inputs) if manifest.layers else {})
+    written = []
+    for call in _fed(jit, manifest, inputs).launches:
+        _run(call)
+        written += [_bytes_of(call.buffers[0])] if call.program is not None else []
+    return Inside({}, written)
 
 
-def values(jit: Any, manifest: Manifest, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    engine, by_kernel, found = JitEngine(jit, manifest), defaultdict(list), dict[str, np.ndarray]()
-    for layer in manifest.layers:
-        by_kernel[layer.kernel].append(layer)
+def _fed(jit: Any, manifest: Manifest, inputs: Mapping[str, np.ndarray]) -> JitEngine:
+    engine = JitEngine(jit, manifest)
     for name in engine.input_specs:
         engine.put(name, inputs[name])
-    for kernel, memory in _on_a_cpu(engine.launches) if manifest.runtime else _on_a_gpu(engine.launches, manifest):
-        found |= {layer.name: _read(layer, *memory(layer.operand)) for layer in by_kernel[kernel]}
-    return found
+    return engine
 
 
-def _read(layer: Layer, memory: np.ndarray, start: int) -> np.ndarray:
-    size = np.dtype(layer.dtype).itemsize
-    strides = [size * stride for stride in layer.strides]
-    return np.ndarray(layer.shape, layer.dtype, memory.data, start + size * layer.shift, strides).copy()
+def _named(jit: Any, manifest: Manifest, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    calls = _fed(jit, manifest, inputs).launches
+    return layer_memory.tensors_in(manifest, _on_a_cpu(calls) if manifest.runtime else _on_a_gpu(calls, manifest))
 
 
-def _on_a_cpu(calls: list[launches.Launch]) -> Iterator[tuple[int, _Memory]]:
+def _on_a_cpu(calls: list[launches.Launch]) -> Iterator[tuple[int, Memory]]:
     """Each call is narrowed to one launch after another. The last of a loop's body then runs its other turns."""
     buffers: dict[int, np.ndarray] = {}
 
-    def memory(operands: np.ndarray, place: int) -> tuple[np.ndarray, int]:
+    def memory(operands: np.ndarray, place: int, first: int, size: int) -> np.ndarray:
         number, start = operands[place].tolist()
-        return buffers[number], start
+        return buffers[number][start + first : start + first + size].copy()
 
     for call in calls:
         if call.name != native.KERNEL_NAME:
@@ -56,21 +60,18 @@ def _on_a_cpu(calls: list[launches.Launch]) -> Iterator[tuple[int, _Memory]]:
             yield kernel, partial(memory, operands)
 
 
-def _on_a_gpu(calls: list[launches.Launch], manifest: Manifest) -> Iterator[tuple[int, _Memory]]:
-    order = run_order([kernel.loop for kernel in manifest.kernels])
-    numbers, runs_left = iter(order), Counter(order)
+def _on_a_gpu(calls: list[launches.Launch], manifest: Manifest) -> Iterator[tuple[int, Memory]]:
+    numbers = layer_memory.runs_of(manifest)
     for call in calls:
         _run(call)
-        if call.program is None:
-            continue
-        kernel = next(numbers)
-        runs_left[kernel] -= 1
-        if not runs_left[kernel]:
-            yield kernel, partial(_downloaded, call.buffers)
+        if call.program is not None:
+            kernel, is_last = next(numbers)
+            if is_last:
+                yield kernel, partial(_downloaded, call.buffers)
 
 
-def _downloaded(buffers: list[Any], place: int) -> tuple[np.ndarray, int]:
-    return _bytes_of(buffers[place].base), buffers[place].offset
+def _downloaded(buffers: list[Any], place: int, first: int, size: int) -> np.ndarray:
+    return _bytes_of(tensors.bytes_within(buffers[place].base, buffers[place].offset + first, size))
 
 
 def _bytes_of(buffer: Any) -> np.ndarray:

@@ -45,6 +45,14 @@ class Case:
         return self.sample is None or self.sample.kind in (Kind.UNIT, Kind.PICTURE)
 
 
+@frozen
+class Inside:
+    """What an artifact stored during one call."""
+
+    tensors: Arrays  # by their names in the ONNX model
+    unnamed: Sequence[np.ndarray] = ()  # the bytes that each of tinygrad's kernels wrote
+
+
 class Mismatch(Error):
     def __init__(self, case: Case, cause: str, output: str | None = None) -> None:
         """`output` is the one whose numbers are wrong, if that is the fault."""
@@ -52,30 +60,49 @@ class Mismatch(Error):
         self.case, self.output = case, output
 
 
+class Judge:
+    """Holds an artifact's outputs to the limits of their cases. It raises a Mismatch if they are wrong."""
+
+    def __init__(self, slices: Mapping[str, slice]) -> None:
+        self._slices = slices
+
+    def findings(self, case: Case, actual: Arrays) -> dict[str, Finding]:
+        findings: dict[str, Finding] = {}
+        for name, bounds in case.expected.items():
+            try:
+                findings |= compare.check(actual, {name: bounds}, self._slices)
+            except Error as error:
+                raise Mismatch(case, str(error), name) from None
+        return findings
+
+    def examine(self, passed: Sequence[tuple[Case, Arrays]]) -> None:
+        """Any further check, when the outputs of all the cases have passed."""
+
+
 def run(
     model: Runnable,
     cases: Sequence[Case],
     first_call: Callable[[Arrays], Arrays] | None = None,
     checks: Sequence[Check] = (),
+    judge: Judge | None = None,
 ) -> list[dict[str, Finding]]:
     """Runs them in order, from a reset, and then the first again. The steps of a sequence come before any other."""
-    findings = []
-    first: Arrays = {}
+    judge = judge or Judge(model.slices)
     model.reset()
-    for case in cases:
-        actual = _called(model, case)
-        first = first or actual
-        findings.append({} if _is_refused(actual, case, checks) else _checked(actual, case, model.slices))
-    if checks and not any(findings):
+    calls = [(case, _called(model, case)) for case in cases]  # before the judge, who may run the model too
+    findings = [{} if _is_refused(actual, case, checks) else judge.findings(case, actual) for case, actual in calls]
+    first, passed = calls[0][1], list(itertools.compress(calls, findings))
+    if checks and not passed:
         refusal = next(check for check, fails in zip(checks, first[CHECKS]) if fails)
         raise Error(f"node {refusal.name!r} takes none of the seeded inputs. Give real ones with inputs='FILE.npz'.")
-    whole = next((case for case, found in zip(cases, findings) if case.sample and found), None)
+    whole = next((case for case, _ in passed if case.sample), None)
     if first_call and whole:
-        _checked(_called(first_call, whole), whole, model.slices)
+        judge.findings(whole, _called(first_call, whole))
     model.reset()
     for name, again in _called(model, cases[0]).items():
         if changed := np.count_nonzero(compare.distance(again, first[name])):
             raise Mismatch(cases[0], f"output {name!r} keeps earlier calls: {changed} elements differ the second time")
+    judge.examine(passed)
     model.reset()
     return findings
 
@@ -95,16 +122,6 @@ def _called(call: Callable[[Arrays], Arrays], case: Case) -> Arrays:
         if not np.array_equal(given[name].reshape(-1).view(np.uint8), np.ravel(array).view(np.uint8)):
             raise Mismatch(case, f"it writes to the caller's input {name!r}")
     return outputs
-
-
-def _checked(actual: Arrays, case: Case, slices: Mapping[str, slice]) -> dict[str, Finding]:
-    findings: dict[str, Finding] = {}
-    for name, bounds in case.expected.items():
-        try:
-            findings |= compare.check(actual, {name: bounds}, slices)
-        except Error as error:
-            raise Mismatch(case, str(error), name) from None
-    return findings
 
 
 def whole_inputs(model: Runnable, cases: Sequence[Case], wanted: Case, interface: Interface) -> Arrays:

@@ -70,21 +70,29 @@ def check(actual: Mapping[str, np.ndarray], expected: Expected, slices: Mapping[
     }
 
 
+def fits(actual: np.ndarray, bounds: Sequence[Bound]) -> bool:
+    return all(bound.taken_from(actual).size == bound.values.size for bound in bounds)
+
+
 def check_output(name: str, actual: np.ndarray, bounds: Sequence[Bound], slices: Mapping[str, slice]) -> Finding:
+    if not fits(actual, bounds):
+        size = bounds[0].values.size
+        raise Error(f"output {name!r} has shape {actual.shape}, and the reference's has {size} elements")
     findings = []
     for bound in bounds:
-        if bound.taken_from(actual).size != bound.values.size:
-            raise Error(
-                f"output {name!r} has shape {actual.shape}, and the reference's has {bound.values.size} elements"
-            )
         findings.append(_finding(actual, bound))
         if findings[-1].share_of_limit > 1:
-            raise _difference(name, actual, bound, slices)
+            raise Error(f"output {name!r}{_difference(actual, bound, slices)}")
     return _joined(findings)
 
 
 def measured(actual: np.ndarray, bounds: Sequence[Bound]) -> Finding:
     return _joined([_finding(actual, bound) for bound in bounds])
+
+
+def complaint(actual: np.ndarray, bounds: Sequence[Bound]) -> str:
+    """For a tensor that is beyond one of its bounds. The words follow its name."""
+    return _difference(actual, max(bounds, key=lambda bound: _finding(actual, bound).share_of_limit), {}).lstrip()
 
 
 def _joined(findings: Sequence[Finding]) -> Finding:
@@ -99,7 +107,8 @@ def _finding(actual: np.ndarray, bound: Bound) -> Finding:
     return Finding(float(error), float(beyond / bound.spare_share if beyond and bound.spare_share else shares.max()))
 
 
-def _difference(name: str, actual: np.ndarray, bound: Bound, slices: Mapping[str, slice]) -> Error:
+def _difference(actual: np.ndarray, bound: Bound, slices: Mapping[str, slice]) -> str:
+    """The words that follow the tensor's name."""
     got, wanted = bound.taken_from(actual), bound.values
     apart = distance(got, wanted)
     shares = shares_of_limits(apart, bound.limits)
@@ -111,8 +120,8 @@ def _difference(name: str, actual: np.ndarray, bound: Bound, slices: Mapping[str
     within = None if len(shape) - 1 in bound.averaged or not index else _slice_at(index[-1], shape[-1], slices)
     limit = np.broadcast_to(bound.limits, wanted.shape)[worst]
     basis = f"rounding explains {limit:.2g}" if bound.tolerance is None else f"tolerance {bound.tolerance:g}"
-    return Error(
-        f"output {name!r}{f', slice {within!r},' if within else ''} differs in {int(wrong.sum())} of {wrong.size} "
+    return (
+        f"{f', slice {within!r},' if within else ''} differs in {int(wrong.sum())} of {wrong.size} "
         f"{'means' if bound.averaged else 'elements'}; the worst is [{place}]: {got[worst]:.7g}, "
         f"not {wanted[worst]:.7g} ({basis})"
     )

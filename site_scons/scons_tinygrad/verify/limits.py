@@ -1,5 +1,6 @@
 """How far an output may be from the reference's: by the reference's own noise, or by a tolerance."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -29,6 +30,8 @@ _STEP_OF_A_HALF = 2.0**-10  # all the trials may round to one half, and an artif
 _FLUSHED_TO_ZERO = 1e-18  # the root of what an engine may flush
 _STRAYS, _REACH_OF_A_STRAY = 1e-5, 2  # the share of quantised elements that may go so many times further
 _STEPS_IN_A_MEAN = 0.05
+_TIPPED_IN_A_LAYER = 1e-3  # the share of a quantiser's results that may be so near a tie as to fall either way
+_SMALLEST_NORMAL_HALF = 2.0**-14
 
 
 def by_tolerance(values: np.ndarray, tolerance: float) -> Bound:
@@ -92,6 +95,28 @@ def by_noise(
         # In fp16 most ranks are near a tie. Rows that only trade places leave the columns' means alone.
         bounds += _of_means(values, trials, _MARGIN_OF_A_JUMP, floor, np.zeros(()))
     return bounds
+
+
+def without_trials(values: np.ndarray, stored: np.dtype, lineage: Lineage) -> list[Bound]:
+    """For the result of one layer. These limits need no trials, and are narrower than those that the trials give."""
+    flat = values.reshape(-1)
+    if flat.dtype.kind != "f":
+        is_rounded = lineage.precision is Precision.INT8 and is_quantised(values) and not lineage.ranks
+        return [Bound(flat, 0, spare_share=_TIPPED_IN_A_LAYER), Bound(flat, 1)] if is_rounded else [Bound(flat, 0)]
+    size = np.nan_to_num(np.abs(values), posinf=0)
+    is_halved = lineage.precision is Precision.FP16 or stored == np.float16
+    widths = (size + _typical(size)) * (2 * _STEP_OF_A_HALF if is_halved else _OWN_ROUNDING)
+    return [as_stored(Bound(flat, _finite(widths)), stored)]
+
+
+def as_stored(bound: Bound, dtype: np.dtype) -> Bound:
+    """A device may flush the smallest halves to zero when it stores them."""
+    return replace(bound, limits=bound.limits + _SMALLEST_NORMAL_HALF) if dtype == np.float16 else bound
+
+
+def _typical(sizes: np.ndarray) -> np.ndarray:
+    """The mean size in the quietest group that each element is in."""
+    return functools.reduce(np.minimum, (sizes.mean(axes, keepdims=True) for axes in _other_axes(sizes.shape)))
 
 
 def is_chaotic(values: np.ndarray, trials: Sequence[np.ndarray], lineage: Lineage) -> bool:

@@ -46,6 +46,7 @@ class Plan:
     reference: str | None  # None if nothing can run the model
     cases: list[Case] = field(default_factory=list)
     precisions: dict[str, Precision] = field(default_factory=dict)
+    after_steps: frozenset[str] = frozenset()  # the outputs that follow a decision or a quantiser
     left_out: dict[str, str] = field(default_factory=dict)  # the first sample's title, for each cause
     why_no_reference: str | None = None
     half_blank: list[Case] = field(default_factory=list)  # only to decide whether Winograd's rounding does harm
@@ -86,7 +87,8 @@ class ModelPlanner:
         reference.images = interface.images
         precisions = {name: lineage.precision for name, lineage in reference.outputs.items()}
         self._trials = max(lineage.trials for lineage in reference.outputs.values())
-        self._plan = Plan(reference.engine, precisions=precisions)
+        after_steps = frozenset(name for name, lineage in reference.outputs.items() if lineage.has_steps)
+        self._plan = Plan(reference.engine, precisions=precisions, after_steps=after_steps)
         self._refusal: Error | None = None
 
     def plan(self, real: Sequence[Arrays] = (), first_seed: int = 1) -> Plan:

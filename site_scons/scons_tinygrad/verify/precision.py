@@ -32,6 +32,10 @@ class Lineage:
     sampled: bool = False  # an image that is read at computed coordinates
 
     @property
+    def has_steps(self) -> bool:
+        return self.jumps or self.precision is Precision.INT8
+
+    @property
     def trials(self) -> int:
         if self.precision is Precision.FP32:
             return _FP32_TRIALS

@@ -1,37 +1,48 @@
 """Puts a loaded artifact through the plan's cases, and records the result in its manifest."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ..errors import Error
 from ..formats.manifest import Manifest, Piece
+from ..formats.model_file import ModelFile
 from ..job import Job
 from ..runtime.model import Model
 from ..verify import cases, limits, summary, vectors
 from ..verify import plan as plans
-from ..verify.cases import Case, Origin
+from ..verify.cases import Case, Inside, Origin
 from ..verify.plan import Plan
 from ..verify.precision import Halves, Precision, halves_on
+from ..verify.review import Review
 from ..verify.samples import Arrays
 from . import handover, phases
+
+if TYPE_CHECKING:
+    from ..verify.reference.skeleton import Skeleton
 
 _WAYS_OUT = (
     "The last good artifact is kept. Try another tinygrad or profile or, if that is only rounding, raise `tolerance`."
 )
-Explain = Callable[[str, str, Arrays], str]  # given the reference's engine, the wrong output, and the inputs
+LookInside = Callable[[Arrays], Inside]
 
 
 def verify(
     job: Job,
     manifest: Manifest,
     model: Model,
-    explained: Explain,
+    look_inside: LookInside,
     directly: Callable[[Arrays], Arrays] | None = None,
     *,
     on_target: bool,
-) -> Plan:
-    """`model` is padded. `directly` calls the artifact without it."""
+) -> tuple[list[Case], bool]:
+    """Returns the cases for test vectors, and whether any of them is no longer as the reference planned it.
+
+    `model` is padded. `directly` calls the artifact without it.
+    """
     piece = ThreadPoolExecutor(1).submit(Piece.of, job.output)
     plan, known_good = handover.take_plan(job)
     given = job.request.tolerances([spec.name for spec in manifest.outputs])
@@ -39,17 +50,28 @@ def verify(
     uses_winograd = handover.uses_winograd(job)
     half_blank = plan.half_blank if uses_winograd else []  # a second attempt reuses the first one's plan
     checked = [*plan.cases, *known_good, *own, *half_blank]
+    halves = halves_on(manifest.target.device, manifest.flags, manifest.precision)
+    review = Review(plan, model, manifest.interface, look_inside, lambda: _skeleton(job), halves, given)
     try:
-        findings = cases.run(model, checked, directly, manifest.checks)
+        findings = cases.run(model, checked, directly, manifest.checks, review)
     except cases.Mismatch as mismatch:
         if uses_winograd:
             raise phases.WinogradFailed(str(mismatch)) from None
-        raise _failure(mismatch, plan, job, manifest, model, explained) from None
+        raise _failure(mismatch, plan, job, manifest, model, look_inside) from None
     verification = summary.of(plan, known_good, findings, given, on_target=on_target)
+    verification["layers_checked"], verification["tipped"] = review.layers_checked, list(review.tipped)
     if job.failed_with_winograd:
         verification["failed_with_winograd"] = True
-    replace(manifest, file=piece.result(), verification=verification, vectors=vectors.record(checked)).write(job.output)
-    return plan
+    kept = review.for_vectors(checked, on_target=on_target)
+    replace(manifest, file=piece.result(), verification=verification, vectors=vectors.record(kept)).write(job.output)
+    return kept, bool(review.tipped)
+
+
+def _skeleton(job: Job) -> Skeleton:
+    from ..verify.reference import skeleton
+
+    assert job.request.onnx is not None
+    return skeleton.read(ModelFile(job.request.onnx, job.pins), job.request.cut)
 
 
 def _own_cases(model: Model, manifest: Manifest, given: dict[str, float]) -> list[Case]:
@@ -59,7 +81,7 @@ def _own_cases(model: Model, manifest: Manifest, given: dict[str, float]) -> lis
 
 
 def _failure(
-    mismatch: cases.Mismatch, plan: Plan, job: Job, manifest: Manifest, model: Model, explained: Explain
+    mismatch: cases.Mismatch, plan: Plan, job: Job, manifest: Manifest, model: Model, look_inside: LookInside
 ) -> Error:
     if mismatch.case.origin is Origin.KNOWN_GOOD:
         return Error(
@@ -68,6 +90,8 @@ def _failure(
         )
     sentences = [f"verification against {plan.reference or 'its own outputs'} failed: {mismatch}."]
     if plan.reference and job.request.onnx and job.evidence and mismatch.output:
+        from . import diagnosis
+
         inputs = cases.whole_inputs(model, plan.cases, mismatch.case, manifest.interface)
-        sentences.append(explained(plan.reference, mismatch.output, inputs))
+        sentences.append(diagnosis.explained(job, manifest, look_inside, plan.reference, mismatch, inputs))
     return Error(" ".join([*sentences, _WAYS_OUT if manifest.tinygrad else _WAYS_OUT.replace("tinygrad or ", "")]))

@@ -1,46 +1,62 @@
 """After a failed verification: finds the first ONNX node that goes wrong, and keeps what shows it."""
 
 import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 
-from ..compiler.inside import values_inside
 from ..formats.manifest import LENGTHS, Manifest
 from ..formats.model_file import ModelFile
 from ..formats.onnx_order import name_of
 from ..job import Job
 from ..openpilot import roles
 from ..verify import layers, precision, recorded
+from ..verify.cases import Inside, Mismatch
 from ..verify.image_reference import pictures_of
 from ..verify.reference import editing, skeleton
 from ..verify.reference.model import Reference
+from ..verify.review import WrongLayer
 from ..verify.samples import Arrays
 from . import events
 
 _NODES_NAMED = 5
 
 
-def explained(job: Job, manifest: Manifest, jit: Any, engine: str, output: str, inputs: Arrays) -> str:
+def explained(
+    job: Job,
+    manifest: Manifest,
+    look_inside: Callable[[Arrays], Inside],
+    engine: str,
+    mismatch: Mismatch,
+    inputs: Arrays,
+) -> str:
     """Some sentences for the error. The failure stands whatever becomes of this search."""
     assert job.evidence is not None
     events.send(progress="finding the first wrong layer")
     job.evidence.folder.mkdir(exist_ok=True)
     recorded.write_inputs(job.evidence.folder / "inputs.npz", inputs)
     try:
-        return _searched(job, manifest, jit, engine, output, inputs)
+        actual = mismatch.stored if isinstance(mismatch, WrongLayer) else _tensors(job, manifest, look_inside, inputs)
+        return _searched(job, manifest, actual, engine, str(mismatch.output), inputs)
     except Exception:
         traceback.print_exc()
         return f"Its inputs are in {job.evidence.label}."
 
 
-def _searched(job: Job, manifest: Manifest, jit: Any, engine: str, output: str, inputs: Arrays) -> str:
+def _tensors(job: Job, manifest: Manifest, look_inside: Callable[[Arrays], Inside], inputs: Arrays) -> Arrays:
+    assert job.request.onnx is not None
+    if manifest.stats["c_kernels"]:
+        return look_inside(inputs).tensors
+    from ..compiler.inside import recomputed  # which needs tinygrad, as a library does not
+
+    return recomputed(manifest, ModelFile(job.request.onnx, job.pins), inputs)
+
+
+def _searched(job: Job, manifest: Manifest, actual: Arrays, engine: str, output: str, inputs: Arrays) -> str:
     assert job.request.onnx is not None and job.evidence is not None
-    file = ModelFile(job.request.onnx, job.pins)
-    actual = values_inside(jit, manifest, file, inputs)
-    graph = skeleton.read(file, roles.cut_of(manifest))
+    graph = skeleton.read(ModelFile(job.request.onnx, job.pins), roles.cut_of(manifest))
     halves = precision.halves_on(manifest.target.device, manifest.flags, manifest.precision)
     rows = layers.compared(graph, halves, engine, inputs, actual)
     trouble = Reference(graph, halves, engine).exact(inputs).trouble

@@ -9,9 +9,10 @@ from ..formats import manifest as manifests
 from ..formats.manifest import Kind, Manifest
 from ..host import cores
 from ..job import Job
-from ..runtime import costs, loader, stored, thneed_engine
+from ..runtime import costs, layers, loader, stored, thneed_engine
 from ..runtime.jit_engine import JitEngine
 from ..runtime.model import Model
+from ..verify.cases import Inside
 from ..verify.samples import Arrays
 from . import calling, checking, events, handover
 from .session import Session
@@ -25,17 +26,15 @@ def run(job: Job) -> None:
     model, jit = _load(job, manifest)
     model = model._padded()
 
-    def explained(engine: str, output: str, inputs: Arrays) -> str:
-        from . import diagnosis
-
-        return diagnosis.explained(job, manifest, wrapping.inner_of(jit), engine, output, inputs)
+    def look_inside(inputs: Arrays) -> Inside:
+        return layers.inside(wrapping.inner_of(jit), manifest, inputs) if jit else Inside({})
 
     directly = functools.partial(calling.called, jit, job.request, *handover.await_interface(job)) if jit else None
     if session.emulates:
         handover.await_plan(job)  # until then the reference has more use for the cores
     with cores.borrow(job.lock_folder, cores.count() if session.emulates else 0) as spare:
         session.emulating_cores += spare
-        checking.verify(job, manifest, model, explained, directly, on_target=not session.profile.cross)
+        checking.verify(job, manifest, model, look_inside, directly, on_target=not session.profile.cross)
     _report(job, manifests.read(job.output), model, timed=not session.profile.cross)
 
 

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import field
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import field, replace
 
 from ...errors import Error
 from ...formats.images import Image
 from ...formats.manifest import CHECKS, LENGTHS, Check
 from ...frozen import frozen
-from ..ir import ragged
+from ..ir import ragged, tensors
 from ..ir.checks import Checks
+from ..ir.combiner import Combiner
 from ..ir.graph import Graph, Value, coming_from
 from ..ir.ragged import Ragged, Tensor, TensorList
+
+
+def usual_state(inputs: Collection[str], outputs: Collection[str]) -> dict[str, str]:
+    """The inputs that outputs feed, unless the build file names others."""
+    return {name: f"next_{name}" for name in inputs if f"next_{name}" in outputs}
 
 
 @frozen
@@ -37,7 +44,7 @@ class Imported:
             with coming_from([name]):
                 outputs[name] = ragged.as_ragged(result).filled(0)
             if isinstance(result, Ragged) and result.padded.size:
-                outputs[name].tensors += (name,) * (name not in outputs[name].tensors)
+                outputs[name].tensors[name] = 0
                 own = {axis: places.setdefault(length, len(places)) for axis, length in result.lengths.items()}
                 lengths[name] = tuple(map(own.get, range(result.rank)))
         failures: dict[Check, Value] = {}
@@ -49,3 +56,19 @@ class Imported:
                 with coming_from([name]):
                     outputs[name] = ragged.list_of(values)
         return Imported(Graph(inputs, outputs), index_limits, lengths, tuple(failures))
+
+    def failing_with_nans(self, state: Mapping[str, str]) -> Imported:
+        """For a caller who reads no checks. If one fails, the state stays as it was, and every other float is NaN."""
+        outputs, kept = dict(self.graph.outputs), {output: name for name, output in state.items()}
+        with coming_from([CHECKS]):
+            fails = tensors.reshape(tensors.reduce(outputs.pop(CHECKS), Combiner.MAXIMUM, [0]), ())
+            shown = [name for name, value in outputs.items() if value.dtype.kind == "f" and name not in kept]
+            outputs |= {name: fails.select(math.nan, outputs[name]) for name in shown}
+            for output, name in kept.items():
+                outputs[output] = fails.select(self.graph.inputs[name].convert(outputs[output].dtype), outputs[output])
+        if not shown:
+            raise Error(
+                f"node {self.checks[0].name!r} may be given an index beyond its tensor, and no output is a float that "
+                "could show it as NaN. Clip that index in the model, or add such an output."
+            )
+        return replace(self, graph=Graph(self.graph.inputs, outputs), checks=())

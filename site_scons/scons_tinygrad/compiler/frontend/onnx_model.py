@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import field, replace
@@ -24,7 +25,7 @@ from ..ir.ragged import Ragged
 from . import calling, control_flow, onnx_schemas, onnx_source
 from . import images as cameras
 from .calling import Item, Items
-from .imported import Imported
+from .imported import Imported, usual_state
 from .onnx_schemas import domain_of
 
 _DEEPEST_CALL = 64
@@ -49,11 +50,13 @@ def load(
     cut_away: Collection[str] = (),
     capacity: int | None = None,
     images: Mapping[str, Image] | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> Imported:
     own_inputs = onnx_source.input_values(model, shapes, cut_away)
     fed = cameras.fed(own_inputs, images or {})
     inputs = fed.inputs
-    importer = _Importer(model, file, inputs, capacity)
+    carried = usual_state(inputs, {value.name for value in model.graph.output}) if state is None else state
+    importer = _Importer(model, file, inputs, capacity, carried)
     # What is empty holds nothing that could be unknown.
     known = {
         name: value if value.size else constant(np.zeros(value.shape, value.dtype))
@@ -69,9 +72,14 @@ def load(
 
 class _Importer:
     def __init__(
-        self, model: onnx.ModelProto, file: ModelFile, inputs: Mapping[str, Value], capacity: int | None
+        self,
+        model: onnx.ModelProto,
+        file: ModelFile,
+        inputs: Mapping[str, Value],
+        capacity: int | None,
+        carried: Collection[str],
     ) -> None:
-        self._file, self._inputs = file, inputs
+        self._file, self._inputs, self._carried = file, inputs, carried
         self._capacity, self._capped = capacity, capped_nodes(model.graph)
         self._functions = {(item.domain, item.name, item.overload): item for item in model.functions}
         self._same_numbers_as: dict[Any, str] = {x: name for name, x in inputs.items() if x.dtype.kind in "iu"}
@@ -86,7 +94,10 @@ class _Importer:
     def _run_nodes(self, nodes: Sequence[onnx.NodeProto], wanted: Sequence[str], scope: _Scope) -> list[Item]:
         for node in needed_in_order(nodes, wanted):
             inputs = [self._named(name, scope) for name in node.input]
-            with coming_from([scope.caller or name_of(node)]):
+            # A loader checks an input that is an index before the call, unless it is state and stays on the device.
+            source = None if scope.is_inner else self._input_as_index(node, inputs)
+            checking = checks.without_indices if source and source not in self._carried else contextlib.nullcontext
+            with coming_from([scope.caller or name_of(node)]), checking():
                 results = self._reporting(node, inputs, scope)
             scope.values.update((name, result) for name, result in zip(node.output, results) if name)
             if not scope.is_inner:
@@ -94,7 +105,7 @@ class _Importer:
             for name, result in zip(node.output, results) if not (scope.is_inner or scope.depth) else ():
                 held = result.padded if isinstance(result, Ragged) else result
                 if name and isinstance(held, Value) and held.producer:
-                    held.tensors += (name,)
+                    held.tensors[name] = 0
         return [self._named(name, scope) for name in wanted]  # type: ignore[misc]
 
     @staticmethod
@@ -189,15 +200,18 @@ class _Importer:
         caller = scope.caller or name_of(node)
         return calling.narrowed(self._call(body, wide, len(node.output), replace(scope, caller=caller)), inputs)
 
+    def _input_as_index(self, node: onnx.NodeProto, inputs: Items) -> str | None:
+        """The name of the model's input whose numbers this node takes as its indices."""
+        is_plain = node.op_type in ("Gather", "GatherElements") and len(inputs) > 1 and isinstance(inputs[0], Value)
+        return self._same_numbers_as.get(inputs[1]) if is_plain else None
+
     def _follow_indices(self, node: onnx.NodeProto, inputs: Items, results: Items) -> None:
-        """The loader refuses an input that is out of range as an index, which is kinder than a NaN."""
         if not (inputs and isinstance(given := inputs[0], Value) and isinstance(result := results[0], Value)):
             return
         if node.op_type in ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Cast"):
             if given in self._same_numbers_as and np.can_cast(given.dtype, result.dtype, "same_kind"):
                 self._same_numbers_as[result] = self._same_numbers_as[given]
-        elif node.op_type in ("Gather", "GatherElements") and inputs[1] in self._same_numbers_as:
-            name = self._same_numbers_as[inputs[1]]
+        elif name := self._input_as_index(node, inputs):
             length = given.shape[next((item.i for item in node.attribute if item.name == "axis"), 0)]
             self.index_limits[name] = min(length, self.index_limits.get(name, length))
 

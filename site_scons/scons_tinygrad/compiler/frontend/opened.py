@@ -1,6 +1,6 @@
 """An ONNX file, parsed and cut as the build file asks."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from ...errors import NodesRefused
 from ...formats import onnx_cut
@@ -33,7 +33,7 @@ class OpenedModel:
     def inputs(self) -> dict[str, Value]:
         return onnx_source.input_values(self.proto, self._shapes, self._cut_away)
 
-    def imported(self) -> Imported:
+    def imported(self, state: Mapping[str, str] | None = None) -> Imported:
         from . import onnx_model, onnx_schemas
 
         nodes = needed_in_order(self.proto.graph.node, self._output_names())
@@ -45,7 +45,7 @@ class OpenedModel:
                 map(name_of, missing),
             )
         cut = self._cut
-        return onnx_model.load(self.proto, self._file, self._shapes, self._cut_away, cut.capacity, cut.images)
+        return onnx_model.load(self.proto, self._file, self._shapes, self._cut_away, cut.capacity, cut.images, state)
 
     def outputs_before(self, refused: Collection[str]) -> list[str]:
         return onnx_cut.outputs_before(self.proto.graph, refused)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from ...formats.manifest import Check, Trouble
 from . import integers, tensors
+from .combiner import Combiner
 from .graph import Value, current_origins
 
 Checks = list[tuple[Check, Value]]  # each with one truth value, which is set if it fails
@@ -37,3 +38,17 @@ def only_if(counts: Value) -> Iterator[None]:
 def fail_if(fails: Value, trouble: Trouble = Trouble.SHAPE, capacity: int | None = None) -> None:
     if integers.one(fails).exact != 0:
         add([(Check(current_origins()[0], trouble.value, capacity), tensors.reshape(fails, ()))])
+
+
+def fail_unless_in_range(is_valid: Value) -> None:
+    """It has an element for each of a node's indices."""
+    if is_valid.data is None or not is_valid.data.all():
+        fail_if(tensors.reduce(~is_valid, Combiner.MAXIMUM, range(is_valid.rank)), Trouble.INDEX)
+
+
+@contextlib.contextmanager
+def without_indices() -> Iterator[None]:
+    """For indices that something else checks."""
+    with collecting() as inner:
+        yield
+    add((check, fails) for check, fails in inner if check.trouble != Trouble.INDEX)

@@ -81,7 +81,8 @@ class Value(Arithmetic):
     data: np.ndarray | None = field(default=None, repr=False)  # of a constant, perhaps stored in another type
     producer: Node | None = None
     is_literal: bool = False  # a number in an operator's definition. Unlike a weight, it may be written into a kernel
-    tensors: tuple[str, ...] = ()  # the names of the ONNX model's that it is equal to, within their lengths
+    # The ONNX model's tensors that it holds, within their lengths. Each name has the number to add to get that tensor.
+    tensors: dict[str, int] = field(default_factory=dict)
     levels: Levels | None = field(default=None, repr=False)  # of a constant that was made of bytes
 
     @property
@@ -116,8 +117,10 @@ class Value(Arithmetic):
         with coming_from(self.producer.origins):
             return self.producer.primitive(*operands)
 
-    def standing_for(self, old: Value) -> Value:
-        self.tensors = tuple(dict.fromkeys(self.tensors + old.tensors))
+    def standing_for(self, old: Value, less: int = 0) -> Value:
+        """It takes on the names of a value that it equals, or is less than by a whole number."""
+        for name, addend in old.tensors.items():
+            self.tensors.setdefault(name, addend + less)
         return self
 
     @classmethod

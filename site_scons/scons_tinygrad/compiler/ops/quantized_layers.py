@@ -5,9 +5,10 @@ import operator as python
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..ir import formulas, tensors
+from ..ir import formulas, primitives, tensors
 from ..ir.dtypes import FLOAT
 from ..ir.graph import Value, constant
+from ..ir.primitives import Combiner
 from . import reductions, unary, windows
 from .quantization import (
     by_column,
@@ -49,7 +50,15 @@ def _with_channels_last(pool: Callable[[Value], Value], image: Value) -> Value:
 
 def _average_pool(image: Value, *, channels_last: int = 0, **attributes: Any) -> Value:
     def pool(x: Value) -> Value:
-        return windows.average_pool(x, **attributes)
+        if not attributes.get("count_include_pad"):
+            return windows.average_pool(x, **attributes)
+        # This operator is onnxruntime's own. Unlike AveragePool, it counts taps that `ceil_mode` puts past the margin.
+        size = attributes["kernel_shape"]
+        placement = {
+            name: value for name, value in attributes.items() if name not in ("kernel_shape", "count_include_pad")
+        }
+        window = windows.Placement(**placement).window(x, size)
+        return primitives.Pool(Combiner.SUM, window)(x) * (1 / math.prod(size))
 
     return _with_channels_last(pool, image) if channels_last else pool(image)
 

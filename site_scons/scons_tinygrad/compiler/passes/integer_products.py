@@ -133,10 +133,15 @@ def _is_exact_by_winograd(weights: np.ndarray, dot: Dot) -> bool:
 
 def _for_the_machine(x: _Centred, dot: Dot) -> _Centred:
     if not is_byte(dot.dtype):
-        return _Centred((x.steps.convert(INT32) - x.zero).convert(dot.dtype), constant(0, INT32))
+        centred = (x.steps.convert(INT32) - x.zero).convert(dot.dtype)
+        if x.zero.data is not None:
+            centred.standing_for(x.steps, less=int(x.zero.data))
+        return _Centred(centred, constant(0, INT32))
     if x.steps.dtype == dot.dtype:
         return x
-    return _Centred((x.steps.bitcast(UINT8) ^ 0x80).bitcast(dot.dtype), x.zero + (128 if dot.dtype == UINT8 else -128))
+    shift = 128 if dot.dtype == UINT8 else -128
+    flipped = (x.steps.bitcast(UINT8) ^ 0x80).bitcast(dot.dtype)
+    return _Centred(flipped.standing_for(x.steps, less=-shift), x.zero + shift)
 
 
 def _sums(product: Conv | MatMul, x: _Centred, levels: Levels) -> Value:

@@ -56,11 +56,18 @@ class _Tabulator:
         assert value.producer is not None
         primitive = value.producer.primitive
         if isinstance(primitive, Elementwise):
-            return self._elementwise(primitive, operands)
+            return self._named(self._elementwise(primitive, operands), value)
         is_largest = isinstance(primitive, Pool) and primitive.combiner is Combiner.MAXIMUM
         if is_largest or isinstance(primitive, Reshape | Transpose | Slice | Take | Pad):
             return self._moved(primitive, *operands)
         return None
+
+    def _named(self, result: Value, old: Value) -> Value:
+        """Bytes that are stored with the other sign still show the ONNX tensor, for verification to read."""
+        for source, table in self._tables_of(result).items() if old.tensors and is_byte(old.dtype) else ():
+            if line := _as_line(source, table.values):
+                source.standing_for(old, less=-line[0])
+        return result
 
     def _on_line(self, source: Value, zero: int, scale: np.float32 | None, dtype: np.dtype) -> Value:
         """In the one form that `integer_products` knows."""

@@ -165,6 +165,11 @@ static int start_step(Engine *engine, void *const *given) {
     return 0;
 }
 
+static int run_launch(Engine *engine, const Launch *launch, const Operand *operands) {
+    run_tasks(&engine->run.program, launch, 0, launch->tasks);
+    return 0;
+}
+
 static int pin_threads(Engine *engine, const int *cores, int count) {
 #ifdef __linux__
     if (!cores || count < 1) return fail("no cores were given to pin its threads to. Give at least one.");

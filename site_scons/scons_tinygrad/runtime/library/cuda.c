@@ -104,7 +104,7 @@ static int allocate(Engine *engine) {
     return (engine->indices = malloc(index_bytes)) ? 0 : fail_for_memory();
 }
 
-static int add_node(Engine *engine, const Launch *launch, const Operand *operands, Handle *last) {
+static int add_node(Engine *engine, Handle graph, const Launch *launch, const Operand *operands, Handle *last) {
     // From the port at which a kernel lets the next one start, and of the type that may wait for it.
     static const unsigned char overlapping_edge[8] = {1, 0, 1};
     void *addresses[launch->operand_count], *arguments[launch->operand_count];
@@ -113,9 +113,9 @@ static int add_node(Engine *engine, const Launch *launch, const Operand *operand
     KernelNode kernel = {
         engine->loaded->functions[launch->kernel], {launch->tasks, 1, 1}, {gpu_kernels[launch->kernel].threads, 1, 1}, 0, arguments};
     Handle node;
-    CALL(cuGraphAddKernelNode, &node, engine->graph, NULL, 0, &kernel);
-    if (*last && OVERLAPS && driver.cuGraphAddDependencies_v2) CALL(cuGraphAddDependencies_v2, engine->graph, last, &node, overlapping_edge, 1);
-    else if (*last) CALL(cuGraphAddDependencies, engine->graph, last, &node, 1);
+    CALL(cuGraphAddKernelNode, &node, graph, NULL, 0, &kernel);
+    if (*last && OVERLAPS && driver.cuGraphAddDependencies_v2) CALL(cuGraphAddDependencies_v2, graph, last, &node, overlapping_edge, 1);
+    else if (*last) CALL(cuGraphAddDependencies, graph, last, &node, 1);
     *last = node;
     return 0;
 }
@@ -126,7 +126,7 @@ static int build_graph(Engine *engine) {
     Handle last = NULL;
     CALL(cuGraphCreate, &engine->graph, 0);
     for (Cursor at = {program->launches}; at.launch < end; advance(&at))
-        if (add_node(engine, at.launch, (const Operand *)end + at.launch->first_operand, &last)) return FAILED;
+        if (add_node(engine, engine->graph, at.launch, (const Operand *)end + at.launch->first_operand, &last)) return FAILED;
     CALL(cuGraphInstantiateWithFlags, &engine->step, engine->graph, 0);
     return 0;
 }
@@ -198,6 +198,26 @@ static const void *on_the_host(Engine *engine, int port, const void *given) {
 
 static int read_port(Engine *engine, int port, void *target) {
     return copy(engine, target, engine->buffers[FIRST_PORT + port], port) || wait_for_stream(engine);
+}
+
+static int read_buffer(Engine *engine, long buffer, long first, long bytes, void *target) {
+    CALL(cuMemcpyAsync, target, engine->buffers[buffer] + first, bytes, engine->stream);
+    return wait_for_stream(engine);
+}
+
+static int run_graph(Engine *engine, Handle graph, Handle *ready) {
+    CALL(cuGraphInstantiateWithFlags, ready, graph, 0);
+    CALL(cuGraphLaunch, *ready, engine->stream);
+    return wait_for_stream(engine);
+}
+
+static int run_launch(Engine *engine, const Launch *launch, const Operand *operands) {
+    Handle graph, ready = NULL, last = NULL;
+    CALL(cuGraphCreate, &graph, 0);
+    int status = add_node(engine, graph, launch, operands, &last) || run_graph(engine, graph, &ready);
+    if (ready) driver.cuGraphExecDestroy(ready);
+    driver.cuGraphDestroy(graph);
+    return status;
 }
 
 static int write_port(Engine *engine, int port, const void *source) {

@@ -31,7 +31,7 @@ static void *run_share(void *argument) {
     return NULL;
 }
 
-static void emulate(Engine *engine, const Launch *launch, const Operand *operands) {
+static int run_launch(Engine *engine, const Launch *launch, const Operand *operands) {
     void *addresses[launch->operand_count];
     for (long slot = 0; slot < launch->operand_count; slot++)
         addresses[slot] = engine->memory.buffers[operands[slot].buffer] + operands[slot].offset;
@@ -45,6 +45,7 @@ static void emulate(Engine *engine, const Launch *launch, const Operand *operand
     }
     for (int thread = 0; thread < count; thread++)
         if (is_started[thread]) pthread_join(engine->shares[thread].thread, NULL);
+    return 0;
 }
 
 static int start_step(Engine *engine, void *const *given) {
@@ -52,6 +53,6 @@ static int start_step(Engine *engine, void *const *given) {
     const Launch *end = program->launches + program->launch_count;
     point_at(&engine->memory, given);
     for (Cursor at = {program->launches}; at.launch < end; advance(&at))
-        emulate(engine, at.launch, (const Operand *)end + at.launch->first_operand);
+        run_launch(engine, at.launch, (const Operand *)end + at.launch->first_operand);
     return 0;
 }

@@ -1,9 +1,11 @@
 """Runs a shared library through its public functions."""
 
 import ctypes
+import functools
 import tempfile
 import uuid
 import weakref
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 from ...errors import Error
 from ...formats.manifest import Device, Manifest
 from ...library.names import Names, ports_of
-from .. import turns
+from .. import layer_memory, turns
 from ..engine import Engine, KernelTime
 
 _CHECK_FAILED = 2
@@ -61,6 +63,32 @@ class LibraryEngine(Engine):
     def self_test(self) -> None:
         with self.turn:
             self._check(self._function("self_test", ctypes.c_int, _POINTER)(self._model))
+
+    def tensors_inside(self, manifest: Manifest, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The ONNX model's tensors that a step stores. It leaves `inputs` as the state."""
+        if not manifest.layers:
+            return {}
+        launch = self._function("launch", ctypes.c_int, _POINTER, ctypes.c_long)
+        operand = self._function("operand", ctypes.c_int, _POINTER, *[ctypes.c_long] * 4, _POINTER)
+
+        def read(kernel: int, place: int, first: int, size: int) -> np.ndarray:
+            memory = np.empty(size, np.uint8)
+            self._check(operand(self._model, kernel, place, first, size, memory.ctypes.data))
+            return memory
+
+        def launched() -> Iterator[tuple[int, layer_memory.Memory]]:
+            for kernel, is_last in layer_memory.runs_of(manifest):
+                self._check(launch(self._model, kernel))
+                if is_last:
+                    yield kernel, functools.partial(read, kernel)
+
+        # A whole step tells the library where the inputs are. It also moves the state on, so that is put again.
+        for name in self._input_ports:
+            self.put(name, inputs[name])
+        self.enqueue()
+        for name in self._input_ports:
+            self.put(name, inputs[name])
+        return layer_memory.tensors_in(manifest, launched())
 
     def put(self, name: str, array: np.ndarray, *, keep: bool = False) -> None:
         if name in self._inputs:

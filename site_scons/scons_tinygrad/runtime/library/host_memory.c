@@ -39,6 +39,11 @@ static int read_port(Engine *engine, int port, void *target) {
     return 0;
 }
 
+static int read_buffer(Engine *engine, long buffer, long first, long bytes, void *target) {
+    memcpy(target, memory_of(engine)->buffers[buffer] + first, bytes);
+    return 0;
+}
+
 static int write_port(Engine *engine, int port, const void *source) {
     if (source) memcpy(address_of(engine, port), source, ports[port].bytes);
     else memset(address_of(engine, port), 0, ports[port].bytes);

@@ -115,6 +115,18 @@ static int exchange_state(Model *model, void *const *members, int is_written) {
     return 0;
 }
 
+static int run_one(Model *model, long number) {
+    const Table *program = (const Table *)table;
+    const Launch *launch = program->launches + number;
+    return run_launch(&model->engine, launch, (const Operand *)(program->launches + program->launch_count) + launch->first_operand);
+}
+
+static int read_operand(Model *model, long number, long slot, long first, long bytes, void *target) {
+    const Table *program = (const Table *)table;
+    Operand operand = ((const Operand *)(program->launches + program->launch_count))[program->launches[number].first_operand + slot];
+    return read_buffer(&model->engine, operand.buffer, operand.offset + first, bytes, target);
+}
+
 PUBLIC(Model *, open, (int threads), open_model(threads))
 PUBLIC(void, close, (Model *model), close_model(model))
 PUBLIC(void, reset, (Model *model), reset_model(model))
@@ -124,3 +136,7 @@ PUBLIC(int, set_state, (Model *model, const void *state), IN_TURN(model, exchang
 PUBLIC(const char *, error, (void), last_failure)
 // Not in the header. It lets engine.py see and set what the caller has no pointer for.
 PUBLIC(int, exchange, (Model *model, int port, void *memory), IN_TURN(model, exchange_port(model, port, memory, port < INPUT_COUNT)))
+// Nor are these. After a step, they let it repeat that step one launch at a time, and read the tensors in between.
+PUBLIC(int, launch, (Model *model, long number), IN_TURN(model, run_one(model, number)))
+PUBLIC(int, operand, (Model *model, long number, long slot, long first, long bytes, void *target),
+       IN_TURN(model, read_operand(model, number, slot, first, bytes, target)))

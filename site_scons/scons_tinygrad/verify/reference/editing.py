@@ -1,5 +1,6 @@
 """What the rewrites of a reference's ONNX graph share."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -97,6 +98,15 @@ class Rewrite:
         graph.ClearField("node")
         graph.node.extend(self._nodes)
         (self.graph, self._nodes), self.depth = outer, self.depth - 1
+
+    @contextlib.contextmanager
+    def branch(self) -> Iterator[GraphProto]:
+        """A new graph, which gets the nodes that are made inside."""
+        outer = self.graph, self._nodes
+        self.graph, self._nodes = GraphProto(name=self.fresh_name()), []
+        yield self.graph
+        self.graph.node.extend(self._nodes)
+        self.graph, self._nodes = outer
 
     def fresh_name(self) -> str:
         return f"scons-tinygrad/{type(self).__name__}/{next(self._numbers)}"

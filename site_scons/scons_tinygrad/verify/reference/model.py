@@ -20,7 +20,7 @@ from .. import padding
 from ..image_reference import Picture, pictures_of
 from ..precision import QUIET_TRIALS, SILENT_TRIAL, Halves, is_quantised
 from ..samples import Arrays
-from . import depthwise, editing, engines, ranges
+from . import centring, depthwise, editing, engines, long_sums, ranges
 from .perturb import Noise, Perturb
 from .sharpen import sharpen
 from .skeleton import Skeleton
@@ -57,10 +57,12 @@ class Reference:
         plain = copy.deepcopy(skeleton.model)
         opset = next(entry.version for entry in plain.opset_import if not entry.domain)
         if engine == engines.ONNXRUNTIME:
-            depthwise.mark(plain.graph, editing.varying_tensors(plain.graph, skeleton.inputs))
+            varying = editing.varying_tensors(plain.graph, skeleton.inputs)
+            depthwise.mark(plain.graph, varying)
+            long_sums.mark(plain.graph, varying)
         sharpen(plain.graph, skeleton.inputs, opset, skeleton.capacities)
         self._noisy = copy.deepcopy(plain)
-        perturbed = Perturb(self._noisy.graph, skeleton.inputs, halves)
+        perturbed = Perturb(self._noisy.graph, skeleton.inputs, halves, skeleton.stored_as_halves)
         self._sites, types = perturbed.sites, perturbed.types
         self.outputs = {value.name: perturbed.lineages[value.name] for value in plain.graph.output}
         self._requantised = [name for name, lineage in self.outputs.items() if lineage.requantised]
@@ -78,6 +80,8 @@ class Reference:
         _add_probes(plain.graph, probes)
         for model in (plain, self._noisy):
             _forget_declared_types(model.graph, skeleton.weights)
+            centring.centre_first(model.graph)
+            long_sums.add_in_doubles(model.graph, opset)
             depthwise.put_in_blocks(model)
         self.inputs = {value.name: value.type.tensor_type for value in plain.graph.input[: len(skeleton.inputs)]}
         self._plain_session = engines.open_session(engine, plain)

@@ -4,17 +4,19 @@ import enum
 import functools
 import operator
 from collections import defaultdict
+from collections.abc import Iterable
 
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from ...frozen import frozen
 from ..precision import Halves, Lineage, Precision
-from . import editing, operators
+from . import editing, long_sums, operators
 from .editing import FLOATS, HALVES, Rewrite
 
 # The errors that we inject are this many times the real ones. In fp32 a result that is near a tie then tips over in the
 # trials long before it could in an artifact. Much more in fp16 can take a network far from where it really works.
 FLOAT32_GAIN, FLOAT16_GAIN = 256, 2
+_SHARED = 1 / 16  # the part of its terms' noise that is left in a long sum, as if they had 256 different values
 
 
 class Noise(enum.Enum):
@@ -35,13 +37,13 @@ class Site:
 
 
 class Perturb(Rewrite):
-    def __init__(self, graph: GraphProto, inputs: list[str], halves: Halves) -> None:
+    def __init__(self, graph: GraphProto, inputs: list[str], halves: Halves, stored_as_halves: Iterable[str]) -> None:
         super().__init__()
         self.sites: list[Site] = []
         self._inputs, self._halves = inputs, halves
         self.varying = editing.varying_tensors(graph, inputs)
         self._unsized = editing.of_varying_size(graph, self.varying)
-        self._images = _operands_of_products(graph) if Halves.IN_PRODUCTS in halves else set()
+        self._images = _operands_of_products(graph, stored_as_halves) if Halves.IN_PRODUCTS in halves else set()
         self._exposed = editing.reaching_outputs(graph, lambda op: op in operators.PRODUCTS or operators.quantises(op))
         self._carried: dict[str, Noise] = {}  # what a tensor's elements are already off by
         self._computed_halves: set[str] = set()
@@ -170,8 +172,17 @@ class Perturb(Rewrite):
             # A fast transform spreads its errors over all frequencies, even those that are exactly zero.
             is_halved = Halves.IN_PRODUCTS in self._halves
             exact = self._off_by_largest(exact, name, exact, Noise.FLOAT16 if is_halved else Noise.COORDINATE)
+        elif long_sums.is_marked(node):
+            exact = self._off_by_shared_errors(node, exact, name)
         self._scaled(exact, name, noise, into=name)
         self._carried[name] = noise
+
+    def _off_by_shared_errors(self, node: NodeProto, exact: str, name: str) -> str:
+        """Noise cancels in a long sum. Errors that its terms share do not, such as those of equal pixels."""
+        settings = {item.name: helper.get_attribute_value(item) for item in node.attribute}
+        sizes = self.emit(node.op_type, self.emit("Abs", node.input[0]), *node.input[1:], **settings)
+        error = self._site(exact, name, self._noise_of(name), is_factor=False)
+        return self.emit("Add", exact, self.emit("Mul", self.emit("Mul", sizes, self.constant(_SHARED)), error))
 
     def _off_by_largest(self, exact: str, name: str, measure: str, noise: Noise) -> str:
         largest = self.emit("ReduceMax", self.emit("Abs", measure), keepdims=0)
@@ -197,9 +208,9 @@ class Perturb(Rewrite):
         return self.emit("Cast", error, to=TensorProto.DOUBLE) if self.types[name] == TensorProto.DOUBLE else error
 
 
-def _operands_of_products(graph: GraphProto) -> set[str]:
+def _operands_of_products(graph: GraphProto, known: Iterable[str]) -> set[str]:
     """With what they were selected from, which tinygrad lets other readers take from the same image."""
-    found: set[str] = set()
+    found = set(known)
     for node in reversed(list(editing.all_nodes(graph))):
         if node.op_type in operators.PRODUCTS or (node.op_type in operators.SELECTING and found & set(node.output)):
             found.update(node.input)

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import GraphProto, helper
 
 from ...frozen import frozen
+from . import quantised_lstm
 from .editing import FLOATS
 
 _SAFELY_HALF = 49152  # three quarters of the largest half
@@ -46,9 +47,10 @@ def of_operands(graph: GraphProto, types: Mapping[str, int], varying: set[str], 
             name = node.input[-1]
             tiniest, precision = (_TINY_HALF, "fp16") if name in halved else (_TINY_FLOAT, "fp32")
             yield Range(name, tiniest, math.inf, f"tensor {name!r} underflows {precision}", of_sizes=True)
-        elif node.op_type in ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"):
+        elif node.op_type in ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM") or node.doc_string == quantised_lstm.MARK:
             # These multiply the error of onnxruntime's own gates, inside the node, where no noise can be put.
-            operands = (name for place, name in enumerate(node.input) if place in _RECURRENT_OPERANDS)
+            places = (0, 1) if node.op_type == "Scan" else _RECURRENT_OPERANDS
+            operands = (name for place, name in enumerate(node.input) if place in places)
             for name in (name for name in operands if name in varying):
                 trouble = f"tensor {name!r} is too large for a recurrent layer's reference"
                 yield Range(name, -_LARGEST_RECURRENT, _LARGEST_RECURRENT, trouble)

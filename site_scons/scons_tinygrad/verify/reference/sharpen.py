@@ -10,6 +10,8 @@ from ...formats.onnx_cut import SELECTORS
 from ...formats.onnx_order import name_of
 from . import editing, operators
 from .editing import FLOATS, HALVES, Rewrite
+from .quantised_lstm import QuantisedLstm
+from .same_padding import SamePadding
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision", "stash_type")
 # The places of each 8-bit operand and its zero point, then that of the result's zero point.
@@ -28,6 +30,10 @@ _OPSET_WHERE_MAX_BROADCASTS, _OPSET_WHERE_SLICE_TAKES_INPUTS = 8, 10
 
 def sharpen(graph: GraphProto, inputs: list[str], opset: int, capacities: Mapping[str, int]) -> None:
     """The types in the graph's declarations stay as they were, so that later rewrites know what was half."""
+    if any(item.s.startswith(b"SAME") for node in editing.all_nodes(graph) for item in node.attribute):
+        SamePadding(opset).apply(graph)
+    if any(node.op_type == "DynamicQuantizeLSTM" for node in editing.all_nodes(graph)):
+        QuantisedLstm(opset).apply(graph)
     Respell(opset, capacities).apply(graph)
     Widen(editing.varying_tensors(graph, inputs)).apply(graph)
 

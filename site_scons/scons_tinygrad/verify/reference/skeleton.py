@@ -1,9 +1,7 @@
 """A model's graph apart from its weights, which every session then reads in place as inputs."""
 
-import copy
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -29,11 +27,7 @@ class Skeleton:
     inputs: list[str]
     capacities: dict[str, int]  # by the name of a node
     images: dict[str, Image]
-
-    def also_giving(self, tensors: Iterable[str]) -> "Skeleton":
-        model, own = copy.deepcopy(self.model), {value.name for value in self.model.graph.output}
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors if name not in own)
-        return replace(self, model=model)
+    stored_as_halves: frozenset[str] = frozenset()  # tensors that an artifact is known to round for a product
 
     def part_before(
         self, tensor: str, given: Mapping[str, np.ndarray]

@@ -33,7 +33,7 @@ def run(job: Job) -> None:
     stats = recording.stats_of(program, [compilers.own_cache], is_ours=True)
     recording.check_budget(job, stats)
     target = replace(target, platform=compilers.profile.platform)
-    manifest = replace(recording.manifest_of(job, model, program, target, stats), layers=())
+    manifest = recording.manifest_of(job, model, program, target, stats)
     folder, names = folder_of(job), Names(manifest.name, manifest.interface)
     folder.mkdir(exist_ok=True)
     library.write_weights(program, folder)

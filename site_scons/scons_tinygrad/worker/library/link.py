@@ -1,11 +1,13 @@
 """Adds the reference's test vectors, and makes the library and a shared one that this machine can open."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...compiler.emit import library_vectors
 from ...formats import manifest as manifests
 from ...job import Job
 from ...library import targets
+from ...verify.cases import Case
 from .. import handover
 from .linker import OWN, TWIN, Linker, folder_of
 
@@ -20,9 +22,14 @@ def runnable_of(job: Job) -> Path:
 
 
 def run(job: Job) -> None:
+    with_vectors(job, handover.take_plan(job)[0].cases)
+
+
+def with_vectors(job: Job, cases: Sequence[Case]) -> None:
     manifest, folder = manifests.read(job.output), folder_of(job)
-    plan, _ = handover.take_plan(job)
-    (folder / "vectors.h").write_text(library_vectors.source_of(plan.cases, manifest.interface), encoding="utf-8")
+    (folder / "vectors.h").write_text(library_vectors.source_of(cases, manifest.interface), encoding="utf-8")
+    for path in (job.output, runnable_of(job)):
+        path.unlink(missing_ok=True)  # this process may have it open
     linker, own = Linker(folder, manifest.target.platform), Linker(folder, targets.this_platform())
     compiled = linker.compile(OWN)
     (linker.archive if job.output.suffix == ".a" else linker.link)(compiled, job.output)

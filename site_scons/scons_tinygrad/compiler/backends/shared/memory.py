@@ -64,7 +64,8 @@ def _layers(layout: Layout) -> tuple[Layer, ...]:
         if value.tensors and view and view.storage in last_uses and not view.picks:
             number, place, start = last_uses[view.storage]
             where = number, place, view.offset - start, view.shape, view.strides, view.dtype.name
-            layers.append(Layer(value.tensors[0], *where))
+            name, addend = next(iter(value.tensors.items()))
+            layers.append(Layer(name, *where, addend))
     return tuple(layers)
 
 

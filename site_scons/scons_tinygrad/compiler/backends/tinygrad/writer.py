@@ -99,7 +99,8 @@ class Writer:
         kept = {value for value in (*ends, *self._graph.outputs.values()) if value.tensors and value.producer}
         made = self._made(inputs, kept)
         return {
-            value.tensors[0]: tensors.read(tensors.buffer_of(made[value]), value.shape, value.dtype) for value in kept
+            next(iter(value.tensors)): tensors.read(tensors.buffer_of(made[value]), value.shape, value.dtype)
+            for value in kept
         }
 
     def _made(self, inputs: dict[str, Any], realised: Collection[Value] = ()) -> dict[Value, Any]:

@@ -1,0 +1,38 @@
+"""Reads the ONNX model's tensors from where a manifest says that they lie, whatever runs the kernels."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from ..formats.manifest import Layer, Manifest, run_order
+
+# Given the place of a kernel's operand, a distance from its start and a size, it returns a copy of those bytes.
+Memory = Callable[[int, int, int], np.ndarray]
+
+
+def runs_of(manifest: Manifest) -> Iterator[tuple[int, bool]]:
+    """The number of each kernel that a step runs, and whether that is its last run."""
+    order = run_order([kernel.loop for kernel in manifest.kernels])
+    runs_left = Counter(order)
+    for kernel in order:
+        runs_left[kernel] -= 1
+        yield kernel, not runs_left[kernel]
+
+
+def tensors_in(manifest: Manifest, launched: Iterable[tuple[int, Memory]]) -> dict[str, np.ndarray]:
+    """`launched` runs the step, and pauses after the last run of each kernel."""
+    by_kernel = defaultdict(list)
+    for layer in manifest.layers:
+        by_kernel[layer.kernel].append(layer)
+    return {layer.name: _read(layer, memory) for kernel, memory in launched for layer in by_kernel[kernel]}
+
+
+def _read(layer: Layer, memory: Memory) -> np.ndarray:
+    size = np.dtype(layer.dtype).itemsize
+    reaches = [(side - 1) * stride for side, stride in zip(layer.shape, layer.strides)]
+    first, last = sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0)
+    data = memory(layer.operand, size * (layer.shift + first), size * (last - first + 1))
+    strides = [size * stride for stride in layer.strides]
+    stored = np.ndarray(layer.shape, layer.dtype, data.data, -size * first, strides)
+    return np.add(stored, layer.addend, dtype=np.int16, order="C") if layer.addend else stored.copy()
