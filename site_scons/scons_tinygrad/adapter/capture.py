@@ -9,6 +9,7 @@ from tinygrad.engine.jit import CapturedJit
 # Until April 2026, a JIT is a list of runners and takes buffers. Given one of its own results, it may overwrite that
 # while it still reads it.
 IS_LEGACY = "jit_cache" in CapturedJit.__annotations__
+_WITHHELD = "withheld"
 
 
 def capture(
@@ -39,10 +40,19 @@ def linear_field(jit: Any) -> str:
 
 
 def results(jit: Any) -> list[Tensor]:
-    returned = jit.captured.ret
+    """Those that it returns, and then any that it withholds."""
+    returned, withheld = jit.captured.ret, getattr(jit, "extras", {}).get(_WITHHELD, [])
     if isinstance(returned, Tensor):
-        return [returned]
-    return list(returned.values() if isinstance(returned, dict) else returned)
+        return [returned, *withheld]
+    return [*(returned.values() if isinstance(returned, dict) else returned), *withheld]
+
+
+def withhold_last_result(jit: Any) -> None:
+    """It still computes that result, and returns what a JIT without it would."""
+    *shown, last = results(jit)
+    is_named = isinstance(jit.captured.ret, dict)
+    jit.captured.ret = shown[0] if len(shown) == 1 else dict(zip(jit.captured.ret, shown)) if is_named else tuple(shown)
+    jit.extras = getattr(jit, "extras", {}) | {_WITHHELD: [last]}
 
 
 def input_order(jit: Any, names: Sequence[str]) -> list[str]:

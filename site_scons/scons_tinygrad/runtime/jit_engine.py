@@ -33,6 +33,7 @@ class JitEngine(Engine):
         self.result_buffers = {name: tensors.buffer_of(tensor) for name, tensor in self.results.items()}
         # QCOM copies only with the CPU. So two JITs take turns, each reading the state that the other wrote.
         self._alternating: list[tuple[Any, dict[str, Any]]] = []
+        self._state, self._has_run = interface.state, False
         if interface.state and self.device == Device.QCOM and not capture.IS_LEGACY:
             first = {name: self.results[name] for name in interface.state.values()}
             other, second = alternate.writing_elsewhere(jit, list(first.values()))
@@ -63,11 +64,12 @@ class JitEngine(Engine):
     def enqueue(self) -> None:
         jit, state = self._alternating[-1] if self._alternating else (self.jit, {})
         capture.enqueue(jit, list(self.current.values()))
-        self.current = dict(self.own)
+        # Until `feed` moves the state on, it stays where it was, so that a call which fails leaves it alone.
+        self.current = self.own | {name: self.current[name] for name in self._state if self._alternating}
         self.result_buffers |= self._next_state_buffers()
         for name, tensor in state.items():
             self.results[name].uop = tensor.uop  # a Tensor that the caller kept shows the newest run, as elsewhere
-        self._alternating.reverse()
+        self._has_run = True
 
     def wait(self) -> None:
         tensors.synchronize(self.device)
@@ -80,7 +82,10 @@ class JitEngine(Engine):
 
     def feed(self, input_name: str, output_name: str) -> None:
         if self._alternating:
-            self.current[input_name] = self.results[output_name]
+            if self._has_run:
+                self._alternating.reverse()
+                self._has_run = False
+            self.current[input_name] = self._alternating[0][1][output_name]
         else:
             tensors.copy(self.own_buffers[input_name], self.result_buffers[output_name])
 

@@ -71,8 +71,12 @@ def read(job: Job) -> tuple[Graph, Description]:
     model, is_thneed, role = open_model(job), request.kind is Kind.THNEED, roles.named(request.role)
     if role:
         role.check_opset(max((item.version for item in model.proto.opset_import if item.domain in _ONNX), default=0))
-    slices, imported = model.slices(), model.imported()
-    found = interface.of_model(imported, request.state, device, Device.NPY if request.kind is Kind.MODEL else device)
+    slices, imported = model.slices(), model.imported(request.state)
+    host = Device.NPY if request.kind is Kind.MODEL else device
+    found = interface.of_model(imported, request.state, device, host)
+    if (is_thneed or role) and found.checks_only_indices:  # openpilot's runners read no checks
+        imported = imported.failing_with_nans(found.state)
+        found = interface.of_model(imported, request.state, device, host)
     if is_thneed and found != found.without_empty():
         raise Error("one of its inputs or outputs is empty, which a thneed cannot say. Export the model without it.")
     if is_thneed and imported.graph.outputs.keys() & {LENGTHS, CHECKS}:

@@ -84,6 +84,8 @@ def modulo(dividend: Value, divisor: Value, *, fmod: int) -> Value:
     rest = formulas.float_remainder(dividend, divisor) if is_float else functions.integer_remainder(dividend, divisor)
     if fmod or dividend.dtype.kind == "u":
         return rest
+    if not is_float and divisor.data is not None and (divisor.data > 0).all():
+        return (rest < 0).select(rest + divisor, rest)
     return (rest.differs(0) & ((rest < 0) ^ (divisor < 0))).select(rest + divisor, rest)
 
 

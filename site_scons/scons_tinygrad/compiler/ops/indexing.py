@@ -1,6 +1,7 @@
 """Operators whose indices may come from data.
 
-Such an index never reaches outside its tensor. Out of range, it reads NaN, or 0 for integers, and writes nothing.
+One that is out of range fails a check, which a loader or a library makes an error of. It never reaches outside its
+tensor: it reads NaN, or 0 for integers, and writes nothing.
 """
 
 import functools
@@ -10,8 +11,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..ir import functions, primitives, tensors
-from ..ir.dtypes import INT32, INT64, Unsupported
+from ..ir import bounds, checks, functions, primitives, tensors
+from ..ir.dtypes import BOOL, INT32, INT64, Unsupported
 from ..ir.graph import Value, constant
 from ..ir.primitives import Combiner
 from ..ir.tensors import axis_of
@@ -26,13 +27,23 @@ _COMBINERS = {
 }
 
 
+def in_range(indices: Value, low: int, high: int) -> Value:
+    """Whether each is between these two, which a call then checks. It is constant if that can be proved."""
+    if indices.data is None and bounds.of(indices).are_within(low, high):
+        return tensors.full(indices.shape, True, BOOL)
+    is_valid = (indices >= low) & (indices <= high)
+    if is_valid.data is not None and not is_valid.data.all():
+        raise ValueError(f"one of its indices is outside a length of {high + 1}")
+    checks.fail_unless_in_range(is_valid)
+    return is_valid
+
+
 def _resolved(indices: Value, size: int) -> tuple[Value, Value]:
     """Indices from 0 to the size, as int32, and whether each was in range."""
-    is_valid = (indices >= -size) & (indices < size)
-    if is_valid.data is not None and not is_valid.data.all():
-        raise ValueError(f"one of its indices is outside a length of {size}")
-    within = is_valid.select(indices, 0).convert(INT32)
-    return (within < 0).select(within + size, within), is_valid
+    is_valid = in_range(indices, -size, size - 1)
+    within = (indices if is_valid.data is not None else is_valid.select(indices, 0)).convert(INT32)
+    is_from_the_start = within.data is None and bounds.of(within).low.min() >= 0
+    return within if is_from_the_start else (within < 0).select(within + size, within), is_valid
 
 
 def _flat_places(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
@@ -96,7 +107,7 @@ def scatter(rows: Value, places: Value, is_valid: Value, updates: Value, reducti
     if not places.size:
         return rows
     updates = tensors.reshape(updates, (places.size, rows.shape[1]))
-    places = tensors.flatten(is_valid.select(places, -1))
+    places = tensors.flatten(places if is_valid.data is not None else is_valid.select(places, -1))
     if places.data is None or _COMBINERS[reduction]:
         return primitives.Scatter(_COMBINERS[reduction])(rows, places, updates)
     # Known places make it a choice, for each row, between the old one and an update.
@@ -122,11 +133,13 @@ def write_cache(cache: Value, update: Value, starts: Value | None = None, *, axi
     start = tensors.along(starts, 0, cache.rank) if starts else constant(0, INT64)
     source = tensors.count_up(cache.shape, axis, INT64) - start
     if mode == "circular":
+        in_range(start, 0, int(np.iinfo(INT64).max))
         source = (source % length + length) % length
+    else:
+        in_range(start, 0, length - update.shape[axis])
     is_new = (source >= 0) & (source < update.shape[axis])
-    return is_new.select(
-        gather_elements(update, tensors.broadcast(is_new.select(source, 0), cache.shape), axis=axis), cache
-    )
+    places = tensors.broadcast(functions.clamp(source, 0, update.shape[axis] - 1), cache.shape)
+    return is_new.select(gather_elements(update, places, axis=axis), cache)
 
 
 @operator("MaxUnpool", fixed=["output_shape"])

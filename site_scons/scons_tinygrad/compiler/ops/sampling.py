@@ -13,6 +13,7 @@ from ..ir.detection import PoolRegions
 from ..ir.dtypes import DOUBLE, FLOAT, INT32, Unsupported
 from ..ir.graph import Value, constant
 from ..ir.taps import Tap
+from .indexing import in_range
 from .registry import MICROSOFT, operator
 from .windows import Placement, conv, tap_places
 
@@ -117,7 +118,6 @@ def align_regions(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Value:
-    """A region of a batch that is not there is NaN."""
     is_centred, bins = coordinate_transformation_mode == "half_pixel", (output_height, output_width)
     corners = tensors.take(boxes, {1: np.array([1, 0, 3, 2])}) * spatial_scale - 0.5 * is_centred
     starts = tensors.cut(corners, 1, 0, 2)
@@ -125,7 +125,6 @@ def align_regions(
     sizes = (sizes if is_centred else functions.at_least(sizes, 1)) / constant(bins, boxes.dtype)
     pool = PoolRegions(bins, max(sampling_ratio, 0), Combiner.SUM if mode == "avg" else Combiner.MAXIMUM)
     pooled = pool(tensors.move_axis(image, 1, 3), tensors.concat([starts, sizes], 1), batches)
-    is_valid = (batches >= 0) & (batches < image.shape[0])
-    if is_valid.data is None or not is_valid.data.all():
+    if (is_valid := in_range(batches, 0, image.shape[0] - 1)).data is None:
         pooled = tensors.along(is_valid, 0, 4).select(pooled, math.nan)
     return tensors.move_axis(pooled, 3, 1)

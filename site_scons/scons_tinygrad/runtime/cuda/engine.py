@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...adapter import capture, cuda_jit, launches, tensors
-from ...formats.manifest import Device, Manifest, TensorSpec, first_runs
+from ...formats.manifest import CHECKS, LENGTHS, Device, Manifest, TensorSpec, first_runs
 from ...formats.warp import Warp
 from ..engine import Engine, KernelTime
 from . import EXTRAS_KEY, arrays, uploads
@@ -104,15 +104,17 @@ class CudaEngine(Engine):
         self._uploads.wait()
 
     def get(self, name: str) -> np.ndarray:
-        """The first call after a run fetches all the outputs."""
+        """The first call after a run fetches all the outputs, unless it asks for what decides whether any is wanted."""
         if not self._downloads:
             stages = {output: uploads.pinned_like(spec) for output, spec in self._outputs.items()}
             self._downloads = {output: (stage, stage.ctypes.data) for output, stage in stages.items()}
         if not self._is_downloaded:
-            for output, (stage, address) in self._downloads.items():
+            wanted = [name] if name in (CHECKS, LENGTHS) else self._downloads
+            for output in wanted:
+                stage, address = self._downloads[output]
                 cuda.cuMemcpyDtoHAsync_v2(address, self._written[output], stage.nbytes, None)
             self.wait()
-            self._is_downloaded = True
+            self._is_downloaded = wanted is self._downloads
         return self._downloads[name][0].copy()
 
     def tensor(self, name: str) -> Any:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ...ir import checks, dtypes, functions, integers, primitives, ragged, tensors
+from ...ir import bounds, checks, dtypes, functions, integers, primitives, ragged, tensors
 from ...ir.dtypes import INT64, NotConstant, Unsupported
 from ...ir.graph import Value, constant
 from ...ir.ragged import Ragged, Tensor, as_ragged
@@ -15,21 +15,29 @@ from . import Plain
 from .shapes import reshaped
 
 
-def _into(x: Ragged, axis: int, indices: Value) -> Value:
-    """Indices from either end of a length, as indices into its room. One out of range stays so."""
-    if axis not in x.lengths:
-        return indices
-    length, wide = x.lengths[axis], indices.convert(INT64)
-    places = (wide < 0).select(wide + length, wide)
-    return ((places >= 0) & (places < length)).select(places, x.shape[axis])
+def _into(x: Ragged, axis: int, named: Ragged, spare: int) -> Value:
+    """Indices from either end of a length, as indices into its room. Those in the padding become `spare`.
+
+    They are checked here, where it is known which of them count. One that is out of range stays so.
+    """
+    length, wide = x.size_along(axis), named.padded.convert(INT64)
+    if axis in x.lengths or not bounds.of(wide).are_within(-x.shape[axis], x.shape[axis] - 1):
+        checks.fail_unless_in_range(Ragged((wide >= -length) & (wide < length), named.lengths).filled(True))
+    if axis in x.lengths:
+        places = (wide < 0).select(wide + length, wide)
+        wide = ((places >= 0) & (places < length)).select(places, x.shape[axis])
+    return Ragged(wide, named.lengths).filled(spare)
 
 
-def _coordinates_into(x: Ragged, first_axis: int, indices: Value) -> Value:
-    axes = range(first_axis, first_axis + indices.shape[-1])
-    if not x.lengths.keys() & set(axes):
-        return indices
-    columns = (tensors.cut(indices, -1, place, place + 1).convert(INT64) for place in range(len(axes)))
-    return tensors.concat([_into(x, axis, column) for axis, column in zip(axes, columns)], -1)
+def _coordinates_into(x: Ragged, first_axis: int, named: Ragged, spare: int) -> Value:
+    columns = (tensors.cut(named.padded, -1, place, place + 1) for place in range(named.shape[-1]))
+    found = [_into(x, axis, Ragged(column, named.lengths), spare) for axis, column in enumerate(columns, first_axis)]
+    return tensors.concat(found, -1)
+
+
+def _unchecked(plain: Plain, *operands: Value) -> Value:
+    with checks.without_indices():
+        return plain(*operands)
 
 
 @ragged_rule("Gather")
@@ -37,7 +45,7 @@ def gather(plain: Plain, table: Tensor, indices: Tensor, *, axis: int) -> Tensor
     x, named, axis = as_ragged(table), as_ragged(indices), axis % table.rank
     lengths = {other + (named.rank - 1) * (other > axis): size for other, size in x.lengths.items() if other != axis}
     lengths |= {axis + other: size for other, size in named.lengths.items()}
-    return ragged.of(plain(x.padded, _into(x, axis, named.filled(0))), lengths)
+    return ragged.of(_unchecked(plain, x.padded, _into(x, axis, named, 0)), lengths)
 
 
 @ragged_rule("GatherElements")
@@ -46,7 +54,7 @@ def gather_each(plain: Plain, table: Tensor, indices: Tensor, *, axis: int) -> T
     for other in (other for other in range(x.rank) if other != axis):
         checks.fail_if(named.size_along(other) > x.size_along(other))
         x = x.with_room(other, max(x.shape[other], named.shape[other]))
-    return ragged.of(plain(x.padded, _into(x, axis, named.filled(0))), named.lengths)
+    return ragged.of(_unchecked(plain, x.padded, _into(x, axis, named, 0)), named.lengths)
 
 
 @ragged_rule("GatherND")
@@ -58,7 +66,9 @@ def gather_rows(plain: Plain, table: Tensor, indices: Tensor, *, batch_dims: int
         x, named = ragged.matched([x, named], (axis, axis))
     depth = batch_dims + named.shape[-1]
     lengths = {axis - depth + named.rank - 1: size for axis, size in x.lengths.items() if axis >= depth}
-    return ragged.of(plain(x.padded, _coordinates_into(x, batch_dims, named.filled(0))), {**named.lengths, **lengths})
+    return ragged.of(
+        _unchecked(plain, x.padded, _coordinates_into(x, batch_dims, named, 0)), {**named.lengths, **lengths}
+    )
 
 
 @ragged_rule("ScatterND")
@@ -69,7 +79,7 @@ def scatter_rows(plain: Plain, data: Tensor, indices: Tensor, updates: Tensor) -
         named, new = ragged.matched([named, new], (axis, axis))
     for axis in range(named.shape[-1], x.rank):
         x, new = ragged.matched([x, new], (axis, axis - named.shape[-1] + named.rank - 1))
-    return ragged.of(plain(x.padded, _coordinates_into(x, 0, named.filled(max(x.shape))), new.padded), x.lengths)
+    return ragged.of(_unchecked(plain, x.padded, _coordinates_into(x, 0, named, max(x.shape)), new.padded), x.lengths)
 
 
 @ragged_rule("ScatterElements", "Scatter")
@@ -80,7 +90,7 @@ def scatter_each(plain: Plain, data: Tensor, indices: Tensor, updates: Tensor, *
         if other != axis:
             checks.fail_if(named.size_along(other) > x.size_along(other))
             named, new = (part.with_room(other, min(x.shape[other], part.shape[other])) for part in (named, new))
-    return ragged.of(plain(x.padded, _into(x, axis, named.filled(x.shape[axis])), new.padded), x.lengths)
+    return ragged.of(_unchecked(plain, x.padded, _into(x, axis, named, x.shape[axis]), new.padded), x.lengths)
 
 
 @ragged_rule("OneHot")
