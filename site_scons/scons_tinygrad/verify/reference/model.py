@@ -20,7 +20,7 @@ from .. import padding
 from ..image_reference import Picture, pictures_of
 from ..precision import QUIET_TRIALS, SILENT_TRIAL, Halves, is_quantised
 from ..samples import Arrays
-from . import depthwise, editing, engines, ranges
+from . import depthwise, editing, engines, nans, ranges
 from .perturb import Noise, Perturb
 from .sharpen import sharpen
 from .skeleton import Skeleton
@@ -58,6 +58,7 @@ class Reference:
         opset = next(entry.version for entry in plain.opset_import if not entry.domain)
         if engine == engines.ONNXRUNTIME:
             depthwise.mark(plain.graph, editing.varying_tensors(plain.graph, skeleton.inputs))
+        nans.mark(plain.graph, editing.varying_tensors(plain.graph, skeleton.inputs))
         sharpen(plain.graph, skeleton.inputs, opset, skeleton.capacities)
         self._noisy = copy.deepcopy(plain)
         perturbed = Perturb(self._noisy.graph, skeleton.inputs, halves)
@@ -77,6 +78,7 @@ class Reference:
         probes += [(op, name) for name in self._watched for op in _EXTREMES]
         _add_probes(plain.graph, probes)
         for model in (plain, self._noisy):
+            nans.keep_in_extremes(model.graph)
             _forget_declared_types(model.graph, skeleton.weights)
             depthwise.put_in_blocks(model)
         self.inputs = {value.name: value.type.tensor_type for value in plain.graph.input[: len(skeleton.inputs)]}

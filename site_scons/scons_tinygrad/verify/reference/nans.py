@@ -1,0 +1,54 @@
+"""Makes a NaN the largest and the least of all in the reference, as it is in an artifact.
+
+onnxruntime's pools and reductions pass over a NaN, or keep it, by where it lies. The nodes that mend this come after
+the noise has been planned, so they add none and widen no limit.
+"""
+
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from . import editing
+
+_MARK = "scons-tinygrad/keeps NaN"
+# Each operator, with the one that finds whether any of the same elements is flagged.
+_ANY = {"MaxPool": "MaxPool", "GlobalMaxPool": "GlobalMaxPool", "ReduceMax": "ReduceMax", "ReduceMin": "ReduceMax"}
+
+
+def mark(graph: GraphProto, varying: set[str]) -> None:
+    """Runs while the graph has only the model's own nodes, and the types of their results."""
+    declared = (value for inner in editing.all_graphs(graph) for value in (*inner.value_info, *inner.output))
+    floats = {value.name for value in declared if value.type.tensor_type.elem_type in editing.FLOATS}
+    for node in editing.all_nodes(graph):
+        if node.op_type in _ANY and not node.domain and node.output[0] in floats and node.output[0] in varying:
+            node.doc_string = _MARK
+
+
+def keep_in_extremes(graph: GraphProto) -> None:
+    if any(node.doc_string == _MARK for node in editing.all_nodes(graph)):
+        _KeepNan().apply(graph)
+
+
+class _KeepNan(editing.Rewrite):
+    """It uses only operators that every opset from 7 on has, which IsNaN and Where are not."""
+
+    def rewrite(self, node: NodeProto) -> None:
+        if node.doc_string != _MARK:
+            self.keep(node)
+            return
+        results, node.output[:] = list(node.output), [self.fresh_name() for name in node.output if name]
+        self.keep(node)
+        x = self.emit("Cast", node.input[0], to=TensorProto.FLOAT)
+        is_number = self.emit("Or", self.emit("Greater", x, self.constant(-1)), self.emit("Less", x, self.constant(1)))
+        flags = self.emit("Cast", self.emit("Not", is_number), to=TensorProto.FLOAT)
+        found = [self.fresh_name() for _ in node.output]
+        search = helper.make_node(_ANY[node.op_type], [flags, *node.input[1:]], found)
+        search.attribute.extend(node.attribute)
+        self.keep(search)
+        has_nan = self.emit("Greater", search.output[0], self.constant(0))
+        kind = TensorProto.DOUBLE if self.types[results[0]] == TensorProto.DOUBLE else TensorProto.FLOAT
+        is_clean = self.emit("Cast", self.emit("Not", has_nan), to=kind)
+        one_or_nan = self.emit("Div", is_clean, is_clean)
+        self.emit("Mul", node.output[0], one_or_nan, into=results[0])
+        if any(results[1:]):
+            moves = self.emit("Sub", search.output[1], node.output[1])
+            moves = self.emit("Mul", moves, self.emit("Cast", has_nan, to=TensorProto.INT64))
+            self.emit("Add", node.output[1], moves, into=results[1])
