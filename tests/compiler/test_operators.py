@@ -25,8 +25,8 @@ BACK_ENDS = {
 QUICK = {
     "cpu": FAMILIES.keys(),
     "cuda": FAMILIES.keys() - {"long_sums"},
-    "arm64": {"float_pairs", "integers", "only_our_kernels", "quantised", "selections", "windows"},
-    "tinygrad": {"float_algebra", "float_pairs", "integers", "quotients"},
+    "arm64": {"float_pairs", "holes", "integers", "only_our_kernels", "quantised", "selections", "windows"},
+    "tinygrad": {"float_algebra", "float_pairs", "holes", "integers", "quotients"},
     "llvm": {"as_exported", "float_algebra", "functions", "movement", "quantised", "ranks_and_sums", "selections"},
     "opencl": {"float_pairs", "indices"},
 }
@@ -131,10 +131,9 @@ def test_the_cpu_is_exact_where_onnxruntime_is(project):
     graph, roots = Graph(), np.arange(1, 200, dtype=np.float32)
     graph.output(graph.op("Pow", graph.op("Abs", graph.input((199,), "squares")), graph.constant(0.5, np.float32)))
     graph.output(graph.op("ReduceMean", graph.input((41,), "ones")))
-    graph.output(graph.op("MaxPool", graph.input((1, 1, 1, 4), "row"), kernel_shape=[1, 3]))
     declare(project, "cpu", graph.model()).scons()
-    found = project.load()(squares=roots**2, ones=np.ones(41, np.float32), row=np.float32([[[[5, np.nan, 1, 2]]]]))
-    assert [array.ravel().tolist() for array in found.values()] == [roots.tolist(), [1], [5, 2]]
+    found = project.load()(squares=roots**2, ones=np.ones(41, np.float32))
+    assert [array.ravel().tolist() for array in found.values()] == [roots.tolist(), [1]]
 
 
 def test_four_bit_weights_in_external_data(project):

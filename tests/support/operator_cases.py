@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx
 
+from . import by_definition
 from .graphs import Graph
 
 NAN, INF = np.nan, np.inf
@@ -330,6 +331,51 @@ def windows(cases):
     cases.case("LRN", x, size=3, **near)
     cases.case("InstanceNormalization", x, cases.weights(4), cases.weights(4), **near)
     cases.case("LayerNormalization", x, cases.weights(8, 7), axis=2, results=3, **near)
+
+
+def with_holes(cases, *shape, dtype=np.float32):
+    """NaNs of both signs and an infinity, few enough that most windows miss them."""
+    values = cases.random.normal(size=shape).astype(dtype)
+    values.flat[cases.random.choice(values.size, 5, replace=False)] = NAN, -NAN, NAN, INF, -INF
+    return values
+
+
+@family
+def holes(cases):
+    """A NaN or an infinity reaches every result that reads it, and no other."""
+    for shape, size, settings in (
+        ((1, 19, 9, 21), (3, 3), {"strides": [2, 2], "pads": [1] * 4}),
+        ((2, 1, 6, 7), (2, 4), {"dilations": [2, 1]}),
+        ((1, 3, 30), (3,), {"strides": [2]}),
+        ((1, 2, 4, 4, 4), (2, 2, 2), {}),
+    ):
+        for dtype in (np.float32, np.float16)[: 1 + (len(size) == 1)]:
+            image = with_holes(cases, *shape, dtype=dtype)
+            expected = by_definition.max_pool(image.astype(np.float32), size, **settings)
+            cases.case("MaxPool", cases.given(image), kernel_shape=size, expected=expected, **settings)
+    image = with_holes(cases, 1, 8, 5, 5)
+    cases.case("GlobalMaxPool", cases.given(image), expected=image.max((2, 3), keepdims=True))
+    row = cases.given([[[1, NAN, NAN, 9, 2, 3, 3]]], np.float32)
+    places = cases.op("MaxPool", row, kernel_shape=[3], strides=[2], results=2)[1]
+    cases.case("Identity", places, expected=np.array([[[1, 2, 5]]]))
+    for size, group, settings in (
+        ((3, 3), 1, {"strides": [2, 2]}),
+        ((2, 5), 2, {"strides": [3, 3], "dilations": [2, 1], "pads": [0, 1, 1, 0]}),
+        ((2, 2), 4, {"dilations": [3, 2]}),
+    ):
+        image, weights = with_holes(cases, 1, 4, 7, 6), cases.random.normal(size=(4, 2, *size)).astype(np.float32)
+        expected = by_definition.transposed_conv(image, weights, group, **settings)
+        cases.case("ConvTranspose", cases.given(image), weights, group=group, expected=expected, slack=1e-5, **settings)
+    blocks = with_holes(cases, 1, 2, 2, 21, 3, 8)
+    expected = by_definition.overlapped(blocks, strides=[1, 4])
+    columns = cases.given(blocks.reshape(1, 2 * 42, 24))
+    cases.case("Col2Im", columns, expected.shape[2:], [2, 21], strides=[1, 4], expected=expected, slack=1e-5)
+    # The first region reads the NaN, and the second lies outside the image.
+    corner = cases.given([[[[NAN, 1, 1], [1, 1, 1], [1, 1, 1]]]], np.float32)
+    regions = cases.given([[0, 0, 3, 3], [7, 0, 9, 1]], np.float32)
+    for mode in ("avg", "max"):
+        expected = np.float32([NAN, 0]).reshape(2, 1, 1, 1)
+        cases.case("RoiAlign", corner, regions, [0, 0], mode=mode, sampling_ratio=2, expected=expected)
 
 
 @family

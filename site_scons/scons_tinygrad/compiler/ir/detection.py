@@ -64,20 +64,21 @@ class PoolRegions(Primitive):
     def evaluate(self, image: np.ndarray, regions: np.ndarray, batches: np.ndarray) -> np.ndarray:
         result = np.zeros((len(regions), *self.bins, image.shape[3]), image.dtype)
         for pooled, region, pixels in zip(result, regions, image.take(batches, 0, mode="clip")):
-            (rows, down), (columns, across) = (
+            (rows, down, has_row), (columns, across, has_column) = (
                 self._taps(region[axis], region[axis + 2], self.bins[axis], pixels.shape[axis]) for axis in (0, 1)
             )
             if rows.size and columns.size:
                 weights = down[:, None, :, None, None] * across[None, :, None, :, None]
-                terms = pixels[rows[:, None, :, None], columns[None, :, None, :]] * weights
+                is_inside = has_row[:, None, :, None, None] & has_column[None, :, None, :, None]
+                terms = np.where(is_inside, pixels[rows[:, None, :, None], columns[None, :, None, :]], 0) * weights
                 pooled[...] = 4 * terms.mean((2, 3)) if self.combiner is Combiner.SUM else terms.max((2, 3))
         return result
 
-    def _taps(self, start: float, size: float, bins: int, side: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each bin, the pixels on both sides of each sample, and their weights."""
+    def _taps(self, start: float, size: float, bins: int, side: int) -> tuple[np.ndarray, ...]:
+        """For each bin, the pixels on both sides of each sample, their weights, and whether the sample is inside."""
         count = self.samples or max(int(np.ceil(size)), 0)
         places = start + (np.arange(bins)[:, None] + (np.arange(count) + 0.5) / max(count, 1)) * size
         is_inside, places = (places >= -1) & (places <= side), places.clip(0, side - 1)
         low = places.astype(int)
-        weights = np.hstack([(low + 1 - places) * is_inside, (places - low) * is_inside])
-        return np.hstack([low, np.minimum(low + 1, side - 1)]), weights
+        weights = np.hstack([low + 1 - places, places - low])
+        return np.hstack([low, np.minimum(low + 1, side - 1)]), weights, np.hstack([is_inside, is_inside])

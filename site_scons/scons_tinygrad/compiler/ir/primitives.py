@@ -316,7 +316,7 @@ class CentredConv(Conv):
 
 @frozen
 class Pool(Primitive):
-    """The sum or the largest of what each window holds of the image. Whether a NaN is the largest is left open."""
+    """The sum or the largest of what each window holds of the image. A NaN is the largest of all."""
 
     combiner: Combiner
     window: Window

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ...frozen import frozen
-from ..ir import formulas, primitives, tensors
+from ..ir import formulas, functions, primitives, tensors
 from ..ir.dtypes import INT64, Unsupported
 from ..ir.graph import Value, constant
 from ..ir.primitives import Combiner, Window
-from .reductions import place_of_best
+from .overlaps import interleaved, overlapped, spread_products
 from .registry import operator
 
 Sizes = Sequence[int]
@@ -97,42 +97,13 @@ def transposed_conv(
     if output_shape or where.auto_pad.startswith("SAME"):
         extent = np.array(output_shape[-rank:]) if output_shape else np.minimum(sides * strides, uncut)
         before = (np.maximum(uncut - extent, 0) + (where.auto_pad != "SAME_UPPER")) // 2
-    spread = _spread(image, weights, window, group)
-    after = before + extent - spread.shape[2:]
-    return _with_bias(tensors.pad(spread, [0, 0, *(-before).tolist()], [0, 0, *after.tolist()], 0), bias)
+    return _with_bias(_cropped(spread_products(image, weights, window, group), before, extent), bias)
 
 
-def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
-    return [item for pair in zip(first, second) for item in pair]
-
-
-def _spread(image: Value, weights: Value, window: Window, groups: int) -> Value:
-    """Every product of a transposed convolution, with no margin cut off.
-
-    The pixels of the result fall into phases by their remainders of the strides. Each phase is a plain convolution
-    with its own share of the taps, so one convolution makes them all as channels, and no zeros are multiplied.
-    """
-    rank, strides = image.rank - 2, window.strides
-    channels, filters = weights.shape[0] // groups, weights.shape[1]
-    apart = tensors.reshape(weights, (*weights.shape[:2], *_interleaved(window.size, [1] * rank)))
-    gaps = [0, 0, *_interleaved([0] * rank, [gap - 1 for gap in window.dilations])]
-    dilated = tensors.pad(apart, [0] * apart.rank, gaps, 0)
-    dilated = tensors.reshape(dilated, (*weights.shape[:2], *np.multiply(window.size, window.dilations)))
-    taps = [-(-span // stride) for span, stride in zip(window.spans, strides)]
-    whole = tensors.pad(
-        dilated, [0] * image.rank, [0, 0, *(np.multiply(taps, strides) - dilated.shape[2:]).tolist()], 0
-    )
-    phased = tensors.reshape(whole, (groups, channels, filters, *_interleaved(taps, strides)))
-    tap_axes, phase_axes = range(3, phased.rank, 2), range(4, phased.rank, 2)
-    for axis in tap_axes:
-        phased = tensors.cut(phased, axis, step=-1)
-    phased = tensors.reshape(tensors.transpose(phased, (0, *phase_axes, 2, 1, *tap_axes)), (-1, channels, *taps))
-    margins, ones = tuple(count - 1 for count in taps), (1,) * rank
-    phases = primitives.Conv(Window(tuple(taps), ones, ones, margins, margins), groups)(image, phased)
-    batch, _, *extent = phases.shape
-    phases = tensors.reshape(phases, (batch, groups, *strides, filters, *extent))
-    order = (0, 1, 2 + rank, *_interleaved(range(3 + rank, phases.rank), range(2, 2 + rank)))
-    return tensors.reshape(tensors.transpose(phases, order), (batch, groups * filters, *np.multiply(extent, strides)))
+def _cropped(image: Value, before: Any, sides: Any) -> Value:
+    """Cuts off the margins before the image, and cuts it or fills it up with zeros to these sides."""
+    after = np.add(before, sides) - image.shape[2:]
+    return tensors.pad(image, [0, 0, *np.negative(before).tolist()], [0, 0, *after.tolist()], 0)
 
 
 def tap_places(image: Value, window: Window) -> list[np.ndarray]:
@@ -186,16 +157,22 @@ def _places_of_largest(image: Value, window: Window, storage_order: int) -> Valu
         lists[axis] = places.clip(first.min(1, keepdims=True), last.max(1, keepdims=True)).reshape(-1)
 
     def by_window(x: Value) -> Value:
-        taps = tensors.reshape(tensors.take(x, lists), (*x.shape[:2], *_interleaved(extent, window.size)))
+        taps = tensors.reshape(tensors.take(x, lists), (*x.shape[:2], *interleaved(extent, window.size)))
         order = (0, 1, *range(2, taps.rank, 2), *range(3, taps.rank, 2))
         return tensors.reshape(tensors.transpose(taps, order), (*x.shape[:2], math.prod(extent), -1))
 
     numbers = np.arange(math.prod(sides), dtype=INT64).reshape(sides, order="F" if storage_order else "C")
     candidates = by_window(constant(numbers[None, None]))
-    best = place_of_best(by_window(image), 3, Combiner.MAXIMUM)
+    best = tensors.reduce(_places_of_ties(by_window(image)), Combiner.MINIMUM, [3])
     found = tensors.look_up(candidates, tensors.count_up(candidates.shape, 2) * candidates.shape[3] + best)
     planes = np.arange(math.prod(image.shape[:2]), dtype=INT64).reshape(*image.shape[:2], *[1] * rank)
     return tensors.reshape(found, (*image.shape[:2], *extent)) + constant(planes * math.prod(sides))
+
+
+def _places_of_ties(taps: Value) -> Value:
+    """Returns the place of each tap that is the largest of its window, as a NaN is, and else the last place."""
+    is_largest = taps.equals(tensors.reduce(taps, Combiner.MAXIMUM, [3])) | functions.is_nan(taps)
+    return is_largest.select(tensors.count_up(taps.shape, 3), taps.shape[3] - 1)
 
 
 @operator("LpPool", in_float32=True)
@@ -221,20 +198,9 @@ def global_norm_pool(image: Value, *, p: float) -> Value:
     return norm_pool(image, kernel_shape=image.shape[2:], p=p)
 
 
-@operator("Col2Im", fixed=["image_shape", "block_shape"])
+@operator("Col2Im", fixed=["image_shape", "block_shape"], in_float32=True)
 def add_up_blocks(columns: Value, image_shape: Sizes, block_shape: Sizes, **placement: Any) -> Value:
-    """Each tap's picture is spread out by the strides and moved to its place. Their sum is the image."""
-    taps = math.prod(block_shape)
-    image = Value((columns.shape[0], columns.shape[1] // taps, *image_shape), columns.dtype)
-    window, rank = Placement(**placement).declared(image, block_shape), len(image_shape)
-    extent = window.extent(image.shape)
-    spaced = tensors.reshape(columns, (*image.shape[:2], taps, *_interleaved(extent, [1] * rank)))
-    gaps = [0, 0, 0, *_interleaved([0] * rank, [stride - 1 for stride in window.strides])]
-    sides = np.multiply(extent, window.strides)
-    spread = tensors.reshape(tensors.pad(spaced, [0] * spaced.rank, gaps, 0), (*image.shape[:2], taps, *sides))
-    total = tensors.full(image.shape, 0, image.dtype)
-    for number, tap in enumerate(np.ndindex(*block_shape)):
-        before = np.multiply(tap, window.dilations) - window.before
-        after = image_shape - sides - before
-        total += tensors.pad(tensors.at(spread, 2, number), [0, 0, *before.tolist()], [0, 0, *after.tolist()], 0)
-    return total
+    shape = (columns.shape[0], columns.shape[1] // math.prod(block_shape), *image_shape)
+    window = Placement(**placement).declared(Value(shape, columns.dtype), block_shape)
+    blocks = tensors.reshape(columns, (*shape[:2], *block_shape, *window.extent(shape)))
+    return _cropped(overlapped(blocks, window), window.before, image_shape)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir import tensors
 from ..ir.graph import Elementwise, Graph, Primitive, Shape, Value
-from ..ir.primitives import Conv, MatMul, Reduce, Reshape, Slice, Transpose
+from ..ir.primitives import Concat, Conv, MatMul, Reduce, Reshape, Slice, Transpose
 
 _MOST_REPEATED = 8192  # elements of a constant
 
@@ -36,8 +36,9 @@ def sink_views(graph: Graph) -> Graph:
             is_open = leader is not None
         else:
             result = primitive(*operands)
-            follows = (value.made_by((Reshape, Transpose)) or _is_trimmed(value)) and operands[0] in open_ended
-            is_open = value.made_by((Conv, MatMul)) or (follows and len(readers[value.operands[0]]) == 1)
+            is_view = value.made_by((Reshape, Transpose)) or _is_trimmed(value) or _joins_phases(value)
+            follows = is_view and all(new in open_ended and len(readers[old]) == 1 for old, new in pairs)
+            is_open = value.made_by((Conv, MatMul)) or follows
         if is_open:
             open_ended.add(result)
         return result
@@ -53,6 +54,9 @@ def _beneath(arithmetic: Primitive, operands: list[Value], leader: Value) -> Val
     """The same result, computed before the views that made the leader."""
     view = leader.producer and leader.producer.primitive
     sources: list[Value | None] = [None]
+    if isinstance(view, Concat):
+        shares = zip(*(_unjoined(operand, leader, view.axis) for operand in operands))
+        return view(*(_beneath(arithmetic, list(share), part) for share, part in zip(shares, leader.operands)))
     if isinstance(view, Transpose):
         sources = [_untransposed(operand, view) for operand in operands]
     elif isinstance(view, Reshape):
@@ -67,6 +71,23 @@ def _beneath(arithmetic: Primitive, operands: list[Value], leader: Value) -> Val
 def _is_trimmed(value: Value) -> bool:
     """Of its margins, as after a transposed convolution."""
     return value.made_by(Slice) and 4 * value.size >= 3 * value.operands[0].size
+
+
+def _joins_phases(value: Value) -> bool:
+    """Whether it joins parts that all come from its own ONNX node, as the phases of a transposed convolution do."""
+    origins = {item.producer and item.producer.origins for item in (value, *value.operands)}
+    return value.made_by(Concat) and len(origins) == 1
+
+
+def _unjoined(x: Value, leader: Value, axis: int) -> list[Value]:
+    """Returns the share of an operand that goes with each of the leader's parts."""
+    shapes = [part.shape for part in leader.operands]
+    if x.made_by(Concat) and x.shape == leader.shape and [part.shape for part in x.operands] == shapes:
+        return list(x.operands)
+    if x.rank < leader.rank - axis or x.shape[axis - leader.rank] == 1:
+        return [x] * len(shapes)
+    ends = accumulate((shape[axis] for shape in shapes), initial=0)
+    return [tensors.cut(x, axis - leader.rank, start, end) for start, end in pairwise(ends)]
 
 
 def _lined_up(x: Value, rank: int) -> Value:

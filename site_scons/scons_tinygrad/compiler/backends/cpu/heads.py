@@ -16,7 +16,7 @@ from ...ir.primitives import Combiner, Window
 from ..shared.formula import Formula
 from ..shared.layout import channels_last
 from ..shared.views import View
-from . import moves, winograd
+from . import winograd
 from .gemm import gemm
 from .layout import CpuLayout
 from .reduce import reduce
@@ -85,13 +85,8 @@ def _matmul(
 
 def _windows(layout: CpuLayout, image: Value, window: Window, fill: Number) -> View:
     """(batch, channel, *extent, *size), over a padded copy if there are margins."""
-    if any(window.before + window.after):
-        source = layout.view(image)
-        shape = (*image.shape[:2], *map(sum, zip(image.shape[2:], window.before, window.after)))
-        pixels = View.new(shape, image.dtype, channels_last(image.rank) if source.runs_along(1) else range(image.rank))
-        layout.add(moves.pad(pixels, source, (0, 0, *window.before), fill))
-    else:
-        pixels = layout.unpacked(image)
+    has_margins = any(window.before + window.after)
+    pixels = layout.with_margins(image, window, fill) if has_margins else layout.unpacked(image)
     none = (0,) * len(window.size)
     return pixels.windows(replace(window, before=none, after=none))
 

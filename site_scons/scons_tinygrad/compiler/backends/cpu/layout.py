@@ -4,12 +4,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ...ir.dtypes import Number
 from ...ir.graph import Graph, Value
+from ...ir.primitives import Window
 from ..shared.formula import Formula
-from ..shared.layout import Layout
+from ..shared.layout import Layout, channels_last
 from ..shared.views import View
 from .clang import Machine
 from .maps import map_elements
+from .moves import pad
 from .serial import scatter
 from .transpose import is_transposition, transpose
 
@@ -19,6 +22,7 @@ class CpuLayout(Layout):
         super().__init__(graph, inputs)
         self.machine, self.readers = machine, graph.readers()
         self._unpacked: dict[tuple[object, ...], View] = {}
+        self._padded: dict[tuple[Value, Number], tuple[View, Window]] = {}
 
     def weights(self, value: Value) -> np.ndarray:
         stored = value.stored()
@@ -43,3 +47,17 @@ class CpuLayout(Layout):
         if (key := (value, *order)) not in self._unpacked:
             self._unpacked[key] = self.copy(source, View.new(value.shape, value.dtype, order))
         return self._unpacked[key]
+
+    def with_margins(self, image: Value, window: Window, fill: Number) -> View:
+        """Returns the image inside the window's margins. An earlier copy serves if its margins are wide enough."""
+        sides = list(map(sum, zip(image.shape[2:], window.before, window.after)))
+        pixels, made_for = self._padded.get((image, fill), (None, window))
+        if not pixels or np.less(made_for.before + made_for.after, window.before + window.after).any():
+            source = self.view(image)
+            order = channels_last(image.rank) if source.runs_along(1) else range(image.rank)
+            pixels, made_for = View.new((*image.shape[:2], *sides), image.dtype, order), window
+            self.add(pad(pixels, source, (0, 0, *window.before), fill))
+            self._padded[image, fill] = pixels, window
+        for axis, (made, wanted, side) in enumerate(zip(made_for.before, window.before, sides), start=2):
+            pixels = pixels.narrow(axis, made - wanted, side)
+        return pixels

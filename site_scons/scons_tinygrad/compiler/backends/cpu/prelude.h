@@ -46,5 +46,5 @@ INLINE vi32 permuted(const void *table, vi32 places) {
 #endif
 #define SQUARE_ROOT(root, x) ({ __auto_type roots = x; EACH_LANE roots[lane] = root(roots[lane]); roots; })
 
-// A NaN is passed over, as in onnxruntime's pools.
+// One instruction on x86. A NaN in `x` is passed over.
 INLINE vec larger(vec x, vec so_far) { return SELECT(vec, vi32, x > so_far, x, so_far); }

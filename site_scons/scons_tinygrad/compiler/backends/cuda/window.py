@@ -160,8 +160,7 @@ def _add_terms(kernel: Kernel, task: Slide, strip: Strip, dtype: np.dtype) -> No
 
 
 def _with_term(task: Slide, dtype: np.dtype) -> Expression:
-    """A NaN is passed over, as in onnxruntime's pools."""
     so_far, pixel, weight = (Operand(dtype, place) for place in range(3))
     if task.weights:
         return functions.multiply_add(pixel, weight, so_far)
-    return so_far + pixel if task.combiner is Combiner.SUM else functions.at_least(so_far, pixel)
+    return task.combiner.of_two(so_far, pixel)

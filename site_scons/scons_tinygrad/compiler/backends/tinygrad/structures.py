@@ -56,14 +56,18 @@ def _ordered_bits(bits: Any) -> Any:
     return (bits < 0).where(bits ^ dtypes.extremes(_dtype(bits))[1], bits)
 
 
-def _largest(x: Any, axes: tuple[int, ...], *, may_drop_nan: bool) -> Any:
-    if may_drop_nan or not x.is_floating_point():
-        return x.max(axes, keepdim=True)
-    # A device's own maximum may drop a NaN. Among integers it is the largest of all.
+def _keeping_nan(find_largest: Callable[[Any], Any], x: Any) -> Any:
+    """A device's own maximum may drop a NaN, so floats are compared as integers, among which it is the largest."""
+    if not x.is_floating_point():
+        return find_largest(x)
     wide = x.float() if _dtype(x) == dtypes.HALF else x
     signed = dtypes.signed_like(_dtype(wide))
     keys = (wide != wide).where(dtypes.extremes(signed)[1], _ordered_bits(wide.bitcast(tensors.dtype_for(signed))))
-    return _ordered_bits(keys.max(axes, keepdim=True)).bitcast(wide.dtype).cast(x.dtype)
+    return _ordered_bits(find_largest(keys)).bitcast(wide.dtype).cast(x.dtype)
+
+
+def _largest(x: Any, axes: tuple[int, ...], *, may_drop_nan: bool) -> Any:
+    return x.max(axes, keepdim=True) if may_drop_nan else _keeping_nan(lambda keys: keys.max(axes, keepdim=True), x)
 
 
 def _sum(x: Any, axes: tuple[int, ...]) -> Any:
@@ -147,7 +151,7 @@ def _pool(pool: primitives.Pool, image: Any) -> Any:
     window = pool.window
     padded = image.pad(_margins(window), value=pool.combiner.start(_dtype(image)))
     if pool.combiner is Combiner.MAXIMUM:
-        return padded.max_pool2d(window.size, window.strides, window.dilations)
+        return _keeping_nan(lambda keys: keys.max_pool2d(window.size, window.strides, window.dilations), padded)
     return padded.avg_pool2d(window.size, window.strides, window.dilations) * math.prod(window.size)
 
 
