@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import onnx_file, pinned, protobuf
+from . import onnx_file, onnx_sparse, onnx_text, pinned, protobuf
 from .onnx_file import EXTERNAL_DATA_FIELD, GRAPH_FIELD, INITIALIZER_FIELD
 
 ITSELF = ""  # the location of the weights that are left in the model's own file
@@ -32,6 +32,13 @@ class ModelFile:
             )
         except ValueError:
             return own[0 : own.size]  # for the parser to refuse
+
+    def parsed_by(self, parse: Callable[[bytes], Any]) -> Any:
+        """Returns the model, in which every name is text and every tensor dense."""
+        model = parse(self.read())
+        onnx_sparse.make_dense(model, self.external)
+        onnx_text.decode_names(model)
+        return model
 
     def external(self, tensor: Any, itemsize: int) -> bytes:
         """The data of one of onnx's TensorProtos, which need not say its length."""

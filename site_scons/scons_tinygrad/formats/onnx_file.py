@@ -13,9 +13,10 @@ from .pinned import Files
 _CHILDREN = {
     "model": {7: "graph", 25: "function"},
     "function": {7: "node"},
-    "graph": {1: "node", 5: "tensor"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
     "node": {5: "attribute"},
-    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse"},
 }
 GRAPH_FIELD, INITIALIZER_FIELD, EXTERNAL_DATA_FIELD = 7, 5, 13
 _LARGEST_PLAIN_NODE = 1024

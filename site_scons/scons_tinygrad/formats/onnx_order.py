@@ -15,6 +15,14 @@ def branches(node: Any) -> list[Any]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
+def all_graphs(model: Any) -> Iterator[Any]:
+    """Yields the model's graph and its functions, and all the branches and bodies inside them."""
+    waiting = [model.graph, *model.functions]
+    while waiting:
+        yield (graph := waiting.pop())
+        waiting += (branch for node in graph.node for branch in branches(node))
+
+
 def reads(node: Any) -> Iterator[str]:
     """With what its branches take from outside."""
     yield from node.input

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from ...errors import Error, choices, first_line
 from ...formats.model_file import ModelFile
+from ...formats.onnx_text import as_text
 from ..ir.graph import MAX_ELEMENTS, Value
 
 MAX_SLICES_BYTES = 1 << 20
@@ -20,7 +21,7 @@ MAX_SLICES_BYTES = 1 << 20
 
 def parse(file: ModelFile) -> onnx.ModelProto:
     try:
-        return onnx.load_model_from_string(file.read())
+        return file.parsed_by(onnx.load_model_from_string)
     except DecodeError:
         raise Error("truncated, or not an ONNX model. Export or download the model again.") from None
 
@@ -46,8 +47,8 @@ def attribute_value(attribute: onnx.AttributeProto, file: ModelFile) -> Any:
     if isinstance(value, onnx.TensorProto):
         return array_of(value, file)
     if isinstance(value, list):
-        return tuple(item.decode() if isinstance(item, bytes) else item for item in value)
-    return value.decode() if isinstance(value, bytes) else value
+        return tuple(as_text(item) if isinstance(item, bytes) else item for item in value)
+    return as_text(value) if isinstance(value, bytes) else value
 
 
 def real_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
