@@ -60,7 +60,7 @@ class Skeleton:
 
 
 def read(file: ModelFile, cut: Cut) -> Skeleton:
-    model = onnx.load_model_from_string(file.read())
+    model = file.parsed_by(onnx.load_model_from_string)
     graph, weights = model.graph, {}
     gone = cut.apply(graph) | {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in gone]
@@ -73,9 +73,7 @@ def read(file: ModelFile, cut: Cut) -> Skeleton:
             small.append(tensor)
     opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
     light = helper.make_model(
-        helper.make_graph(
-            graph.node, "reference", inputs, graph.output, small, None, graph.value_info, graph.sparse_initializer
-        ),
+        helper.make_graph(graph.node, "reference", inputs, graph.output, small, None, graph.value_info),
         opset_imports=[helper.make_opsetid(*entry) for entry in ({"": _SOME_OPSET} | opsets).items()],
         ir_version=max(model.ir_version, _IR_WITHOUT_WEIGHTS_AS_INPUTS),
         functions=model.functions,
