@@ -52,6 +52,11 @@ def interpolates(node: NodeProto) -> bool:
     return node.op_type in ("Resize", "Upsample") and modes not in ([], [b"nearest"])
 
 
+def rounds_interpolated_integers(node: NodeProto) -> bool:
+    """onnxruntime truncates those of a plain linear Resize, and rounds the rest, as ONNX does."""
+    return any((item.name == "antialias" and item.i) or item.s == b"cubic" for item in node.attribute)
+
+
 def samples_in_steps(node: NodeProto) -> bool:
     """A RoiAlign drops a sample that leaves the image, and may count them by rounding."""
     return node.op_type == "RoiAlign" or (

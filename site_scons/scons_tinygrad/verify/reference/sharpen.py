@@ -11,7 +11,7 @@ from ...formats.onnx_order import name_of
 from . import editing, operators
 from .editing import FLOATS, HALVES, Rewrite
 
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision", "stash_type")
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision", "stash_type")
 # The places of each 8-bit operand and its zero point, then that of the result's zero point.
 _INTEGER_PRODUCTS = {
     **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (((0, 2), (3, 5)), 7)),
@@ -122,6 +122,8 @@ class Respell(Rewrite):
         node.input[0] = self.declare(self.emit("Cast", node.input[0], to=TensorProto.FLOAT), TensorProto.FLOAT)
         self.keep(node)
         bounded = self._clamped(node.output[0], *_range_of(kind), TensorProto.FLOAT)
+        if operators.rounds_interpolated_integers(node):
+            bounded = self.emit("Round", self.declare(bounded, TensorProto.FLOAT))
         self.emit("Cast", self.declare(bounded, TensorProto.FLOAT), to=kind, into=result)
 
     def _saturated_power(self, node: NodeProto, kind: int) -> None:
