@@ -54,6 +54,7 @@ CHAINS = {
     "argmax": "y = ArgMax<select_last_index=1>(Concat<axis=0>(x, a))",
     "softmax": "y = Softmax<axis=0>(a)",
     "running total": "y = CumSum(a, 0)",
+    "running backward": "y = Concat<axis=0>(CumSum<reverse=1>(a, 0), CumSum<reverse=1, exclusive=1>(Exp(a), -2))",
     "top": "v, y = TopK(column, Min(n, [3]))",
     "sorted": "y, i = TopK<axis=0, largest=0>(a, n)",
     "last": "y = Gather(Concat<axis=0>(x, a), [-1, -2])",

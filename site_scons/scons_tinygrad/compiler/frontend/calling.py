@@ -14,7 +14,6 @@ Item = Value | Ragged | TensorList
 Items = Sequence[Item | None]
 
 _TAKING_ANY_TYPE = ("Identity", "Shape", "Size", "DequantizeLinear")
-_OBSOLETE_ATTRIBUTES = ("consumed_inputs",)
 _PICKING = ("Gather", "Slice", "Split")  # from a shape, they may pick only sizes that are known
 
 
@@ -22,7 +21,7 @@ def call(
     definition: ops.Definition, inputs: Items, attributes: Mapping[str, Any], context: Mapping[str, Any]
 ) -> list[Any]:
     """`context` has what a definition may ask for besides the node's attributes."""
-    keywords = {name: value for name, value in attributes.items() if name not in _OBSOLETE_ATTRIBUTES}
+    keywords = ops.attributes.to_be_read(definition.name, attributes)
     keywords |= {name: value for name, value in context.items() if name in definition.parameters}
     given = [integers.simplified(x) if _is_setting(definition, place, x) else x for place, x in enumerate(inputs)]  # type: ignore[arg-type]
     while given and given[-1] is None:

@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401 - importing a family registers it
     arithmetic,
+    attributes,
     constants,
     fused,
     indexing,

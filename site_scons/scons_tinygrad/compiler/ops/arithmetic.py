@@ -136,11 +136,10 @@ def cast_to(x: Value, dtype: np.dtype) -> Value:
 
 
 @operator("Cast")
-def cast(x: Value, *, to: int | str, saturate: int = 1, round_mode: str = "up") -> Value:
-    """The last two attributes concern 8-bit floats."""
+def cast(x: Value, *, to: int | str) -> Value:
     return cast_to(x, dtype_named(to))
 
 
 @operator("CastLike")
-def cast_like(x: Value, other: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast_like(x: Value, other: Value) -> Value:
     return cast_to(x, other.dtype)

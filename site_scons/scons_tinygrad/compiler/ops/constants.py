@@ -16,8 +16,6 @@ from .registry import operator
 @operator("Constant")
 def constant_of(**attribute: Any) -> Value:
     ((kind, value),) = attribute.items()
-    if kind == "sparse_value":
-        raise Unsupported("is sparse")
     return constant(value, FLOAT if "float" in kind else INT64 if "int" in kind else None)
 
 
@@ -42,7 +40,7 @@ def eye_like(x: Value, *, k: int, dtype: int | None = None) -> Value:
 
 
 @operator("Range")
-def evenly_spaced(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Tensor:
+def evenly_spaced(start: Value, limit: Value, delta: Value) -> Tensor:
     known = [integers.simplified(value) for value in (start, limit, delta)]
     if any(value.data is None for value in known):
         return _range_from_data(*known)
@@ -68,7 +66,7 @@ def _range_from_data(start: Value, limit: Value, delta: Value) -> Tensor:
 
 
 @operator("Identity", "Optional", "OptionalGetElement", takes_ragged=True)
-def identity(x: Value | None = None, *, type: Any = None) -> Value | None:
+def identity(x: Value | None = None) -> Value | None:
     return x
 
 
@@ -79,9 +77,10 @@ def is_given(x: Value | None = None) -> Value:
 
 @operator("Dropout", fixed=["training_mode"])
 def dropout(
-    x: Value, ratio: Any = None, training_mode: bool = False, *, opset: int, seed: int = 0, is_test: int = 1
+    x: Value, ratio: Value | float | None = None, training_mode: bool = False, *, opset: int, is_test: int = 1
 ) -> tuple[Value, Value]:
-    drops_nothing = isinstance(ratio, Value) and ratio.data is not None and not ratio.data.any()
-    if training_mode and not drops_nothing:
+    """Before opset 7 it trains unless `is_test` is set. Before opset 12 the ratio is an attribute."""
+    drops_nothing = ratio.data is not None and not ratio.data.any() if isinstance(ratio, Value) else ratio == 0
+    if (training_mode or not is_test) and not drops_nothing:
         raise Unsupported("is in training mode, which is random")
     return x, tensors.full(x.shape, True, BOOL if opset >= 10 else x.dtype)

@@ -82,6 +82,8 @@ def split(
     x: Value, split: Sequence[int] | None = None, *, outputs: int, axis: int = 0, num_outputs: int | None = None
 ) -> list[Value]:
     length = x.shape[axis_of(x, axis)]
+    if num_outputs not in (None, outputs):
+        raise ValueError(f"its num_outputs is {num_outputs}, and it has {outputs}")
     if split and sum(split) != length:
         raise ValueError(f"its parts do not add up to {length}")
     ends = list(itertools.accumulate(split or [-(-length // outputs)] * outputs, initial=0))

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from onnx import TensorProto
+
 from ..ir import formulas, primitives, tensors
 from ..ir.dtypes import DOUBLE, FLOAT, Unsupported
 from ..ir.functions import square_root
@@ -20,8 +22,9 @@ def standardised(x: Value, axes: Iterable[int], epsilon: float) -> tuple[Value, 
     return centred * factor, centre, factor
 
 
-def _widened(x: Value) -> Value:
-    return x if x.dtype == DOUBLE else x.convert(FLOAT)
+def _widened(x: Value, stash_type: int = TensorProto.FLOAT) -> Value:
+    """A `stash_type` may ask for more than float32. Where it asks for less, as for any half, it gets float32."""
+    return x.convert(DOUBLE if x.dtype == DOUBLE or stash_type == TensorProto.DOUBLE else FLOAT)
 
 
 def _per_channel(values: Value, x: Value) -> Value:
@@ -46,13 +49,14 @@ def batch_normalization(
     """Without `spatial`, its settings are for each element of a sample, and not for each channel."""
     if outputs > 1 and not training_mode:
         raise Unsupported("is in the training mode of an old opset")
+    training_mode = training_mode or not is_test  # which says so before opset 7
     is_known = not training_mode and all(value.data is not None for value in (scale, bias, centre, variance))
     exact = DOUBLE if is_known or x.dtype == DOUBLE else FLOAT
     running = []
     if training_mode:
-        wide, axes = x.convert(exact), [0, *range(2, x.rank)]
+        wide, axes = x.convert(exact), [0, *range(2, x.rank)] if spatial else [0]
         centred = wide - mean(wide, axes)
-        found = [tensors.flatten(mean(values, axes)) for values in (wide, centred * centred)]
+        found = [tensors.reshape(mean(values, axes), centre.shape) for values in (wide, centred * centred)]
         running = [
             old * momentum + new.convert(old.dtype) * (1 - momentum) for old, new in zip((centre, variance), found)
         ]
@@ -75,8 +79,8 @@ def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: floa
 def group_normalization(
     x: Value, scale: Value, bias: Value, *, epsilon: float, num_groups: int, stash_type: int = 1
 ) -> Value:
-    grouped = tensors.reshape(x, (x.shape[0], num_groups, -1, *x.shape[2:]))
-    normalised = tensors.reshape(standardised(grouped, range(2, grouped.rank), epsilon)[0], x.shape)
+    grouped = tensors.reshape(_widened(x, stash_type), (x.shape[0], num_groups, -1, *x.shape[2:]))
+    normalised = tensors.reshape(standardised(grouped, range(2, grouped.rank), epsilon)[0].convert(x.dtype), x.shape)
     # Before opset 21 they have one number for each group.
     scale, bias = (tensors.repeat(values, [x.shape[1] // values.size], each=True) for values in (scale, bias))
     return normalised * _per_channel(scale, x) + _per_channel(bias, x)
@@ -86,16 +90,17 @@ def group_normalization(
 def layer_normalization(
     x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Value, Value, Value]:
-    wide = _widened(x)
+    wide = _widened(x, stash_type)
     normalised, centre, factor = standardised(wide, range(axis_of(x, axis), x.rank), epsilon)
     scaled = normalised * scale.convert(wide.dtype)
     result = scaled + bias.convert(wide.dtype) if bias else scaled
-    return result.convert(x.dtype), centre.convert(FLOAT), factor.convert(FLOAT)
+    stashed = DOUBLE if stash_type == TensorProto.DOUBLE else FLOAT
+    return result.convert(x.dtype), centre.convert(stashed), factor.convert(stashed)
 
 
 @operator("RMSNormalization")
 def root_mean_square_normalization(x: Value, scale: Value, *, axis: int, epsilon: float, stash_type: int) -> Value:
-    wide = _widened(x)
+    wide = _widened(x, stash_type)
     factor = 1 / square_root(mean(wide * wide, range(axis_of(x, axis), x.rank)) + epsilon)
     return (wide * factor * scale.convert(wide.dtype)).convert(scale.dtype)
 

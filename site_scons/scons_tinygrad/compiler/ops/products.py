@@ -33,7 +33,6 @@ def gemm(
     beta: float,
     transA: int,
     transB: int,
-    broadcast: int = 1,
 ) -> Value:
     left, right = (
         tensors.move_axis(x, -1, -2) if flag and x.rank > 1 else x for x, flag in ((left, transA), (right, transB))

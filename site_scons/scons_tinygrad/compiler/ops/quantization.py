@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..ir import dtypes, formulas, functions, tensors
-from ..ir.dtypes import FLOAT, INT32, UINT8, Unsupported
+from ..ir.dtypes import FLOAT, HALF, INT32, UINT8, Unsupported
 from ..ir.graph import Value, constant
 from ..ir.primitives import Combiner
 from . import windows
@@ -46,12 +46,16 @@ def quantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-    saturate: int = 1,
     precision: int = 0,
 ) -> Value:
     zero = zero or constant(0, dtype_named(output_dtype) if output_dtype else UINT8)
     scale, zero = (laid_over(setting, x, axis, block_size) for setting in (scale, zero))
-    return _saturated(formulas.nearest_quotient(x.convert(FLOAT), scale.convert(FLOAT)), zero)
+    dtype = dtype_named(precision) if precision else FLOAT
+    if dtype != HALF:
+        return _saturated(formulas.nearest_quotient(x.convert(dtype), scale.convert(dtype)), zero)
+    # Like a Cast to half, this rounds even where halves are computed as floats.
+    dividend, divisor = (formulas.rounded_to_half(operand.convert(FLOAT)) for operand in (x, scale))
+    return _saturated(formulas.nearest(formulas.rounded_to_half(dividend / divisor)), zero)
 
 
 @operator("DequantizeLinear", domains=("", MICROSOFT))

@@ -62,13 +62,14 @@ def _layer(
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
-    output_sequence: int = 0,
 ) -> list[Value]:
     """The whole sequence, then each last state."""
     x, weights, recurrence, bias, lengths = inputs
     if layout:
         x, initial = tensors.move_axis(x, 0, 1), [state and tensors.move_axis(state, 0, 1) for state in initial]
     (steps, batch, _), (ways, width, hidden) = x.shape, recurrence.shape
+    if hidden_size not in (0, hidden) or ways != 1 + (direction == "bidirectional"):
+        raise ValueError("its weights do not suit its hidden_size and its direction")
     if not steps:
         raise Unsupported("has no steps")
     parameters, each = {"alpha": list(activation_alpha), "beta": list(activation_beta)}, len(usual_activations)

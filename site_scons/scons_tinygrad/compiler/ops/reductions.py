@@ -90,7 +90,7 @@ _define_choice("ArgMin", Combiner.MINIMUM)
 
 
 @operator("TopK", fixed=["k"])
-def top_k(x: Value, k: int | list[int], *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
+def top_k(x: Value, k: int | list[int], *, axis: int, largest: int = 1) -> tuple[Value, Value]:
     keys = sort_keys(x)
     ranked = primitives.Rank(int(np.ravel(k)[0]))(tensors.as_rows(~keys if largest else keys, axis))
     indices = tensors.from_rows(ranked, x, axis)

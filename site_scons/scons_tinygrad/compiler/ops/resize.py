@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...frozen import frozen
-from ..ir import dtypes, functions, tensors
+from ..ir import dtypes, formulas, functions, tensors
 from ..ir.dtypes import DOUBLE, FLOAT, Unsupported
 from ..ir.graph import Value, constant
 from .registry import operator
@@ -150,6 +150,8 @@ def resize(
             result = functools.reduce(python.add, terms)
         if x.dtype.kind != "f":
             result = functions.clamp(result, *map(float, dtypes.extremes(x.dtype)))
+            if antialias or mode == "cubic":  # onnxruntime truncates the results of a plain linear one
+                result = formulas.nearest(result)
         result = functions.cast(result, x.dtype)
     for number, places in coordinates.items() if crops else ():
         is_outside = tensors.along(constant((places < 0) | (places > x.shape[number] - 1)), number, x.rank)

@@ -14,7 +14,7 @@ from ..ir.dtypes import DOUBLE, FLOAT, INT32, Unsupported
 from ..ir.graph import Value, constant
 from ..ir.taps import Tap
 from .registry import MICROSOFT, operator
-from .windows import Placement, conv, tap_places
+from .windows import Placement, conv, size_of_kernel, tap_places
 
 _CHANNELS_OF_A_VECTOR = 8
 _TAPS = {"nearest": taps.nearest, "linear": taps.linear, "cubic": taps.cubic}
@@ -87,7 +87,7 @@ def deformable_conv(
     **placement: Any,
 ) -> Value:
     """What each tap reads becomes a channel, for a convolution of one pixel."""
-    (batch, channels, *sides), size = image.shape, weights.shape[2:]
+    (batch, channels, *sides), size = image.shape, size_of_kernel(weights, kernel_shape)
     window = Placement(**placement).window(image, size)
     extent, rank, axes = window.extent(image.shape), len(sides), []
     by_tap = (batch, offset_group, 1, math.prod(size))

@@ -28,7 +28,7 @@ def _place(position: int | list[int], count: int, *, may_be_the_end: bool = Fals
 
 
 @operator("SequenceEmpty")
-def empty(*, dtype: int = 1) -> TensorList:
+def empty() -> TensorList:
     return TensorList(())
 
 

@@ -52,7 +52,6 @@ def embed_layer_normalization(
     positions: Value | None = None,
     *,
     epsilon: float = 1e-12,
-    mask_index_type: int = 1,
 ) -> tuple[Value, Value, Value]:
     positions = positions or tensors.count_up(tokens.shape, 1)
     summed = gather(token_table, tokens, axis=0) + gather(position_table, positions, axis=0)
@@ -85,7 +84,7 @@ def attention(
     mask: Value | None = None,
     past: Value | None = None,
     attention_bias: Value | None = None,
-    shared_length: Value | None = None,
+    _shared_length: Value | None = None,  # of a shared cache, which is refused
     **attributes: Any,
 ) -> list[Value]:
     projected = tensors.matmul(x, weights) + bias if bias else tensors.matmul(x, weights)
@@ -121,7 +120,6 @@ def _attend(
     mask_filter_value: float = -10000,
     scale: float = 0,
     do_rotary: int = 0,
-    rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
 ) -> list[Value]:
     if do_rotary or past_present_share_buffer:

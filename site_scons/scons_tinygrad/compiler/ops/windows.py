@@ -59,6 +59,12 @@ class Placement:
         return replace(window, after=tuple(after))
 
 
+def size_of_kernel(weights: Value, kernel_shape: Sizes) -> Sizes:
+    if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
+        raise ValueError(f"its kernel_shape is {tuple(kernel_shape)}, and its weights have another")
+    return weights.shape[2:]
+
+
 def _with_bias(x: Value, bias: Value | None) -> Value:
     return x + tensors.along(bias, 1, x.rank) if bias else x
 
@@ -73,7 +79,7 @@ def conv(
     kernel_shape: Sizes = (),
     **placement: Any,
 ) -> Value:
-    window = Placement(**placement).window(image, weights.shape[2:])
+    window = Placement(**placement).window(image, size_of_kernel(weights, kernel_shape))
     return _with_bias(primitives.Conv(window, group)(image, weights), bias)
 
 
@@ -90,7 +96,8 @@ def transposed_conv(
     **placement: Any,
 ) -> Value:
     where, rank = Placement(**placement), image.rank - 2
-    window = replace(where, auto_pad="NOTSET" if where.states_its_pads else "VALID").declared(image, weights.shape[2:])
+    stated = replace(where, auto_pad="NOTSET" if where.states_its_pads else "VALID")
+    window = stated.declared(image, size_of_kernel(weights, kernel_shape))
     sides, strides = np.array(image.shape[2:]), np.array(window.strides)
     uncut = (sides - 1) * strides + window.spans + np.array(output_padding or [0] * rank)
     before, extent = np.array(window.before), uncut - window.before - window.after

@@ -49,8 +49,8 @@ def like_the_first(plain: Plain, x: Tensor, *others: Tensor | None) -> Any:
     "DepthToSpace",
     "SpaceToDepth",
 )
-def each_item(plain: Plain, x: Tensor, *others: Tensor | None, training_mode: int = 0) -> Any:
-    _refuse_lengths(x, range(0 if training_mode else 1, x.rank))
+def each_item(plain: Plain, x: Tensor, *others: Tensor | None, training_mode: int = 0, is_test: int = 1) -> Any:
+    _refuse_lengths(x, range(0 if training_mode or not is_test else 1, x.rank))
     for other in filter(None, others):
         _refuse_lengths(other, range(other.rank))
     return _with_lengths(plain(*_padded([x, *others])), dict(as_ragged(x).lengths))
@@ -83,11 +83,16 @@ def unit_vectors(plain: Plain, x: Ragged) -> Tensor:
     return ragged.of(plain(x.filled(0)), x.lengths)
 
 
-@ragged_rule("CumSum", "CumProd")
-def running(plain: Plain, x: Tensor, axis: Value, *, reverse: int) -> Tensor:
-    if reverse:
-        _refuse_lengths(x, known(axis))
-    return ragged.of(plain(as_ragged(x).padded, axis), as_ragged(x).lengths)
+def _define_running(name: str, neutral: int) -> None:
+    @ragged_rule(name)
+    def rule(plain: Plain, x: Tensor, axis: Value, *, reverse: int) -> Tensor:
+        """Going backward, it meets the padding first."""
+        whole, axes = as_ragged(x), [along % x.rank for along in known(axis)]
+        return ragged.of(plain(whole.filled(neutral, axes if reverse else []), axis), whole.lengths)
+
+
+_define_running("CumSum", 0)
+_define_running("CumProd", 1)
 
 
 @ragged_rule("Softmax", "LogSoftmax", "Hardmax")

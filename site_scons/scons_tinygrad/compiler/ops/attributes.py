@@ -1,0 +1,60 @@
+"""What is known of attributes apart from the definitions: which cannot matter, and which values the others may have.
+
+A definition must read every other attribute of its operator. A test holds each to ONNX's and onnxruntime's schemas.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..ir.dtypes import Unsupported
+
+_ANY = ""  # in place of an operator's name
+_SMALL_FLOATS = "concerns floats of 8 bits, which are refused"
+
+# By operator and attribute, why it cannot change a result.
+INERT = {
+    (_ANY, "consumed_inputs"): "was a hint for reusing memory",
+    (_ANY, "output_sequence"): "said whether a recurrent layer's first output is wanted, as the node's outputs do",
+    (_ANY, "saturate"): _SMALL_FLOATS,
+    (_ANY, "round_mode"): _SMALL_FLOATS,
+    ("Attention", "rotary_embedding_dim"): "concerns do_rotary, which is refused",
+    ("Dropout", "seed"): "concerns training, which is refused",
+    ("EmbedLayerNormalization", "mask_index_type"): "serves onnxruntime's inference of shapes",
+    ("Gemm", "broadcast"): "allowed what later opsets always do",
+    ("Optional", "type"): "is the type of a value that is not there",
+    ("Range", "stash_type"): "is the type of a running sum, and each element is worked out alone",
+    ("SequenceEmpty", "dtype"): "is the type of items that are not there",
+    ("TopK", "sorted"): "allows any order, and so the sorted one",
+}
+
+# For those that a definition tells apart by exclusion, so that a misspelt value would pass for another.
+_CHOICES: dict[tuple[str, str], tuple[Any, ...]] = {
+    (_ANY, "auto_pad"): ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"),
+    **{
+        (name, "direction"): ("forward", "reverse", "bidirectional")
+        for name in ("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM")
+    },
+    **{(name, "mode"): ("DCR", "CRD") for name in ("DepthToSpace", "SpaceToDepth")},
+    **{(name, "mode"): ("nearest", "linear", "bilinear", "cubic") for name in ("Resize", "Upsample")},
+    ("BitShift", "direction"): ("LEFT", "RIGHT"),
+    ("Gelu", "approximate"): ("none", "tanh"),
+    ("LpNormalization", "p"): (1, 2),
+    ("Resize", "keep_aspect_ratio_policy"): ("stretch", "not_larger", "not_smaller"),
+    ("Resize", "nearest_mode"): ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+    ("RoiAlign", "coordinate_transformation_mode"): ("half_pixel", "output_half_pixel"),
+    ("RoiAlign", "mode"): ("avg", "max"),
+    ("TensorScatter", "mode"): ("linear", "circular"),
+}
+
+
+def is_inert(operator: str, attribute: str) -> bool:
+    return (operator, attribute) in INERT or (_ANY, attribute) in INERT
+
+
+def to_be_read(operator: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a node's attributes without the inert ones, and refuses a value that has no meaning."""
+    for name, value in attributes.items():
+        known = _CHOICES.get((operator, name)) or _CHOICES.get((_ANY, name))
+        if known and value not in known:
+            raise Unsupported(f"has the {name} {value!r}, which is none of {', '.join(map(repr, known))}")
+    return {name: value for name, value in attributes.items() if not is_inert(operator, name)}
