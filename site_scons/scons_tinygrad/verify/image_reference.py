@@ -90,6 +90,8 @@ def _sampled(image: Image, frame: np.ndarray, x: np.ndarray, y: np.ndarray, outs
 def _decoded(image: Image, stored: np.ndarray) -> np.ndarray:
     if image.format == "gray":
         return stored.repeat(len(image.mean), -1)
+    if image.channels == "luma":
+        return stored[..., :1]
     if image.format in YUV_FORMATS:
         stored = _from_yuv(stored, image.yuv)
     if image.channels == "gray":
