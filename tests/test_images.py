@@ -1,6 +1,8 @@
 """`images=`: from a camera's bytes to a model's input, beside OpenCV."""
 
+import contextlib
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -20,11 +22,17 @@ TILTED = np.array([[2.1, 0.3, -9], [-0.2, 1.9, 4], [0.001, 0.002, 1]], np.float3
 LEVELS = 1.6  # OpenCV rounds to bytes after decoding, after graying and after resizing
 
 
-def random_settings(random, form, fit):
+def random_settings(random, form, fit, channels=None):
     """With the size of the model's picture."""
     width, height = (int(side) * (2 if form in images.YUV_FORMATS else 1) for side in random.integers(9, 70, 2))
-    settings = {"camera": (width, height), "format": form, "fit": fit, "channels": str(random.choice(images.CHANNELS))}
-    count = 1 if settings["channels"] == "gray" else 3
+    orders = [order for order in images.CHANNELS if order != "luma" or form in images.YUV_FORMATS]
+    settings = {
+        "camera": (width, height),
+        "format": form,
+        "fit": fit,
+        "channels": channels or str(random.choice(orders)),
+    }
+    count = 1 if settings["channels"] in ("gray", "luma") else 3
     for key in ("mean", "std", "pad"):
         if random.random() < 0.6:
             settings[key] = random.integers(1, 255, count).tolist()
@@ -37,10 +45,10 @@ def random_settings(random, form, fit):
     return settings, tuple(random.integers(5, 80, 2).tolist())
 
 
-def check_against_opencv(project, pairs, arguments="", env=None):
+def check_against_opencv(project, pairs, arguments="", env=None, channels=None):
     random, graph, declared, feeds, expected = np.random.default_rng(len(pairs)), Graph(), {}, {}, {}
     for number, (form, fit) in enumerate(pairs):
-        name, (settings, size) = f"{form}_{fit}", random_settings(random, form, fit)
+        name, (settings, size) = f"{form}_{fit}", random_settings(random, form, fit, channels)
         frame = cameras.encoded(cameras.photograph(settings["camera"]), form)
         declared[name], feeds[name] = settings, cameras.laid_out(frame, settings)
         feeds |= {f"{name}_matrix": TILTED} if fit == "warp" else {}
@@ -62,6 +70,12 @@ def check_against_opencv(project, pairs, arguments="", env=None):
 
 def test_every_format_and_fit(project):
     check_against_opencv(project, list(itertools.product(images.PIXEL_BYTES, FITS)))
+
+
+@pytest.mark.parametrize("back_end", ["", "TINYGRAD_OPTIMIZE=0", "profile='cuda'"])
+def test_luma_is_opencvs_gray_of_a_yuv_frame(project, back_end):
+    pairs = zip(images.YUV_FORMATS * 2, (*FITS, "letterbox", "stretch"))
+    check_against_opencv(project, list(pairs), back_end, fake_cuda.variables() if "cuda" in back_end else None, "luma")
 
 
 @pytest.mark.parametrize("back_end", ["TINYGRAD_OPTIMIZE=0", "profile='cuda'"])
@@ -88,7 +102,7 @@ def test_the_compiler_and_the_reference_agree(seed):
         settings, size = settings | {"camera": (2, 2), "layout": "packed"}, (1 + seed % 2, 1 + seed % 5)
     if form in images.YUV_FORMATS:
         settings["yuv"] = str(random.choice(["bt709", "bt2020", "bt601-full", "bt709-full"]))
-    taken = Value((1, 1 if settings["channels"] == "gray" else 3, *size[::-1]), np.dtype(np.float32))
+    taken = Value((1, 1 if settings["channels"] in ("gray", "luma") else 3, *size[::-1]), np.dtype(np.float32))
     fed = frontend.fed({"x": taken}, {"x": images.checked(settings)})
     feeds = {"x": random.integers(0, 256, fed.inputs["x"].shape, np.uint8), "x_matrix": TILTED}
     found = interpret(IrGraph(fed.inputs, fed.pictures), feeds)["x"]
@@ -165,6 +179,7 @@ def test_a_model_that_takes_bytes_or_halves(project, dtype, mean):
         ({"camera": (8, 8), "mean": (1, 2)}, "one for each channel"),
         ({"camera": (8, 8), "mean": float("nan")}, "mean is nan"),
         ({"camera": (8, 8), "yuv": "bt709"}, "its format is rgb"),
+        ({"camera": (8, 8), "channels": "luma"}, "a frame of rgb has no Y plane. Give 'gray'"),
         ({"camera": (8, 8), "channels": "gray"}, "shape (1, 3, 32, 32) is not that of one picture with 1 channels"),
     ],
 )
@@ -172,6 +187,31 @@ def test_bad_settings(settings, complaint):
     with pytest.raises(Error) as refusal:
         images.checked(settings).feeding("x", (1, 3, 32, 32), "float32")
     assert complaint in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings", "complaint"),
+    [
+        ("int8", {}, "clamps 128 of a pixel's 256 levels. Give it 'mean': 128 and 'std': 1"),
+        ("int8", {"mean": (128, 128, 0)}, "with a mean of 0 and a std of 1"),
+        ("uint8", {"mean": 127.5}, "clamps 127 of a pixel's 256 levels. Give it 'mean': 0 and 'std': 1"),
+        ("uint8", {"std": 255}, "rounds a pixel's 256 levels to 2"),
+        ("int8", {"mean": 128}, None),
+        ("int8", {"mean": (123.7, 116.3, 103.5), "std": 1.07}, None),
+        ("int8", {"std": 2}, None),
+    ],
+)
+def test_bytes_must_hold_the_picture(dtype, settings, complaint):
+    with pytest.raises(Error, match=complaint) if complaint else contextlib.nullcontext():
+        images.checked({"camera": (8, 8), **settings}).feeding("x", (1, 3, 32, 32), dtype)
+
+
+def test_signed_bytes_are_refused_until_they_have_a_mean(project):
+    line = "env.ModelLibrary('m.onnx', shared=True, images={{'x': {{'camera': (32, 32), {}}}}})"
+    refusal = project.declare(line.format(""), m=network(np.int8)).refusal()
+    project.declare(line.format(re.search(r"m.onnx: .* Give it ('mean': \d+)", refusal)[1])).scons()
+    frame = cameras.photograph((32, 32))
+    np.testing.assert_array_equal(project.load("libm.so")(x=frame)["seen"][0], frame.transpose(2, 0, 1) - 128.0)
 
 
 def test_a_wrong_name_is_refused_with_the_right_ones(project):

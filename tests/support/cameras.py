@@ -15,6 +15,7 @@ _FROM = {
     **{"bgr": cv2.COLOR_BGR2RGB, "gray": cv2.COLOR_GRAY2RGB, "nv12": cv2.COLOR_YUV2RGB_NV12},
     **{"yuyv": cv2.COLOR_YUV2RGB_YUY2, "uyvy": cv2.COLOR_YUV2RGB_UYVY},
 }
+_TO_LUMA = {"nv12": cv2.COLOR_YUV2GRAY_NV12, "yuyv": cv2.COLOR_YUV2GRAY_YUY2, "uyvy": cv2.COLOR_YUV2GRAY_UYVY}
 
 
 def photograph(size, name="astronaut"):
@@ -48,7 +49,9 @@ def by_opencv(frame, settings, size, matrix=None):
     """Levels from 0 to 255, as (channel, row, column)."""
     form, fit, (width, height) = settings.get("format", "rgb"), settings.get("fit", "stretch"), size
     picture = cv2.cvtColor(frame, _FROM[form]) if form in _FROM else frame
-    if (channels := settings.get("channels", "rgb")) != "rgb":
+    if (channels := settings.get("channels", "rgb")) == "luma":
+        picture = cv2.cvtColor(frame, _TO_LUMA[form])
+    elif channels != "rgb":
         picture = cv2.cvtColor(picture, _TO[channels])
     pad = np.broadcast_to(settings.get("pad", 114), 3).tolist()
     scale = (min if fit == "letterbox" else max)(np.divide(size, settings["camera"]))

@@ -13,7 +13,7 @@ from .frames import Frame
 
 PIXEL_BYTES = {"rgb": 3, "bgr": 3, "gray": 1, "nv12": 1, "yuyv": 2, "uyvy": 2}  # in the first plane
 YUV_FORMATS = ("nv12", "yuyv", "uyvy")
-CHANNELS = ("rgb", "bgr", "gray")
+CHANNELS = ("rgb", "bgr", "gray", "luma")  # the last is the Y plane as it is stored
 # The shares of red and of blue in luma.
 LUMA_SHARES = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
 FULL_RANGE = "-full"
@@ -21,6 +21,9 @@ _YUVS = [name + ending for name in LUMA_SHARES for ending in ("", FULL_RANGE)]
 _KEYS = ("camera", "format", "fit", "channels", "mean", "std", "pad", "layout", "yuv")
 _LETTERBOX_PAD = 114
 _LARGEST_NUMBER = 1e6
+_BYTE_RANGES = {"uint8": (0, 255), "int8": (-128, 127)}
+# A quantiser that was calibrated on real pictures may clamp the darkest or brightest levels, and merge neighbours.
+_MOST_CLAMPED_LEVELS, _FEWEST_DISTINCT_LEVELS = 32, 16
 
 
 class Fit(enum.StrEnum):
@@ -69,6 +72,11 @@ class Image:
         return f"{self.frame.width}x{self.frame.height} {self.format}{padding}"
 
     @property
+    def has_one_component(self) -> bool:
+        """Whether the model gets one byte of each pixel, with nothing to decode."""
+        return self.format == "gray" or self.channels == "luma"
+
+    @property
     def _row_bytes(self) -> int:
         return self.frame.width * PIXEL_BYTES[self.format]
 
@@ -102,7 +110,7 @@ class Image:
     def feeding(self, name: str, shape: tuple[int, ...], dtype: str) -> "Image":
         """With what the model's input decides."""
         padded = (1,) * (3 - len(shape)) + shape
-        counts = [1] if self.channels == "gray" else [3] if self.channels else [3, 1]
+        counts = [1] if self.channels in ("gray", "luma") else [3] if self.channels else [3, 1]
         found = [(count, axis) for count in counts for axis in (-3, -1) if padded[axis] == count]
         if len(shape) < 2 or not found or math.prod(padded[:-3]) != 1 or 0 in shape:
             wanted = " or ".join(map(str, counts))
@@ -118,10 +126,28 @@ class Image:
         mean, std, pad = (
             numbers * count if len(numbers) == 1 else numbers for numbers in (self.mean, self.std, self.pad)
         )
+        if dtype in _BYTE_RANGES:
+            for own_mean, own_std in zip(mean, std):
+                _check_that_bytes_hold(name, dtype, own_mean, own_std)
         height, width = padded[-3:-1] if axis == -1 else padded[-2:]
         channels = self.channels or ("rgb" if count == 3 else "gray")
         sized = replace(self, width=width, height=height, channels_last=axis == -1, shape=shape, dtype=dtype)
         return replace(sized, mean=mean, std=std, pad=pad, channels=channels)
+
+
+def _check_that_bytes_hold(name: str, dtype: str, mean: float, std: float) -> None:
+    (lowest, highest), levels = _BYTE_RANGES[dtype], [round((pixel - mean) / std) for pixel in range(256)]
+    held = [level for level in levels if lowest <= level <= highest]
+    if (clamped := len(levels) - len(held)) > _MOST_CLAMPED_LEVELS:
+        loss = f"clamps {clamped} of a pixel's 256 levels"
+    elif len(set(held)) < _FEWEST_DISTINCT_LEVELS:
+        loss = f"rounds a pixel's 256 levels to {len(set(held))}"
+    else:
+        return
+    raise Error(
+        f"images names {name!r}, which is {dtype}, and with a mean of {mean:g} and a std of {std:g} that {loss}. "
+        f"Give it 'mean': {-lowest} and 'std': 1, or those that match how the model's input was quantised."
+    )
 
 
 def matrix_name(name: str) -> str:
@@ -156,6 +182,8 @@ def checked(given: Mapping[str, Any]) -> Image:
     is_padded = fit == Fit.LETTERBOX or (fit == Fit.WARP and "pad" in given)
     pad = _numbers(given, "pad", _LETTERBOX_PAD) if is_padded else ()
     channels = _one_of(given, "channels", list(CHANNELS)) if "channels" in given else ""
+    if channels == "luma" and form not in YUV_FORMATS:
+        raise Error(f"its channels are 'luma', and a frame of {form} has no Y plane. Give 'gray'.")
     return Image(frame, form, fit, _one_of(given, "yuv", _YUVS), mean, std, pad, channels)
 
 

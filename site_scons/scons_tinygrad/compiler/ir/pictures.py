@@ -25,9 +25,9 @@ class Component(NamedTuple):
 
 
 def components_of(image: Image) -> list[Component]:
-    """Red, green and blue; or Y, U and V; or gray."""
+    """Red, green and blue; or Y, U and V; or only gray or Y."""
     chroma = image.frame.uv_offset
-    return {
+    components = {
         "rgb": [Component(0, first, 3) for first in (0, 1, 2)],
         "bgr": [Component(0, first, 3) for first in (2, 1, 0)],
         "gray": [Component(0, 0, 1)],
@@ -35,6 +35,7 @@ def components_of(image: Image) -> list[Component]:
         "yuyv": [Component(0, 0, 2), Component(0, 1, 4, 2), Component(0, 3, 4, 2)],
         "uyvy": [Component(0, 1, 2), Component(0, 0, 4, 2), Component(0, 2, 4, 2)],
     }[image.format]
+    return components[:1] if image.has_one_component else components
 
 
 class YuvRule(NamedTuple):
@@ -162,7 +163,7 @@ def _by_channel(numbers: Sequence[float] | np.ndarray) -> Value:
 
 def _colours(image: Image, components: Components) -> Value:
     """The model's channels, from 0 to 255."""
-    if image.format == "gray":
+    if image.has_one_component:
         return tensors.broadcast(components[0], (len(image.mean), *components[0].shape))
 
     def mixed(colours: Sequence[int]) -> Value:

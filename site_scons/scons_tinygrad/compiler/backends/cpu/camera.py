@@ -35,8 +35,8 @@ def fit(fitted: Fitted, output: View, frame: View, machine: Machine) -> KernelCa
         CHANNELS=channels,
         CHANNEL_STRIDE=output.strides[0],
         COMPONENTS=len(components_of(image)),
-        WORD_OF="(component > 0)" if has_two_planes else "0" if image.format == "gray" else "right",
-        IS_YUV=int(image.format in YUV_FORMATS),
+        WORD_OF="0" if image.has_one_component else "(component > 0)" if has_two_planes else "right",
+        IS_YUV=int(image.format in YUV_FORMATS and not image.has_one_component),
         IS_BGR=int(image.channels == "bgr"),
         BLACK=rule.black,
         LUMA_GAIN=_floats(rule.luma_gain),
@@ -63,7 +63,7 @@ def _words(image: Image, across: Taps) -> tuple[np.ndarray, np.ndarray]:
     """Two words of a row hold all that a pixel needs of it. This gives their places, and each byte's shift."""
     places = np.array([own.first + across.places // own.columns * own.step for own in components_of(image)])
     component, right = np.indices(places.shape[:2])
-    word_of = (component > 0).astype(int) if image.frame.uv_offset else right * (image.format != "gray")
+    word_of = (component > 0).astype(int) if image.frame.uv_offset else right * (not image.has_one_component)
     starts = np.array([places[word_of == word].min(0, initial=image.frame.stride - _WORD_BYTES) for word in (0, 1)])
     return starts.astype(INT32), (8 * (places - starts[word_of])).astype(INT32)
 
