@@ -1,6 +1,7 @@
 """`ModelLibrary`: real programs, linked by real compilers, beside onnxruntime and the pickle."""
 
 import platform
+import re
 import shutil
 import struct
 import sys
@@ -11,6 +12,7 @@ import onnx
 import pytest
 
 from scons_tinygrad import Error
+from scons_tinygrad.library.names import Namer
 from support import cameras, fake_cuda, graphs, needs, programs
 from support.graphs import Graph
 from support.programs import ONE_STEP
@@ -287,6 +289,40 @@ def test_several_models_with_any_names_link_into_one_program(project):
     libraries = "[env.ModelLibrary('m.onnx'), env.ModelLibrary('2 é.onnx')]"
     programs.declare(project, libraries, code, file="main.cpp", m=convolutions(), **{"2 é": graph.model()}).scons("-j2")
     assert "output '%s\"\\\\\\n' is NULL" in programs.run(project)
+
+
+SYSTEM_HEADERS = """aio arpa/inet complex dirent errno fcntl ifaddrs inttypes iso646 linux/can linux/input math
+    linux/videodev2 net/if net/route netdb netinet/icmp6 netinet/if_ether netinet/in netinet/ip6 netinet/ip_icmp
+    netinet/tcp netinet/udp poll pthread resolv sched signal stdalign stdio stdlib stdnoreturn sys/ioctl sys/mman
+    sys/resource sys/socket sys/stat sys/wait termios threads time unistd utmpx""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("target", ["x86_64-linux-gnu", "aarch64-linux-musl"])
+def test_no_member_is_a_macro_of_the_systems_headers(project, target):
+    """A macro that only gives another name to its word does no harm."""
+    (project / "all.c").write_text("".join(f"#include <{name}.h>\n" for name in SYSTEM_HEADERS))
+    command = sys.executable, "-m", "ziglang", "cc", "-target", target, "-D_GNU_SOURCE", "-E", "-dM", "all.c"
+    macros = dict(re.findall(r"^#define (\w+)(?: (.*))?$", project.run(*command).output, re.MULTILINE))
+    harmful = {name for name, text in macros.items() if not text.isidentifier()}
+    assert {"s6_addr", "ifr_name"} <= harmful
+    assert not harmful & {Namer()(name, "input") for name in harmful}
+
+
+def test_inputs_named_as_network_macros(project):
+    code = """
+        #include <net/if.h>
+        #include <netinet/in.h>
+        #include "m.h"
+        int main(void) {
+            float first = 5, second = 2, y;
+            m_inputs inputs = {.s6_addr_input = &first, .ifr_name_input = &second};
+            m_outputs outputs = {&y};
+            CHECK(!m_run(m_open(0), &inputs, &outputs) && y == 3);
+        }
+    """
+    model = model_of("(float[1] s6_addr, float[1] ifr_name) => (y) { y = Sub(s6_addr, ifr_name) }")
+    programs.declare(project, "[env.ModelLibrary('m.onnx')]", code, m=model).scons()
+    programs.run(project)
 
 
 def test_a_header_links_with_no_other_library_of_its_name(project):

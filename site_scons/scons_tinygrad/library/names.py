@@ -22,9 +22,17 @@ _RESERVED = frozenset(
     return sched_priority short signals signed sizeof slots static static_assert static_cast stderr stdin stdout
     struct switch template this thread_local throw true try typedef typeid typename typeof typeof_unqual union unix
     unsigned using virtual void volatile wchar_t while xor xor_eq I st_atime st_ctime st_mtime d_fileno sa_handler
-    sa_sigaction si_addr si_band si_fd si_int si_pid si_ptr si_status si_uid si_value""".split()  # noqa: SIM905
+    sa_sigaction si_addr si_band si_fd si_int si_pid si_ptr si_status si_uid si_value si_addr_lsb si_arch si_call_addr
+    si_lower si_overrun si_pkey si_stime si_syscall si_timerid si_upper si_utime st_birthtime ifa_broadaddr ifa_dstaddr
+    ifc_buf ifc_req input_event_sec input_event_usec nsaddr rr_cksum rr_code rr_seqnum rr_type arp_hln arp_hrd arp_op
+    arp_pln arp_pro mld_cksum mld_code mld_maxdelay mld_reserved mld_type w_coredump w_retcode w_stopsig w_stopval
+    w_termsig L_ctermid L_cuserid L_tmpnam P_tmpdir""".split()  # noqa: SIM905
 )
-_INTEGER_TYPE = re.compile(r"(u?int|char)\d+_t")
+# The integer types, and whole families of such macros: fields of network structures, formats, and other constants.
+_RESERVED_FAMILIES = re.compile(
+    r"(u?int|char)\d+_t|(s6_addr|ifr_|icmp6?_|ip6_|nd_(na|ns|ra|rd|rs)_|sigev_)\w*|(PRI|SCN)[bdioux][A-Z0-9]+"
+    r"|M_(E|\w*PI|PI_\d|(LN|LOG|SQRT)[0-9_E]+)(l|f\d*x?)|[AP]F_DECnet|(ARPOP|TCP_CA|V4L2)_\w+"
+)
 OF_THE_C_LIBRARY = ("sem", "shm", "mq", "iconv", "aio")  # which has their `_open` or `_error`
 
 
@@ -51,7 +59,7 @@ class Namer:
     def __call__(self, name: str, kind: str) -> str:
         base = _identifier(name, kind)
         base = base.lower() if base.isupper() and len(base) > 1 else base  # any word in capitals may be a macro
-        base = f"{base}_{kind}" if base in _RESERVED or _INTEGER_TYPE.fullmatch(base) else base
+        base = f"{base}_{kind}" if base in _RESERVED or _RESERVED_FAMILIES.fullmatch(base) else base
         candidates = itertools.chain([base], (f"{base}_{number}" for number in itertools.count(2)))
         found = next(candidate for candidate in candidates if candidate.upper() not in self._taken)
         self._taken.add(found.upper())
