@@ -76,7 +76,8 @@ def read(job: Job) -> tuple[Graph, Description]:
     if is_thneed and found != found.without_empty():
         raise Error("one of its inputs or outputs is empty, which a thneed cannot say. Export the model without it.")
     if is_thneed and imported.graph.outputs.keys() & {LENGTHS, CHECKS}:
-        raise Error("one of its sizes depends on the data, which a thneed cannot say. Cut that off with outputs=[...].")
+        remedy = imported.how_to_fix_sizes() or "Cut that off with outputs=[...]."
+        raise Error(f"one of its sizes depends on the data, which a thneed cannot say. {remedy}")
     ends = imported.graph.inputs | imported.graph.outputs
     halves = frozenset(name for name, value in ends.items() if value.dtype == HALF)
     found = role.placed(found, slices, device) if role else found
