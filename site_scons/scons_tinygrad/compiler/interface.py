@@ -22,9 +22,8 @@ def of_model(
             raise Error(f"the model has no {side}{' that hold anything' * bool(values)}. Export it again.")
     state = _state_pairs(graph, named_state)
     for name in imported.lengths.keys() & set(state.values()):
-        raise Error(
-            f"output {name!r} cannot be state: its length depends on the data. Name the others with state={{...}}."
-        )
+        remedy = imported.how_to_fix_sizes() or "Name the others with state={...}."
+        raise Error(f"output {name!r} cannot be state: its length depends on the data. {remedy}")
     matrices = {matrix_name(name) for name, image in imported.images.items() if image.fit == Fit.WARP}
     on_device = {name for name in graph.inputs if "img" in name} - matrices | {*state, *imported.images}
     inputs = tuple(
@@ -60,8 +59,5 @@ def _state_pairs(graph: Graph, named: Mapping[str, str] | None) -> dict[str, str
 
 def _spec(name: str, value: Value, device: str, index_limit: int | None = None) -> TensorSpec:
     if value.dtype not in dtypes.ALL:
-        raise Error(
-            f"{name!r} has the unsupported type {value.dtype}. "
-            "Export the model with floats, integers or booleans there."
-        )
+        raise Error(f"{name!r} has the unsupported type {value.dtype}. {dtypes.remedy_for(value.dtype)}")
     return TensorSpec(name, value.shape, (FLOAT if value.dtype == HALF else value.dtype).name, device, index_limit)

@@ -14,6 +14,8 @@ from .onnx_order import branches, name_of, needed_in_order, reads
 
 MAX_ELEMENTS = 1 << 16  # of one constant
 SELECTORS = ("Compress", "NonMaxSuppression", "NonZero")  # the data decides how many rows they give
+_REARRANGING = {*"Cast Concat Expand Flatten Identity Pad Reshape Slice Split Squeeze Transpose Unsqueeze".split()}  # noqa: SIM905
+_LEAST_SHARE_KEPT = 0.25  # of a model's nodes, by a cut that is worth suggesting
 # `struct`'s letter for each of ONNX's element types.
 _LETTERS = {1: "f", 2: "B", 3: "b", 4: "H", 5: "h", 6: "i", 7: "q", 9: "?", 10: "e", 11: "d", 12: "I", 13: "Q"}
 
@@ -97,7 +99,10 @@ def _choose_outputs(graph: Any, names: Sequence[str]) -> None:
 
 
 def outputs_before(graph: Any, refused: Collection[str]) -> list[str]:
-    """The outputs that leave these nodes out: what they read of the model's work, and the outputs that need none."""
+    """The outputs that leave these nodes out: what they read of the model's work, and the outputs that need none.
+
+    There are none if too little of the model would be left to be of any use.
+    """
 
     def is_refused(node: Any) -> bool:
         return name_of(node) in refused or any(is_refused(inner) for branch in branches(node) for inner in branch.node)
@@ -113,7 +118,14 @@ def outputs_before(graph: Any, refused: Collection[str]) -> list[str]:
         elif node.op_type not in ("Shape", "Size") and varying.intersection(operands):
             varying.update(filter(None, node.output))
     kept = [name for name in dict.fromkeys([*wanted, *read]) if name in varying and name not in inputs]
-    return kept if lost else []
+    least = max(_work_for(graph, wanted, varying | lost) * _LEAST_SHARE_KEPT, 1)
+    return kept if lost and _work_for(graph, kept, varying) >= least else []
+
+
+def _work_for(graph: Any, tensors: Sequence[str], varying: set[str]) -> int:
+    """Counts the nodes that compute these tensors from the inputs, apart from those that only rearrange."""
+    nodes = needed_in_order(graph.node, tensors)
+    return sum(node.op_type not in _REARRANGING and not varying.isdisjoint(node.output) for node in nodes)
 
 
 def capped_nodes(graph: Any) -> set[str]:

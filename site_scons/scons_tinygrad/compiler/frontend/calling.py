@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import ops
 from ..ir import dtypes, integers
-from ..ir.dtypes import FLOAT, HALF, NotConstant, Unsupported
+from ..ir.dtypes import FLOAT, HALF, NeedsFixedLength, NotConstant
 from ..ir.graph import Value
 from ..ir.ragged import Ragged, TensorList
 
@@ -38,7 +38,7 @@ def call(
             plain, *given, **{name: value for name, value in {**context, **keywords}.items() if name in wanted}
         )
     elif is_ragged:
-        raise Unsupported("is given a tensor whose length depends on the data")
+        raise NeedsFixedLength("is given a tensor whose length depends on the data")
     else:
         found = plain(*given)
     results = list(found) if isinstance(found, Sequence) else [found]

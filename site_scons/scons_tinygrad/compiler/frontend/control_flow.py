@@ -8,7 +8,7 @@ import onnx
 
 from ...errors import Error
 from ..ir import checks, functions, integers, loops, ragged, tensors
-from ..ir.dtypes import INT64, NotConstant, Unsupported
+from ..ir.dtypes import INT64, NeedsFixedLength, NotConstant, Unsupported
 from ..ir.graph import Graph, Value, constant
 from ..ir.interpreter import interpret
 from ..ir.ragged import Tensor, TensorList
@@ -83,7 +83,7 @@ def scan(
     directions: Sequence[int] = (),
 ) -> list[Any]:
     if not all(x is None or isinstance(x, Value) for x in inputs):
-        raise Unsupported("is given a tensor whose length depends on the data")
+        raise NeedsFixedLength("is given a tensor whose length depends on the data")
     if opset < 9:
         return _scan_of_batches(run, *inputs, body=body, num_scan_inputs=num_scan_inputs, directions=directions)
     initial, scanned = list(inputs[:-num_scan_inputs]), list(inputs[-num_scan_inputs:])

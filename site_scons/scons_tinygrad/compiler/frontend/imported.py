@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import field
 
 from ...errors import Error
@@ -11,8 +11,21 @@ from ...formats.manifest import CHECKS, LENGTHS, Check
 from ...frozen import frozen
 from ..ir import ragged
 from ..ir.checks import Checks
+from ..ir.dtypes import UINT8
 from ..ir.graph import Graph, Value, coming_from
 from ..ir.ragged import Ragged, Tensor, TensorList
+
+_LARGEST_SETTING = 64  # elements. A larger input of floats or bytes is data, which nobody wants to be constant
+
+
+def how_to_pin(sizes: Iterable[Value], inputs: Mapping[str, Value]) -> str:
+    """Returns the remedy that makes these values constants, or nothing if they depend on more than a few settings."""
+    sources = Graph({}, {str(place): size for place, size in enumerate(sizes)}).sources()
+    pinned = [name for name, value in inputs.items() if value in sources]
+    is_data = any(x.size > _LARGEST_SETTING and (x.dtype.kind == "f" or x.dtype == UINT8) for x in sources)
+    if is_data or not 0 < len(sources) == len(pinned) < len(inputs):
+        return ""
+    return f"Pin that with constants={{{', '.join(f'{name!r}: ...' for name in pinned)}}}."
 
 
 @frozen
@@ -22,6 +35,10 @@ class Imported:
     lengths: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)  # as a TensorSpec has them
     checks: tuple[Check, ...] = ()
     images: Mapping[str, Image] = field(default_factory=dict)
+
+    def how_to_fix_sizes(self) -> str:
+        outputs = self.graph.outputs
+        return how_to_pin((outputs[name] for name in (LENGTHS, CHECKS) if name in outputs), self.graph.inputs)
 
     @staticmethod
     def of(

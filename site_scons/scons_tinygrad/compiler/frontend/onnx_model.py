@@ -18,13 +18,13 @@ from ...formats.onnx_order import name_of, needed_in_order
 from ...frozen import frozen
 from .. import ops
 from ..ir import checks, ragged
-from ..ir.dtypes import NotConstant, Unsupported
-from ..ir.graph import MAX_ELEMENTS, Graph, Value, coming_from, constant
+from ..ir.dtypes import NeedsFixedLength, NotConstant, Unsupported
+from ..ir.graph import MAX_ELEMENTS, Value, coming_from, constant
 from ..ir.ragged import Ragged
 from . import calling, control_flow, onnx_schemas, onnx_source
 from . import images as cameras
 from .calling import Item, Items
-from .imported import Imported
+from .imported import Imported, how_to_pin
 from .onnx_schemas import domain_of
 
 _DEEPEST_CALL = 64
@@ -116,10 +116,9 @@ class _Importer:
         except NotConstant as cause:
             raise NodesRefused(self._why_not_constant(node, inputs, *cause.args), [name_of(node)]) from None
         except Unsupported as cause:
-            raise NodesRefused(
-                f"{_label(node)} is unsupported: it {cause}. Export the model with other operators there.",
-                [name_of(node)],
-            ) from None
+            lengths = (length for x in inputs if isinstance(x, Ragged) for length in x.lengths.values())
+            remedy = (isinstance(cause, NeedsFixedLength) and how_to_pin(lengths, self._inputs)) or cause.remedy
+            raise NodesRefused(f"{_label(node)} is unsupported: it {cause}. {remedy}", [name_of(node)]) from None
         except Exception as error:
             shapes = ", ".join(str(value.shape) for value in inputs if isinstance(value, Value | Ragged))
             suspects = "`shapes` and `capacity`" if any(isinstance(x, Ragged) for x in inputs) else "`shapes`"
@@ -131,12 +130,9 @@ class _Importer:
     def _why_not_constant(self, node: onnx.NodeProto, inputs: Items, setting: ragged.Tensor, cause: str = "") -> str:
         name = next((f" {name!r}" for name, item in zip(node.input, inputs) if item is setting), "")
         cause = cause or f"takes its setting{name} from the model's inputs, and a JIT would freeze it"
-        sources = Graph({}, {"": ragged.as_ragged(setting).padded}).sources()
-        pins = ", ".join(f"{name!r}: ..." for name, value in self._inputs.items() if value in sources)
-        can_pin = pins and len(sources) < len(self._inputs)
-        return f"{_label(node)} {cause}. " + (
-            f"Pin that with constants={{{pins}}}." if can_pin else "Export the model with a constant there."
-        )
+        varying = setting.lengths.values() if isinstance(setting, Ragged) else []
+        remedy = how_to_pin([ragged.as_ragged(setting).padded, *varying], self._inputs)
+        return f"{_label(node)} {cause}. {remedy or 'Export the model with a constant there.'}"
 
     def _results(self, node: onnx.NodeProto, inputs: Items, scope: _Scope) -> Items:
         domain, given = domain_of(node), dict(self._attributes(node.attribute, scope))

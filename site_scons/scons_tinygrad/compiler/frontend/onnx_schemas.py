@@ -12,7 +12,7 @@ from ...formats.onnx_order import branches
 from .. import ops
 from ..ir.dtypes import Unsupported
 
-_RANDOM = (
+RANDOM = (
     "RandomNormal",
     "RandomNormalLike",
     "RandomUniform",
@@ -45,7 +45,7 @@ def default_attributes(domain: str, name: str, opset: int) -> tuple[onnx.Attribu
 
 
 def has_body(domain: str, name: str, opset: int) -> bool:
-    schema = None if domain or name in (*_RANDOM, *_CONTROL_FLOW) else _schema(domain, name, opset)
+    schema = None if domain or name in (*RANDOM, *_CONTROL_FLOW) else _schema(domain, name, opset)
     return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
@@ -79,7 +79,7 @@ def body_of(
 
 
 def can_be_evaluated(node: onnx.NodeProto) -> bool:
-    is_fixed = node.op_type not in (*_RANDOM, *_CONTROL_FLOW, "Constant") and "Sequence" not in node.op_type
+    is_fixed = node.op_type not in (*RANDOM, *_CONTROL_FLOW, "Constant") and "Sequence" not in node.op_type
     return is_fixed and onnx.defs.has(node.op_type, domain_of(node))
 
 

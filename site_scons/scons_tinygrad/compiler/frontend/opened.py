@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ...errors import NodesRefused
+from ...errors import Error, NodesRefused
 from ...formats import onnx_cut
 from ...formats.model_file import ModelFile
 from ...formats.onnx_order import name_of, needed_in_order
@@ -36,12 +36,18 @@ class OpenedModel:
     def imported(self) -> Imported:
         from . import onnx_model, onnx_schemas
 
+        if self._cut_away and not self.inputs():
+            if self._cut_away <= self._cut.constants.keys():
+                raise Error("constants fixes all its inputs, which leaves nothing to compute. Leave one of them out.")
+            raise Error(f"outputs={list(self._cut.outputs)} depends on none of its inputs. Name a tensor that does.")
         nodes = needed_in_order(self.proto.graph.node, self._output_names())
         if missing := onnx_schemas.unsupported_nodes(self.proto, nodes):
             names = sorted({f"{onnx_schemas.domain_of(node)}.{node.op_type}".lstrip(".") for node in missing})
+            is_random = all(node.op_type in onnx_schemas.RANDOM for node in missing)
+            remedy = "with its random numbers as an input" if is_random else "without them"
             raise NodesRefused(
                 f"unsupported operators: {', '.join(names)}, first in node {name_of(missing[0])!r}. "
-                "Export the model without them.",
+                f"Export the model {remedy}.",
                 map(name_of, missing),
             )
         cut = self._cut

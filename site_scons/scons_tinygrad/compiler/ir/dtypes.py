@@ -14,6 +14,14 @@ Number = bool | int | float
 class Unsupported(Exception):
     """A valid model asks for something that we cannot compute. The message completes "it ..."."""
 
+    def __init__(self, *arguments: object, remedy: str = "Export the model with other operators there.") -> None:
+        super().__init__(*arguments)
+        self.remedy = remedy
+
+
+class NeedsFixedLength(Unsupported):
+    """One of the node's inputs has a length that depends on the data, and the node could be computed if it had none."""
+
 
 class NotConstant(Unsupported):
     """Of a setting, such as a shape. The arguments are its tensor and perhaps, as for any other, the cause."""
@@ -21,8 +29,14 @@ class NotConstant(Unsupported):
 
 def require(dtype: np.dtype) -> np.dtype:
     if dtype not in ALL:
-        raise Unsupported(f"computes with the type {dtype}")
+        raise Unsupported(f"computes with the type {dtype}", remedy=remedy_for(dtype))
     return dtype
+
+
+def remedy_for(dtype: np.dtype) -> str:
+    """For a type that we lack."""
+    wanted = "float32 or float16" if "float" in dtype.name else "floats, booleans, or integers of 8 bits or more"
+    return f"Export the model with {wanted} in its place."
 
 
 def bits(dtype: np.dtype) -> int:

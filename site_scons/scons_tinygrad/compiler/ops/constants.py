@@ -82,5 +82,5 @@ def dropout(
     """Before opset 7 it trains unless `is_test` is set. Before opset 12 the ratio is an attribute."""
     drops_nothing = ratio.data is not None and not ratio.data.any() if isinstance(ratio, Value) else ratio == 0
     if (training_mode or not is_test) and not drops_nothing:
-        raise Unsupported("is in training mode, which is random")
+        raise Unsupported("is in training mode, which is random", remedy="Export the model in evaluation mode.")
     return x, tensors.full(x.shape, True, BOOL if opset >= 10 else x.dtype)

@@ -48,7 +48,7 @@ def batch_normalization(
 ) -> list[Value]:
     """Without `spatial`, its settings are for each element of a sample, and not for each channel."""
     if outputs > 1 and not training_mode:
-        raise Unsupported("is in the training mode of an old opset")
+        raise Unsupported("is in the training mode of an old opset", remedy="Export the model in evaluation mode.")
     training_mode = training_mode or not is_test  # which says so before opset 7
     is_known = not training_mode and all(value.data is not None for value in (scale, bias, centre, variance))
     exact = DOUBLE if is_known or x.dtype == DOUBLE else FLOAT

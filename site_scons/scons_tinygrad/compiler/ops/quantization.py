@@ -25,7 +25,7 @@ def laid_over(setting: Value, x: Value, axis: int = 1, block_size: int = 0) -> V
 def _saturated(levels: Value, zero: Value) -> Value:
     """As in onnxruntime, a NaN becomes the lowest level."""
     if zero.dtype.kind not in "iu" or zero.dtype.itemsize > 2:
-        raise Unsupported(f"quantises to {zero.dtype}")
+        raise Unsupported(f"quantises to {zero.dtype}", remedy="Quantise the model to integers of 8 or 16 bits.")
     lowest, highest = dtypes.extremes(zero.dtype)
     shifted = levels + zero.convert(levels.dtype)
     return functions.at_most((shifted > lowest).select(shifted, lowest), highest).convert(INT32).convert(zero.dtype)
@@ -33,7 +33,7 @@ def _saturated(levels: Value, zero: Value) -> Value:
 
 def centred(x: Value, zero: Value | None) -> Value:
     if "int" not in x.dtype.name:
-        raise Unsupported(f"dequantises {x.dtype}")
+        raise Unsupported(f"dequantises {x.dtype}", remedy="Quantise the model to integers.")
     return x.convert(INT32) - zero.convert(INT32) if zero else x.convert(INT32)
 
 

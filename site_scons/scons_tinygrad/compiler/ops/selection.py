@@ -21,7 +21,7 @@ def _rows_of(counts: Value, most: int, capacity: int | None) -> tuple[Value, Val
     if counts.data is not None:
         most = capacity = int(counts.array().sum())
     if capacity is None and most > MOST_WITHOUT_CAPACITY:
-        raise Unsupported(f"could find {most} rows, so it needs `capacity`, the most that you expect")
+        raise Unsupported(f"could find {most} rows", remedy="Give the most that you expect as `capacity`.")
     room = min(most, capacity or most)
     if not room:
         return constant([], INT32), constant([], INT32), constant(0, INT64)

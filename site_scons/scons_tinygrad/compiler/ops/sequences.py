@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..ir import integers, ragged, tensors
-from ..ir.dtypes import INT64, NotConstant, Unsupported
+from ..ir.dtypes import INT64, NeedsFixedLength, NotConstant
 from ..ir.graph import Value, constant
 from ..ir.ragged import Tensor, TensorList
 from .indexing import gather
@@ -77,7 +77,7 @@ def split(x: Tensor, split: int | list[int] | None = None, *, axis: int, keepdim
         list(itertools.accumulate(split, initial=0)) if isinstance(split, list) else [*range(0, size, split or 1), size]
     )
     if axis in whole.lengths or len(ends) > MAX_ITEMS:
-        raise Unsupported(f"makes a number of tensors that depends on the data, or is over {MAX_ITEMS}")
+        raise NeedsFixedLength(f"makes a number of tensors that depends on the data, or is over {MAX_ITEMS}")
     if split is None and not keepdims:
         lengths = {other - (other > axis): length for other, length in whole.lengths.items()}
         return TensorList(tuple(ragged.of(tensors.at(whole.padded, axis, place), lengths) for place in range(size)))

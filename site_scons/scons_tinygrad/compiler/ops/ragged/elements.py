@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...ir import checks, dtypes, functions, integers, ragged, tensors
-from ...ir.dtypes import INT64, Number, Unsupported
+from ...ir.dtypes import INT64, NeedsFixedLength, Number
 from ...ir.graph import Value, constant
 from ...ir.ragged import Ragged, Tensor, as_ragged
 from ..registry import ragged_rule
@@ -26,7 +26,7 @@ def _padded(inputs: Sequence[Tensor | None]) -> list[Value | None]:
 
 def _refuse_lengths(x: Tensor | None, axes: Sequence[int]) -> None:
     if isinstance(x, Ragged) and x.lengths.keys() & {axis % x.rank for axis in axes}:
-        raise Unsupported("works along an axis whose length depends on the data")
+        raise NeedsFixedLength("works along an axis whose length depends on the data")
 
 
 @ragged_rule("arithmetic", "unary")

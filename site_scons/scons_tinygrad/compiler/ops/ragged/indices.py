@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ...ir import checks, dtypes, functions, integers, primitives, ragged, tensors
-from ...ir.dtypes import INT64, NotConstant, Unsupported
+from ...ir.dtypes import INT64, NeedsFixedLength, NotConstant
 from ...ir.graph import Value, constant
 from ...ir.ragged import Ragged, Tensor, as_ragged
 from ..indexing import gather_elements
@@ -53,7 +53,7 @@ def gather_each(plain: Plain, table: Tensor, indices: Tensor, *, axis: int) -> T
 def gather_rows(plain: Plain, table: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     x, named = as_ragged(table), as_ragged(indices)
     if named.rank - 1 in named.lengths:
-        raise Unsupported("has a number of coordinates that depends on the data")
+        raise NeedsFixedLength("has a number of coordinates that depends on the data")
     for axis in range(batch_dims):
         x, named = ragged.matched([x, named], (axis, axis))
     depth = batch_dims + named.shape[-1]

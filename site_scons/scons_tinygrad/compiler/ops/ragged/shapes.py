@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...ir import checks, functions, integers, ragged, tensors
-from ...ir.dtypes import INT64, NotConstant, Unsupported
+from ...ir.dtypes import INT64, NeedsFixedLength, NotConstant
 from ...ir.graph import Value, constant
 from ...ir.ragged import Ragged, Tensor, as_ragged
 from ..registry import ragged_rule
@@ -248,7 +248,7 @@ def split(plain: Plain, x: Tensor, split: Setting | None = None, *, axis: int = 
     whole, axis = as_ragged(x), axis % x.rank
     if split is None:
         if axis in whole.lengths:
-            raise Unsupported("divides a length that depends on the data")
+            raise NeedsFixedLength("divides a length that depends on the data")
         return [ragged.of(part, whole.lengths) for part in plain(whole.padded)]
     parts, start = [], Value.literal(0, INT64)
     for size in _bounded_sizes(split):
@@ -272,7 +272,7 @@ def pad(
 ) -> Tensor:
     whole, margins = as_ragged(x), _bounded_sizes(pads)
     if mode != "constant":
-        raise Unsupported(f"has the mode {mode!r}, and sizes that depend on the data")
+        raise NeedsFixedLength(f"has the mode {mode!r}, and sizes that depend on the data")
     fill = tensors.reshape(constant_value, ()) if constant_value and constant_value.size else constant(value, x.dtype)
     padded, lengths, named = whole.padded, dict(whole.lengths), known(axes) or range(x.rank)
     for axis, before, after in zip(named, margins, margins[len(named) :]):
