@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from scons_tinygrad import profiles
-from scons_tinygrad.formats.files import locked
+from scons_tinygrad.formats.locks import locked
 from scons_tinygrad.host import cores, cpu, machine, toolchain
 from support import devices, graphs, needs
 from support.project import wait_until

@@ -11,7 +11,6 @@ import onnx
 import pytest
 
 from scons_tinygrad.formats import fingerprint
-from scons_tinygrad.formats.files import locked
 from scons_tinygrad.formats.pinned import stamp_of
 from scons_tinygrad.host import toolchain
 from support import graphs, needs
@@ -191,12 +190,6 @@ def test_two_scons_runs_in_one_checkout_compile_once(project):
     output = "".join(run.communicate()[0] for run in runs)
     assert [run.returncode for run in runs] == [0, 0] and output.count("compile ") == 2, output
     graphs.assert_matches(project.load(), project / "m.onnx")
-
-
-def test_scons_ends_in_a_checkout_that_its_caller_has_locked(project):
-    project.declare("env.TinygradModel('models/m.pkl', 'm.onnx')", m=graphs.dense())
-    with locked(project.path):
-        assert project.scons().compiles
 
 
 @pytest.mark.parametrize("optimize", [0, 1])

@@ -4,7 +4,8 @@ import contextlib
 from collections import Counter
 from pathlib import Path
 
-from ..formats.files import locked, read_state, write_json
+from ..formats.files import read_state, write_json
+from ..formats.locks import editing
 
 
 def read(folder: Path) -> Counter[str]:
@@ -16,5 +17,5 @@ def add(folder: Path | None, **counts: int) -> None:
         return
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):
+        with editing(folder / "counters.json"):
             write_json(folder / "counters.json", read(folder) + Counter(counts))

@@ -7,8 +7,8 @@ from typing import Required, TypedDict
 
 from ..errors import Error
 from ..formats import manifest as manifests
-from ..formats import onnx_file, parts, verdict
-from ..formats.files import locked, sha256_file
+from ..formats import onnx_file, parts, publish, verdict
+from ..formats.files import sha256_file
 from ..formats.manifest import Manifest
 from ..library import names
 from ..verify import vectors
@@ -120,7 +120,7 @@ def _verify(artifact: Path, options: argparse.Namespace) -> Outcome:
     elif manifest:
         result["unchecked"], result["warnings"] = unchecked, verdict.warnings(manifest.verification)
     if options.record and manifest and manifest.vectors and not unchecked:
-        with locked(artifact.parent):
+        with publish.changing(artifact):
             if manifests.read(artifact) == manifest:
                 replace(manifest, verification=manifest.verification | {"checked_on_target": True}).write(artifact)
     return result

@@ -15,7 +15,8 @@ from typing import IO, Any, TypedDict
 
 from ..errors import Error
 from . import pinned, signing
-from .files import MAX_JSON_BYTES, copy_hashing, locked, plain_name, replacing, sha256_file, sync
+from .files import MAX_JSON_BYTES, copy_hashing, plain_name, replacing, sha256_file, sync
+from .locks import editing
 
 FORMAT = 1
 _LISTING, _SIGNATURE = "bundle.json", "bundle.sig"
@@ -63,7 +64,7 @@ def install(path: Path, folder: Path, trusted_key: Path | None) -> Path:
     """Unpack into `folder/releases/`, then switch the link `folder/current` with one rename."""
     releases, current = folder / "releases", folder / "current"
     releases.mkdir(parents=True, exist_ok=True)
-    with locked(folder):
+    with editing(current):
         unpacking, link = releases / ".unpacking", folder / ".next"
         shutil.rmtree(unpacking, ignore_errors=True)
         try:

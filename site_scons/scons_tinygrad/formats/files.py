@@ -1,7 +1,6 @@
-"""Hashing, durable writes and locks."""
+"""Hashing and durable writes."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -93,23 +92,3 @@ def read_versioned(path: Path, what: str, version: int, remedy: str) -> dict[str
 def plain_name(name: object) -> bool:
     """Whether a name stays inside the folder that it is joined to."""
     return isinstance(name, str) and name not in ("", ".", "..") and not {"/", "\0"} & set(name)
-
-
-def open_lock(path: Path) -> int:
-    """Linux refuses O_CREAT on another user's file in /tmp, so an existing lock is opened without it."""
-    try:
-        return os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
-
-
-@contextlib.contextmanager
-def locked(path: Path, *, shared: bool = False) -> Iterator[int]:
-    """Hold flock on a file or folder. The kernel releases it when the holder dies."""
-    descriptor = open_lock(path)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
-        yield descriptor
-    finally:
-        os.close(descriptor)

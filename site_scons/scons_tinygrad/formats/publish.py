@@ -2,6 +2,8 @@
 
 The new set is written to `.X.writing/`. Renaming that folder to `.X.ready/` commits it; its files then move into place.
 A reader that looks in `.X.ready/` first sees the whole old set or the whole new one, wherever the writer was killed.
+
+The manifest is also the lock. Readers share it, and a writer holds the old one and the new one while the files move.
 """
 
 import contextlib
@@ -10,7 +12,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from .files import locked, sync
+from .files import sync
+from .locks import holding_file
 
 
 def _ready(artifact: Path) -> Path:
@@ -27,8 +30,16 @@ def locate(artifact: Path, name: str) -> Path:
     return committed if committed.exists() else artifact.with_name(name)
 
 
-def reading(artifact: Path) -> contextlib.AbstractContextManager[int]:
-    return locked(artifact.parent, shared=True)
+def _manifest_name(artifact: Path) -> str:
+    return f"{artifact.name}.json"
+
+
+def reading(artifact: Path) -> contextlib.AbstractContextManager[None]:
+    return holding_file(lambda: locate(artifact, _manifest_name(artifact)), "a build", shared=True)
+
+
+def changing(artifact: Path) -> contextlib.AbstractContextManager[None]:
+    return holding_file(lambda: locate(artifact, _manifest_name(artifact)), "a program that loads it", shared=False)
 
 
 def split_files(artifact: Path) -> list[Path]:
@@ -54,7 +65,7 @@ def publishing(artifact: Path) -> Iterator[Path]:
         written = list(writing.iterdir())
         for path in (*written, writing):
             sync(path)
-        with locked(artifact.parent):
+        with changing(artifact), holding_file(lambda: writing / _manifest_name(artifact), "a build", shared=False):
             _move_into_place(artifact)
             writing.rename(_ready(artifact))
             sync(artifact.parent)

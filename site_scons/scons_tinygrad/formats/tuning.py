@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
-from .files import locked, read_versioned, write_json
+from .files import read_versioned, write_json
+from .locks import editing
 
 FORMAT = 1
 _ENTRY_KEYS = ("beam", "opts", "workgroup", "tile", "optimize")
@@ -38,7 +39,7 @@ def read(path: Path) -> dict[str, Any]:
 def merge(path: Path, artifact_name: str, target: str, kernels: dict[str, Any]) -> None:
     """Record an artifact's kernels. Entries for kernels that it no longer has are dropped."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with locked(path.parent):
+    with editing(path):
         read(path)  # a damaged record is refused, not built upon
         document = _document(path)
         targets = _tables(document["artifacts"]).get(artifact_name, {})

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..formats.files import open_lock
+from ..formats.locks import open_lock
 
 
 def count() -> int:

@@ -12,8 +12,11 @@ import SCons.Errors
 import SCons.Script
 
 from ..errors import Error
-from ..formats import publish
+from ..formats import locks, publish
 from .task import BuildTask
+
+PROGRESS_SECONDS = 10
+_SILENT_WAIT_SECONDS = 2
 
 
 def check_interrupt() -> None:
@@ -24,6 +27,20 @@ def check_interrupt() -> None:
     )
     if jobs is not None and jobs.were_interrupted():
         raise Error("interrupted. The last good artifact is kept.")
+
+
+class _WaitReport:
+    """Says what a task waits for, soon after the wait begins and then as often as progress, and ends it on a signal."""
+
+    def __init__(self, task: BuildTask) -> None:
+        self._task = task
+        self._due: dict[str, float] = {}
+
+    def __call__(self, what: str, seconds: float) -> None:
+        check_interrupt()
+        if seconds >= self._due.get(what, _SILENT_WAIT_SECONDS):
+            self._due[what], project = seconds + PROGRESS_SECONDS, self._task.project
+            project.say(f"  {self._task.name}: waiting for {what.replace(f'{project.top}/', '')}, {seconds:.0f} s")
 
 
 class _TaskAction(SCons.Action.FunctionAction):
@@ -38,7 +55,8 @@ class _TaskAction(SCons.Action.FunctionAction):
 def _execute(target: list[Any], source: list[Any], env: Any) -> Any:
     task: BuildTask = target[0].attributes.tinygrad_task
     try:
-        task.run()
+        with locks.reporting_waits(_WaitReport(task)):
+            task.run()
         return 0
     except Error as error:
         message = str(error).replace(f"{task.project.top}/", "")

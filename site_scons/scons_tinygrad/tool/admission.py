@@ -1,17 +1,14 @@
 """What a job waits for before it starts: the GPU, memory, and a core."""
 
 import contextlib
-import fcntl
-import os
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..formats.files import open_lock
+from ..formats.locks import locked, wait_for
 from ..host import cores, machine
 from ..job import REFERENCE_BESIDE_BYTES
-from .action import check_interrupt
 
 _BASE_BYTES = 300 << 20
 _BYTES_PER_MODEL_BYTE = 6  # floats take under half of this, but bytes and halves are widened on the way
@@ -36,7 +33,13 @@ class _Memory:
         with self._changed:
             if not self._used:
                 self._available = machine.available_memory()
-            self._changed.wait_for(lambda: not self._used or self._used + size <= (limit or self._available))
+
+            def fits() -> bool:
+                return not self._used or self._used + size <= (limit or self._available)
+
+            wait_for(
+                f"{size >> 20} MiB of memory that other jobs hold", lambda most: self._changed.wait_for(fits, most)
+            )
             self._used += size
         try:
             yield
@@ -49,29 +52,21 @@ class _Memory:
 memory = _Memory()
 
 
-@contextlib.contextmanager
-def gpu(lock_folder: Path) -> Iterator[int]:
-    """One lock for the whole machine. The kernel releases it when its holders die."""
-    descriptor = open_lock(lock_folder / "scons-tinygrad-gpu.lock")
-    try:
-        while True:
-            check_interrupt()
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                time.sleep(_POLL_SECONDS)
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def gpu(lock_folder: Path) -> contextlib.AbstractContextManager[int]:
+    """One lock for the whole machine."""
+    return locked(lock_folder / "scons-tinygrad-gpu.lock", "another job on the GPU")
 
 
 @contextlib.contextmanager
 def core(lock_folder: Path) -> Iterator[None]:
-    while True:
-        check_interrupt()
-        with cores.borrow(lock_folder, 1) as held:
-            if held:
-                yield
-                return
-        time.sleep(_POLL_SECONDS)
+    with contextlib.ExitStack() as stack:
+
+        def has_core(_seconds: float) -> bool:
+            if stack.enter_context(cores.borrow(lock_folder, 1)):
+                return True
+            stack.close()
+            time.sleep(_POLL_SECONDS)
+            return False
+
+        wait_for(f"a core that no job holds in {lock_folder}", has_core)
+        yield

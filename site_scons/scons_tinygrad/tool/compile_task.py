@@ -20,6 +20,7 @@ from ..host import toolchain
 from ..job import Evidence, Job, KeptPlan, Request, Setup
 from ..profiles import Profile
 from . import admission, process, recipe
+from .action import check_interrupt
 from .project import Project
 from .recipe import Recipe
 from .settings import Settings
@@ -233,6 +234,7 @@ class CompileTask(BuildTask):
                 admission.memory.reserved(admission.memory_needed(self.recipe.source_bytes), settings.memory_bytes)
             )
             stack.enter_context(admission.core(settings.lock_folder))
+            check_interrupt()
             self.event["admitted"] = time.time()
             stack.callback(lambda: self.event.update({"released": time.time()}))
             self.announce(verb, reason)

@@ -17,10 +17,9 @@ from ..errors import Error
 from ..formats.events import WorkerEvent
 from ..host import toolchain
 from ..job import EVENT_PREFIX, Job
-from .action import check_interrupt
+from .action import PROGRESS_SECONDS, check_interrupt
 from .project import PACKAGE, Project
 
-PROGRESS_SECONDS = 10
 # These say where things are. Any other variable, such as a stray BEAM or IMAGE, could shape an artifact unseen.
 _PASSED_ON = (
     *("PATH", "HOME", "TMPDIR", "XDG_CACHE_HOME", "LANG", "LC_ALL", "LC_CTYPE", "PYTHONHOME", "PYTHONUSERBASE"),

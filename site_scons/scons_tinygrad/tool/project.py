@@ -13,7 +13,8 @@ from typing import Any
 
 from ..cache import folder as cache_folder
 from ..formats import fingerprint
-from ..formats.files import locked, sha256_json
+from ..formats.files import sha256_json
+from ..formats.locks import locked
 from ..formats.pinned import Stamp, stamp_of
 from .digests import Digests
 

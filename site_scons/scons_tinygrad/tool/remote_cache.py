@@ -20,7 +20,7 @@ import urllib3
 
 from ..errors import Error
 from ..formats import signing
-from .process import PROGRESS_SECONDS
+from .action import PROGRESS_SECONDS
 from .project import Project
 from .settings import Settings
 

@@ -10,7 +10,8 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 from ..errors import Error
 from ..formats import publish
 from ..formats.events import Measurements
-from ..formats.files import locked, read_state, write_json
+from ..formats.files import read_state, write_json
+from ..formats.locks import locked
 from ..frozen import frozen
 from .project import Project
 
@@ -117,7 +118,7 @@ class BuildTask:
             self.forget()
         self.folder.mkdir(parents=True, exist_ok=True)
         # Another scons may be on the same target. It has done the work by the time that this lock is ours.
-        with locked(self.folder / "lock"):
+        with locked(self.folder / "lock", "another scons"):
             if reason := self.reason():
                 self.event = {"run": self.project.started, "start": time.time(), "reason": reason}
                 try:
