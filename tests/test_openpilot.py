@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import shutil
 
 import numpy as np
 import onnx
@@ -49,6 +50,40 @@ def test_the_sconscript_in_the_docs_for_february(project):
     result = project.scons(env={"HOME": None})
     assert not result.compiles and len(result.lines("split")) == 3
     assert (project / folder / "driving_policy_tinygrad.pkl.chunkmanifest").read_text() == "1"
+
+
+# Like openpilot's SConstruct, this fails after building any node that is too large, though its own limit is 50 MiB.
+LIMIT_ON_PRODUCTS = """
+def check(target, source, env):
+    return any(os.path.isfile(node.abspath) and os.path.getsize(node.abspath) > 300_000 for node in target)
+
+def products(node):
+    return [node] * node.has_builder() + [found for child in node.sources for found in products(child)]
+
+AddPostAction(list({found for node in built for found in products(node)}), Action(check, None))
+"""
+
+
+def test_only_products_meet_the_limit_on_size_and_the_release(project):
+    """openpilot's release script commits its whole tree with `git add -f .`."""
+    openpilot.declare(project, "2026-07", "chunk_bytes=200_000")
+    with (project / "SConstruct").open("a") as file:
+        file.write(f"\nimport os{LIMIT_ON_PRODUCTS}")
+    project.scons()
+    model = onnx.load(project / "models/driving_supercombo.onnx")
+    model.doc_string = "trained again"
+    project.save("models/driving_supercombo", model)
+    assert project.scons().compiles and not project.scons().compiles
+    assert max(path.stat().st_size for path in (project / "build").rglob("*.pkl") if path.is_file()) > 300_000
+
+    git = needs.program("git")
+    project.run(git, "init", "--quiet")
+    project.run(git, "add", "-f", ".")
+    added = project.run(git, "ls-files").output.splitlines()
+    assert {name for name in added if not name.startswith("models/")} == {".sconsign.dblite", "SConstruct"}
+    assert not [name for name in added if name.startswith("models/.")]
+    shutil.rmtree(project / "build")
+    openpilot.assert_daemons_agree(project, "2026-07")
 
 
 def test_july_with_a_big_model_on_another_device(project):
@@ -131,7 +166,7 @@ def test_a_daemon_that_would_get_stale_state_fails_the_build(project):
             wrapping.wrapped = lambda *given: wrapped(*given[:4], given[4][:-1], given[5])
     """
     refusal = project.refusal(
-        "build/tinygrad/models/driving_tinygrad.pkl/driving_tinygrad.pkl", env=project.hook(forgetful)
+        "build/tinygrad/.git/models/driving_tinygrad.pkl/driving_tinygrad.pkl.json", env=project.hook(forgetful)
     )
     assert "output 'next_desire_q'" in refusal
 

@@ -68,8 +68,10 @@ def declare(
     if profile and profile.compile_only:
         final, is_split = final.with_name(f"{final.name}.report.json"), False
     task = CompileTask(projects.of(env), env, request, profile, settings.read(env), final, is_split=is_split)
-    # Each node costs a build with nothing to do some time, and nobody asks for a manifest in the task's own folder.
-    targets = [task.artifact, *[manifests.path_of(task.artifact)] * (task.has_manifest and not is_split)]
+    targets = [task.artifact, *[manifests.path_of(task.artifact)] * task.has_manifest]
+    if is_split:
+        # The manifest stands for a pickle that is no product. openpilot fails on any node of over 50 MiB.
+        targets = targets[-1:]
     extras = [env.fs.File(str(path)) for path in (request.inputs, request.known_good) if path]
     sources = [*sources, *(node for node in extras if node.has_builder())]
     uses_tinygrad = profile is not None and request.kind is not Kind.LIBRARY

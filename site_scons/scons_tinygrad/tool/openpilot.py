@@ -42,6 +42,7 @@ def models(
     if contract not in list(CONTRACTS):
         raise Error(f"unknown contract {contract!r}. {choices(contract, CONTRACTS)}")
     terms = CONTRACTS[contract]
+    projects.of(env).hide_from_git()
     files = list(terms.files(_frames(cameras)))
     chunked = [file for file in files if isinstance(file, ModelFile) and file.chunk_styles]
     if chunk_style is not None and not any(chunk_style in file.chunk_styles for file in chunked):

@@ -19,13 +19,14 @@ from ..formats.pinned import Stamp, stamp_of
 from .digests import Digests
 
 PACKAGE = Path(__file__).parent.parent
+_FOLDER = "build/tinygrad"
 _COMPILING = ("cpu/clang.py", "cuda/compilers.py", "shared/compiling.py", "shared/types.h")
 _SHAPES_NO_ARTIFACT = ("tool", "cli", "__pycache__")
 
 
 class Project:
     def __init__(self, top: Path, *, writes: bool, cleans: bool, silent: bool, is_interactive: bool) -> None:
-        self.top, self.folder, self.silent = top, top / "build" / "tinygrad", silent
+        self.top, self.folder, self.silent = top, top / _FOLDER, silent
         self.digests = Digests(self.folder / "digests.json")
         self.started = time.time()
         self.cache_limits: dict[Path, int] = {}  # of the caches that grew
@@ -38,6 +39,15 @@ class Project:
             atexit.register(self._remove_empty_folders)
         elif writes:
             atexit.register(self._finish)
+
+    def hide_from_git(self) -> None:
+        """Moves the files that are no products to where `git add -f .` does not take them, as a release script's does.
+
+        That ignores every .gitignore, but no git adds a path with `.git` in it. The folder is no repository.
+        """
+        if self.folder.name != ".git":
+            self.folder /= ".git"
+            self.digests = Digests(self.folder / "digests.json")
 
     def forget(self) -> None:
         """Between two builds of one `scons --interactive`, tinygrad or a compiler may have changed."""
@@ -96,7 +106,8 @@ class Project:
             cache_folder.prune(folder, size)
 
     def _remove_empty_folders(self) -> None:
-        for folder in (*(folder for folder, _, _ in os.walk(self.folder, topdown=False)), str(self.folder.parent)):
+        ours = self.top / _FOLDER
+        for folder in (*(folder for folder, _, _ in os.walk(ours, topdown=False)), str(ours.parent)):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
 
