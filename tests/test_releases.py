@@ -123,6 +123,7 @@ def test_the_same_build_file_rebuilds_in_the_same_folder(old):
     assert "known-good" in old.refusal()
 
 
+@pytest.mark.parametrize("release", RELEASES[:1], indirect=True)
 def test_a_tuned_kernel_that_we_now_write_differently_is_reported(release, project):
     """The first release's Relu turned NaN into 0."""
     project.declare("env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)", m=graphs.dense())
@@ -156,7 +157,9 @@ def with_later_keys(manifest):
     """In every record. Other tables are keyed by the user's names."""
     records = [manifest, *(manifest[key] for key in ("target", "tinygrad", "file", "source", "warp", "verification"))]
     records += [item for key in ("inputs", "outputs", "chunks", "kernels", "vectors") for item in manifest[key]]
-    records += [output for vector in manifest["vectors"] for output in vector["outputs"].values()]
+    for vector in manifest["vectors"]:
+        records += vector.get("outputs", {}).values()
+        records += [bound for bounds in vector.get("bounds", {}).values() for bound in bounds]
     for record in filter(None, records):
         record.update(LATER)
     del manifest["checksum"]

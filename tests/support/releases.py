@@ -7,6 +7,7 @@ from . import needs
 
 RELEASES = [
     "d54601a",
+    "8ce159c",
 ]
 # Every process of a build notes each file of this package that it runs.
 _WITNESS = """
