@@ -16,7 +16,7 @@ from scons_tinygrad.verify import cases, locating
 from scons_tinygrad.verify.cases import Inside
 from scons_tinygrad.verify.plan import ModelPlanner
 from scons_tinygrad.verify.precision import Halves
-from scons_tinygrad.verify.reference import engines, parts, skeleton
+from scons_tinygrad.verify.reference import engines, parts, plain, skeleton
 from scons_tinygrad.verify.reference.model import Reference
 from scons_tinygrad.verify.review import Review
 
@@ -42,8 +42,7 @@ class Exact:
         return self.reference.exact(given).outputs
 
     def tensors(self, names, given):
-        part = parts.computing(self.skeleton, names)
-        return Reference(part, Halves.NOWHERE, engines.ONNXRUNTIME).exact(given).outputs
+        return plain.outputs_of(parts.computing(self.skeleton, names), engines.ONNXRUNTIME, given)
 
 
 def channel_axis(array):

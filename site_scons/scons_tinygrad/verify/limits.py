@@ -97,15 +97,15 @@ def by_noise(
     return bounds
 
 
-def without_trials(values: np.ndarray, stored: np.dtype, lineage: Lineage) -> list[Bound]:
-    """For the result of one layer. These limits need no trials, and are narrower than those that the trials give."""
+def without_trials(values: np.ndarray, stored: np.dtype, *, has_halves: bool, has_quantisers: bool) -> list[Bound]:
+    """For the result of one layer. These limits need no trials, and are narrower than the trials' usually are."""
     flat = values.reshape(-1)
+    if has_quantisers and is_quantised(values):
+        return [Bound(flat, 0, spare_share=_TIPPED_IN_A_LAYER), Bound(flat, 1)]
     if flat.dtype.kind != "f":
-        is_rounded = lineage.precision is Precision.INT8 and is_quantised(values) and not lineage.ranks
-        return [Bound(flat, 0, spare_share=_TIPPED_IN_A_LAYER), Bound(flat, 1)] if is_rounded else [Bound(flat, 0)]
+        return [Bound(flat, 0)]
     size = np.nan_to_num(np.abs(values), posinf=0)
-    is_halved = lineage.precision is Precision.FP16 or stored == np.float16
-    widths = (size + _typical(size)) * (2 * _STEP_OF_A_HALF if is_halved else _OWN_ROUNDING)
+    widths = (size + _typical(size)) * (2 * _STEP_OF_A_HALF if has_halves else _OWN_ROUNDING)
     return [as_stored(Bound(flat, _finite(widths)), stored)]
 
 

@@ -10,10 +10,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..frozen import frozen
-from .precision import Halves
-from .reference import operators, parts
+from .reference import operators, parts, plain
 from .reference.editing import FLOATS
-from .reference.model import Reference
 from .reference.skeleton import Skeleton
 from .samples import Arrays
 
@@ -45,7 +43,7 @@ def located(skeleton: Skeleton, engine: str, inputs: Arrays, buffers: Sequence[n
     """`buffers` are the bytes that each kernel wrote."""
     if not (names := candidates(skeleton)):
         return {}
-    exact = Reference(parts.computing(skeleton, names), Halves.NOWHERE, engine).exact(inputs).outputs
+    exact = plain.outputs_of(parts.computing(skeleton, names), engine, inputs)
     matches = [match for name, values in exact.items() for match in _matches(name, values, buffers)]
     found, taken = {}, set()
     for match in sorted(matches, key=lambda match: match.distance):

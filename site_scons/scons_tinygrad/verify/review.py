@@ -97,10 +97,13 @@ class Review(Judge):
         skeleton, engine = replace(self._read_model(), images=self._interface.images), self._plan.reference
         inputs = cases.whole_inputs(self._model, self._plan.cases, case, self._interface)
         inside = self._look_inside(inputs)
+        precision = max((self._plan.precisions[name] for name in outputs), key=list(Precision).index)
         try:
             guessed = locating.located(skeleton, engine, inputs, inside.unnamed) if inside.unnamed else {}
             while True:
-                stepwise = Stepwise(skeleton, self._halves, engine, inputs, inside.tensors | guessed | actual)
+                stepwise = Stepwise(
+                    skeleton, self._halves, engine, inputs, inside.tensors | guessed | actual, precision
+                )
                 results = self._results(stepwise, actual, outputs)
                 # A tensor that was taken for another is wrong itself, and so is what the reference makes of it.
                 wrong = [name for name, result in results.items() if result.complaint]

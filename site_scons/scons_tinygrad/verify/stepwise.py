@@ -14,8 +14,8 @@ from ..formats.onnx_order import needed_in_order
 from ..frozen import frozen
 from . import compare, limits
 from .compare import Bound, Finding
-from .precision import Halves
-from .reference import parts
+from .precision import Halves, Precision
+from .reference import parts, plain
 from .reference.model import Reference
 from .reference.skeleton import Skeleton
 from .samples import Arrays
@@ -31,14 +31,27 @@ class Result:
 
 
 class Stepwise:
-    """One call of an artifact. `stored` has the tensors of the model that could be read from inside it."""
+    """One call of an artifact. `stored` has the tensors of the model that could be read from inside it.
 
-    def __init__(self, skeleton: Skeleton, halves: Halves, engine: str, inputs: Arrays, stored: Arrays) -> None:
+    `precision` is that of the outputs in question. It only says which tensors are near enough to need no trials.
+    """
+
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        halves: Halves,
+        engine: str,
+        inputs: Arrays,
+        stored: Arrays,
+        precision: Precision = Precision.FP32,
+    ) -> None:
         made = (name for node in skeleton.model.graph.node for name in node.output)
         self.stored = {name: stored[name] for name in made if name in stored and stored[name].size}
         kinds = parts.cut_points(skeleton)
         self._cuts = {name: array for name, array in self.stored.items() if name in kinds}
         self._whole, self._halves, self._engine = skeleton, halves, engine
+        self._has_halves = precision is not Precision.FP32 and halves is not Halves.NOWHERE
+        self._has_quantisers = precision is Precision.INT8
         self._skeleton = parts.reading(skeleton, self._cuts, kinds)
         self._inputs = inputs | {parts.input_for(name): array for name, array in self._cuts.items()}
 
@@ -63,30 +76,31 @@ class Stepwise:
         own = {value.name for value in self._skeleton.model.graph.output}
         return self._compared({name: array for name, array in outputs.items() if name in own or name == LENGTHS}, specs)
 
-    def _reference(self, names: Collection[str], specs: Sequence[TensorSpec]) -> Reference:
-        part = parts.computing(self._skeleton, [name for name in names if name != LENGTHS])
-        reference = Reference(part, self._halves, self._engine)
-        reference.pad_to(specs)
-        return reference
+    def _part(self, names: Collection[str]) -> Skeleton:
+        return parts.computing(self._skeleton, [name for name in names if name != LENGTHS])
 
     def _compared(self, actual: Arrays, specs: Sequence[TensorSpec]) -> dict[str, Result]:
         """Most tensors are so near that the trials, which take most of the time, are run only for the rest."""
-        reference = self._reference(actual, specs)
-        exact, found = reference.exact(self._inputs).outputs, {}
+        exact, found = plain.outputs_of(self._part(actual), self._engine, self._inputs, specs), {}
         for name, values in exact.items():
-            quick = limits.without_trials(values, actual[name].dtype, reference.outputs[name])
-            found[name] = _result(actual[name] if specs else _unpadded(actual[name], values), quick)
-        if doubtful := [name for name, result in found.items() if result.complaint]:
-            if not specs and len(doubtful) < len(exact):
-                reference = self._reference(doubtful, specs)
-                reference.exact(self._inputs)
-            count = max(reference.outputs[name].trials for name in doubtful)
-            trials, stepped = reference.trials([self._inputs] * count), reference.stepped(self._inputs)
-            for name in doubtful:
-                noisy, off = (_alike(runs, name, exact[name]) for runs in (trials, stepped))
-                bounds = limits.by_noise(exact[name], noisy or [exact[name]], off, reference.outputs[name])
-                stored = found[name].values
-                found[name] = _result(stored, [limits.as_stored(bound, stored.dtype) for bound in bounds])
+            stored = actual[name] if specs else _unpadded(actual[name], values)
+            quick = limits.without_trials(
+                values, stored.dtype, has_halves=self._has_halves, has_quantisers=self._has_quantisers
+            )
+            found[name] = _result(stored, quick)
+        if not (doubtful := [name for name, result in found.items() if result.complaint]):
+            return found
+        # The lengths of padded outputs are one tensor, which needs them all.
+        reference = Reference(self._part(actual if specs else doubtful), self._halves, self._engine)
+        reference.pad_to(specs)
+        reference.exact(self._inputs)  # which tells it the shapes of its noise
+        count = max(reference.outputs[name].trials for name in doubtful)
+        trials, stepped = reference.trials([self._inputs] * count), reference.stepped(self._inputs)
+        for name in doubtful:
+            noisy, off = (_alike(runs, name, exact[name]) for runs in (trials, stepped))
+            bounds = limits.by_noise(exact[name], noisy or [exact[name]], off, reference.outputs[name])
+            stored = found[name].values
+            found[name] = _result(stored, [limits.as_stored(bound, stored.dtype) for bound in bounds])
         return found
 
 

@@ -11,18 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import helper
 
 from ...formats.images import matrix_name
 from ...formats.manifest import LENGTHS, TensorSpec
 from ...frozen import frozen
-from .. import padding
 from ..image_reference import Picture, pictures_of
 from ..precision import QUIET_TRIALS, SILENT_TRIAL, Halves, is_quantised
 from ..samples import Arrays
-from . import centring, depthwise, editing, engines, long_sums, ranges
+from . import editing, engines, plain, ranges
 from .perturb import Noise, Perturb
-from .sharpen import sharpen
 from .skeleton import Skeleton
 
 _LOUDER_FOR_TIES = 8
@@ -54,37 +52,29 @@ class Reference:
         watched: Iterable[str] = (),
     ) -> None:
         self.engine, self._weights, self._borrow_cores = engine, skeleton.weights, borrow_cores
-        plain = copy.deepcopy(skeleton.model)
-        opset = next(entry.version for entry in plain.opset_import if not entry.domain)
-        if engine == engines.ONNXRUNTIME:
-            varying = editing.varying_tensors(plain.graph, skeleton.inputs)
-            depthwise.mark(plain.graph, varying)
-            long_sums.mark(plain.graph, varying)
-        sharpen(plain.graph, skeleton.inputs, opset, skeleton.capacities)
-        self._noisy = copy.deepcopy(plain)
+        exact = plain.sharpened(skeleton, engine)
+        self._noisy = copy.deepcopy(exact)
         perturbed = Perturb(self._noisy.graph, skeleton.inputs, halves, skeleton.stored_as_halves)
         self._sites, types = perturbed.sites, perturbed.types
-        self.outputs = {value.name: perturbed.lineages[value.name] for value in plain.graph.output}
+        self.outputs = {value.name: perturbed.lineages[value.name] for value in exact.graph.output}
         self._requantised = [name for name, lineage in self.outputs.items() if lineage.requantised]
         self._shaped = list(dict.fromkeys(site.tensor for site in self._sites if site.tensor))
         self._shapes: dict[str | None, tuple[int, ...]] = {None: ()}
         halved = {site.tensor for site in self._sites if site.tensor and site.noise is Noise.FLOAT16}
         self._ranges = [
             *(ranges.of_half(name) for name in self._shaped if name in halved),
-            *ranges.of_operands(plain.graph, types, perturbed.varying, halved),
+            *ranges.of_operands(exact.graph, types, perturbed.varying, halved),
         ]
         probes = [("Shape", name) for name in self._shaped]
         probes += [(op, limits.tensor) for limits in self._ranges for op in _probes_of(limits)]
         self._watched = [name for name in watched if name in perturbed.varying and types.get(name) in editing.FLOATS]
         probes += [(op, name) for name in self._watched for op in _EXTREMES]
-        _add_probes(plain.graph, probes)
-        for model in (plain, self._noisy):
-            _forget_declared_types(model.graph, skeleton.weights)
-            centring.centre_first(model.graph)
-            long_sums.add_in_doubles(model.graph, opset)
-            depthwise.put_in_blocks(model)
-        self.inputs = {value.name: value.type.tensor_type for value in plain.graph.input[: len(skeleton.inputs)]}
-        self._plain_session = engines.open_session(engine, plain)
+        _add_probes(exact.graph, probes)
+        for model in (exact, self._noisy):
+            plain.finish(model, skeleton.weights)
+        self._declared = exact.graph.input[: len(skeleton.inputs)]
+        self.inputs = {value.name: value.type.tensor_type for value in self._declared}
+        self._plain_session = engines.open_session(engine, exact)
         self._specs: Sequence[TensorSpec] = ()
         self.images = skeleton.images  # a build learns their sizes from the compile, and puts them here
         self._last_pictures: tuple[Mapping[str, np.ndarray], dict[str, Picture]] = {}, {}
@@ -169,11 +159,7 @@ class Reference:
             return self._noise[:count]
 
     def _feed(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
-        given = {**inputs, **{name: picture.as_input() for name, picture in self._pictures(inputs).items()}}
-        return self._weights | {
-            name: np.asarray(given[name], helper.tensor_dtype_to_np_dtype(declared.elem_type))
-            for name, declared in self.inputs.items()
-        }
+        return self._weights | plain.feed_for(self._declared, inputs, self._pictures(inputs))
 
     def _pictures(self, inputs: Mapping[str, np.ndarray]) -> dict[str, Picture]:
         """The trials of a sample all need the same."""
@@ -189,13 +175,7 @@ class Reference:
             self.outputs[LENGTHS] = functools.reduce(operator.or_, lineages)
 
     def _outputs(self, results: Arrays) -> Arrays:
-        """An empty one holds nothing to check."""
-        own = padding.padded({name: results[name] for name in self.outputs if name != LENGTHS}, self._specs)
-        return {
-            name: array.astype(np.float32) if array.dtype == np.float16 else array
-            for name, array in own.items()
-            if array.size
-        }
+        return plain.comparable({name: results[name] for name in self.outputs if name != LENGTHS}, self._specs)
 
 
 def _probe(op: str, name: str) -> str:
@@ -219,14 +199,3 @@ def _add_probes(graph: onnx.GraphProto, probes: list[tuple[str, str]]) -> None:
         graph.output.append(helper.make_empty_tensor_value_info(_probe(op, name)))
     graph.ClearField("node")
     graph.node.extend(node for _, node in sorted(nodes, key=lambda pair: pair[0]))
-
-
-def _forget_declared_types(top: onnx.GraphProto, weights: Arrays) -> None:
-    """They are those from before the widening."""
-    for graph in editing.all_graphs(top):
-        graph.ClearField("value_info")
-        for value in graph.output:
-            value.ClearField("type")
-        for value in graph.input:
-            if value.type.tensor_type.elem_type in editing.HALVES and value.name not in weights:
-                value.type.tensor_type.elem_type = TensorProto.FLOAT

@@ -82,7 +82,6 @@ def computing(skeleton: Skeleton, wanted: Collection[str]) -> Skeleton:
         [declared.get(name, onnx.ValueInfoProto(name=name)) for name in wanted],
         [tensor for tensor in whole.initializer if tensor.name in used],
         value_info=[value for name, value in declared.items() if name in used],
-        sparse_initializer=[tensor for tensor in whole.sparse_initializer if tensor.values.name in used],
     )
     return replace(
         skeleton,

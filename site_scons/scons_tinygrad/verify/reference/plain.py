@@ -1,0 +1,79 @@
+"""A model as an engine runs it for its exact results, with none of the noise or the probes of a Reference."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from ...formats.manifest import TensorSpec
+from .. import padding
+from ..image_reference import Picture, pictures_of
+from ..samples import Arrays
+from . import centring, depthwise, editing, engines, long_sums, nans
+from .sharpen import sharpen
+from .skeleton import Skeleton
+
+
+def outputs_of(skeleton: Skeleton, engine: str, inputs: Arrays, specs: Sequence[TensorSpec] = ()) -> Arrays:
+    """With `specs`, in the form of a pickle's."""
+    model = sharpened(skeleton, engine)
+    finish(model, skeleton.weights)
+    feed = feed_for(model.graph.input[: len(skeleton.inputs)], inputs, pictures_of(skeleton.images, inputs))
+    return comparable(engines.open_session(engine, model)(skeleton.weights | feed), specs)
+
+
+def sharpened(skeleton: Skeleton, engine: str) -> onnx.ModelProto:
+    """It still declares the model's own types, from which the noise is planned."""
+    model = copy.deepcopy(skeleton.model)
+    varying = editing.varying_tensors(model.graph, skeleton.inputs)
+    if engine == engines.ONNXRUNTIME:
+        depthwise.mark(model.graph, varying)
+        long_sums.mark(model.graph, varying)
+    nans.mark(model.graph, varying)
+    sharpen(model.graph, skeleton.inputs, _opset_of(model), skeleton.capacities)
+    return model
+
+
+def finish(model: onnx.ModelProto, weights: Arrays) -> None:
+    """The rewrites that add no noise of their own. They follow the noise, if there is any."""
+    nans.keep_in_extremes(model.graph)
+    _forget_declared_types(model.graph, weights)
+    centring.centre_first(model.graph)
+    long_sums.add_in_doubles(model.graph, _opset_of(model))
+    depthwise.put_in_blocks(model)
+
+
+def feed_for(
+    declared: Iterable[onnx.ValueInfoProto], inputs: Mapping[str, np.ndarray], pictures: Mapping[str, Picture]
+) -> Arrays:
+    given = {**inputs, **{name: picture.as_input() for name, picture in pictures.items()}}
+    return {
+        value.name: np.asarray(given[value.name], helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
+        for value in declared
+    }
+
+
+def comparable(outputs: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
+    """An empty one holds nothing to check."""
+    return {
+        name: array.astype(np.float32) if array.dtype == np.float16 else array
+        for name, array in padding.padded(outputs, specs).items()
+        if array.size
+    }
+
+
+def _opset_of(model: onnx.ModelProto) -> int:
+    return next(entry.version for entry in model.opset_import if not entry.domain)
+
+
+def _forget_declared_types(top: onnx.GraphProto, weights: Arrays) -> None:
+    """They are those from before the widening."""
+    for graph in editing.all_graphs(top):
+        graph.ClearField("value_info")
+        for value in graph.output:
+            value.ClearField("type")
+        for value in graph.input:
+            if value.type.tensor_type.elem_type in editing.HALVES and value.name not in weights:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
