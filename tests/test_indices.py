@@ -75,6 +75,15 @@ def test_a_check_fails_just_where_onnxruntime_does(tmp_path, name):
     assert refusals == {False, True}
 
 
+@pytest.mark.parametrize("kind", [6, 7])
+def test_a_place_that_is_nan_is_not_the_first_cell(kind):
+    found = imported(f"""cell = Cast<to=7>(Cast<to={kind}>(Floor(Concat<axis=0>([2.5], f, Neg(f)))))
+        y = Gather(Reshape(x, [24]), Add(Mul(Slice(cell, [0], [1]), [4]), Slice(cell, [1], [2])))""")[1]
+    inputs = {"x": np.arange(24, dtype="f").reshape(6, 4), "i": np.array([0]), "keep": np.zeros(6, bool)}
+    for place, fails in ((1.5, False), (np.nan, True)):
+        assert interpret(found.graph, inputs | {"f": np.float32([place])})[CHECKS].any() == fails
+
+
 def test_the_padding_of_an_empty_list_is_no_index():
     found = imported("y = Gather(Compress<axis=0>(x, keep), Compress([0, 1, 2, 3, 4, 5], keep))")[1]
     inputs = {"x": np.ones((6, 4), "f"), "i": np.array([0]), "f": np.float32([0]), "keep": np.zeros(6, bool)}

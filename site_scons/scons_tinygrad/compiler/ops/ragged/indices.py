@@ -8,7 +8,7 @@ from ...ir import bounds, checks, dtypes, functions, integers, primitives, ragge
 from ...ir.dtypes import INT64, NeedsFixedLength, NotConstant
 from ...ir.graph import Value, constant
 from ...ir.ragged import Ragged, Tensor, as_ragged
-from ..indexing import gather_elements
+from ..indexing import gather_elements, known_numbers
 from ..reductions import sort_keys
 from ..registry import ragged_rule
 from . import Plain
@@ -22,7 +22,8 @@ def _into(x: Ragged, axis: int, named: Ragged, spare: int) -> Value:
     """
     length, wide = x.size_along(axis), named.padded.convert(INT64)
     if axis in x.lengths or not bounds.of(wide).are_within(-x.shape[axis], x.shape[axis] - 1):
-        checks.fail_unless_in_range(Ragged((wide >= -length) & (wide < length), named.lengths).filled(True))
+        is_valid = known_numbers(wide, (wide >= -length) & (wide < length))
+        checks.fail_unless_in_range(Ragged(is_valid, named.lengths).filled(True))
     if axis in x.lengths:
         places = (wide < 0).select(wide + length, wide)
         wide = ((places >= 0) & (places < length)).select(places, x.shape[axis])
