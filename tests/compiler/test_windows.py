@@ -63,6 +63,16 @@ def test_an_overlap_and_add_takes_a_few_kernels(project, optimize):
     assert len(project.manifest()["kernels"]) <= 6
 
 
+@pytest.mark.parametrize("optimize", [1, 0])
+def test_a_transposed_convolution_multiplies_each_tap_once(project, optimize):
+    graph = graphs.Graph()
+    graph.output(graph.op("ConvTranspose", graph.input((1, 32, 15, 15)), graph.weights(32, 8, 3, 3), strides=[2, 2]))
+    project.declare(f"env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE={optimize})", m=graph.model()).scons()
+    graphs.assert_matches(project.load(), project / "m.onnx")
+    flops = sum(kernel.get("flops", 0) for kernel in project.manifest()["kernels"])
+    assert 0.8 < flops / (2 * 9 * 32 * 8 * 16 * 16) < 1.3
+
+
 @pytest.mark.parametrize("dtype", ["float", "float16"])
 def test_a_model_that_fills_the_holes_of_a_pool_passes_on_real_inputs(project, dtype):
     """onnxruntime's own pool drops some of the NaNs, and would call the artifact wrong."""

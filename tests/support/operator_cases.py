@@ -366,6 +366,9 @@ def holes(cases):
         image, weights = with_holes(cases, 1, 4, 7, 6), cases.random.normal(size=(4, 2, *size)).astype(np.float32)
         expected = by_definition.transposed_conv(image, weights, group, **settings)
         cases.case("ConvTranspose", cases.given(image), weights, group=group, expected=expected, slack=1e-5, **settings)
+    for channels, group in ((3, 1), (5, 5)):
+        image, weights = cases.given(with_holes(cases, 1, channels, 9, 9)), cases.weights(5, channels // group, 3, 3)
+        cases.case("Conv", image, weights, group=group, pads=[1] * 4, slack=1e-5)
     blocks = with_holes(cases, 1, 2, 2, 21, 3, 8)
     expected = by_definition.overlapped(blocks, strides=[1, 4])
     columns = cases.given(blocks.reshape(1, 2 * 42, 24))

@@ -44,6 +44,13 @@ def _adds_or_multiplies(value: Value) -> bool:
     )
 
 
+def _phases_of_transposed_convs(computed: list[Value]) -> set[Value]:
+    """Unless they are stored, tinygrad computes every part of their Concat for each of its elements."""
+    origins = {value.producer.origins for value in computed if value.producer and value.made_by(primitives.Conv)}
+    joined = (value for value in computed if value.producer and value.producer.origins in origins)
+    return {part for value in joined if value.made_by(primitives.Concat) for part in value.operands}
+
+
 class Writer:
     def __init__(self, graph: Graph, device: str, *, stores_halves: bool) -> None:
         self._graph, self._device = graph, device
@@ -51,7 +58,7 @@ class Writer:
         self._stores_halves = stores_halves and tensors.has_type(device, HALF)
         self._computed = graph.computed()
         self._exact_divisions = division.needing_exactness(graph)
-        self._stored = jumps.before_jumps(graph)
+        self._stored = jumps.before_jumps(graph) | _phases_of_transposed_convs(self._computed)
         if not tensors.has_type(device, DOUBLE):
             for value in (
                 value for value in self._computed if DOUBLE in [item.dtype for item in (value, *value.operands)]
