@@ -246,6 +246,44 @@ def test_an_orin_gets_ptx_that_jetpack_5_reads_and_machine_code(project):
     assert project.manifest()["verification"]["checked_on_host"]
 
 
+def test_a_gpu_that_the_assembler_does_not_know_gets_ptx(project):
+    if "'sm_110'" in project.run(needs.ptxas(), "--help").output:
+        pytest.skip("needs a ptxas of CUDA 12")
+    project.declare(MODEL + "; env.ModelLibrary('m.onnx')", m=graphs.dense()).scons("profile=cross-cuda:sm_110")
+    texts, machine_code = unpacked(project)
+    assert texts and not machine_code
+    assert all(project.manifest(name)["verification"]["checked_on_host"] for name in ("m_tinygrad.pkl", "libm.a"))
+
+
+@only_fake
+def test_a_driver_that_only_the_systems_loader_finds(project):
+    """As in JetPack 7.2's containers. The loader has read the variable before the hook hides it from tinygrad."""
+    env = fake_cuda.variables() | project.declare(MODEL, m=graphs.dense()).hook("""
+        import os, sys
+        if "SCons" not in sys.orig_argv:
+            del os.environ["LD_LIBRARY_PATH"]
+    """)
+    project.scons("profile=cuda", env=env)
+    assert project.command("verify", "m_tinygrad.pkl", "--onnx", "m.onnx", env=env).startswith("ok")
+
+
+@only_fake
+def test_the_peak_bandwidth_of_a_card_and_of_an_orin(with_state):
+    code = """
+        import ctypes, pathlib, pytest
+        from scons_tinygrad.formats import manifest
+        from scons_tinygrad.runtime import costs
+        built, fake = manifest.read(pathlib.Path("m_tinygrad.pkl")), ctypes.CDLL("libcuda.so.1")
+        assert costs.peaks_for(built).traffic == pytest.approx(3.35e12, rel=0.01)  # as an H100's data sheet says
+        # An Orin NX says that it is integrated, with 918 MHz and 64 bits, which would be 14.7 GB/s.
+        attributes = (ctypes.c_int * 256).in_dll(fake, "attributes")
+        attributes[18], attributes[36], attributes[37] = 1, 918000, 64
+        ctypes.c_double.in_dll(fake, "bytes_per_second").value = 102.4e9
+        assert costs.peaks_for(built).traffic == pytest.approx(102.4e9)
+    """
+    fake_cuda.run(with_state, code)
+
+
 def test_an_older_gpu_and_optimize_0_keep_the_kernels_of_tinygrad(project):
     for arguments in ("profile='cross-cuda:sm_75'", "profile='cross-cuda', TINYGRAD_OPTIMIZE=0, precision='fp16'"):
         project.declare(f"env.TinygradModel('m.onnx', {arguments})", m=graphs.with_state()).scons()

@@ -25,6 +25,8 @@ typedef struct { Work *first, *last; } Queue;
 
 // For tests to read.
 long uploaded_bytes, device_copies, graph_launches, overlapping_edges, own_contexts, refused_modules;
+// If a test sets this, the clock counts only the bytes that copies read and write, at this rate.
+double bytes_per_second;
 
 static Queue stream;
 static void *destroyed_stream;
@@ -44,13 +46,15 @@ static int enqueue(Work work) { return current ? !append(&stream, work) : INVALI
 int cuCtxSynchronize(void) {
     static void *machine;
     machine = machine ?: aligned_alloc(4096, 20 << 20);
+    static double modelled_milliseconds;
     for (Work *work; (work = stream.first); stream.first = work->next, free(work)) {
         if (work->function) work->function->run(machine, work->arguments, 0, work->blocks);
         for (size_t row = 0; row < work->height; row++)
             memcpy(work->target + row * work->pitch, work->source + row * work->pitch, work->width);
         struct timespec now;
         clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-        if (work->event) *work->event = now.tv_sec * 1e3 + now.tv_nsec / 1e6;
+        if (bytes_per_second) modelled_milliseconds += 1e3 * 2 * work->width * work->height / bytes_per_second;
+        if (work->event) *work->event = bytes_per_second ? modelled_milliseconds : now.tv_sec * 1e3 + now.tv_nsec / 1e6;
     }
     stream.last = NULL;
     return 0;
@@ -65,7 +69,9 @@ int cuInit(void) { return 0; }
 int cuGetErrorString(int status, const char **text) { return *text = "the fake driver refuses it", 0; }
 int cuDeviceGet(int *device) { return *device = 0; }
 int cuDeviceComputeCapability(int *major, int *minor) { return *major = 9, *minor = 0; }
-int cuDeviceGetAttribute(int *value, int attribute) { return *value = attribute == 75 ? 9 : attribute == 76 ? 0 : 132, 0; }
+// Tests may change these. The clocks are in kHz.
+int attributes[256] = {[13] = 1980000, [16] = 132, [36] = 2619000, [37] = 5120, [75] = 9};
+int cuDeviceGetAttribute(int *value, int attribute) { return *value = attributes[attribute], 0; }
 int cuCtxGetDevice(int *device) { return *device = 0; }
 int cuDevicePrimaryCtxRetain(void **context) { return *context = &primary, 0; }
 int cuCtxCreate_v2(void **context) { return own_contexts++, *context = current = malloc(1), 0; }

@@ -1,6 +1,7 @@
 """Opening a device the way that an artifact was built for."""
 
 import contextlib
+import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -49,7 +50,8 @@ def sparing_the_renderer(name: str) -> contextlib.AbstractContextManager[Any]:
 @contextlib.contextmanager
 def _in_the_primary_context() -> Iterator[None]:
     """tinygrad would make a context of its own. PyTorch and CuPy use this one, and break if another is current."""
-    from tinygrad.runtime.ops_cuda import cuda
+    with _finding_libcuda_as_the_system_does():
+        from tinygrad.runtime.ops_cuda import cuda
 
     def share(context: Any, _flags: int, device: Any) -> int:
         return cuda.cuDevicePrimaryCtxRetain(context, device) or cuda.cuCtxSetCurrent(context._obj)
@@ -59,6 +61,29 @@ def _in_the_primary_context() -> Iterator[None]:
         yield
     finally:
         cuda.cuCtxCreate_v2 = create
+
+
+@contextlib.contextmanager
+def _finding_libcuda_as_the_system_does() -> Iterator[None]:
+    """tinygrad searches a few folders of its own. JetPack 7.2's containers keep the driver in none of them.
+
+    Given a bare name, the system's loader finds the driver that our own calls and PyTorch's use.
+    """
+    from tinygrad.runtime.support.c import DLL
+
+    search = DLL.findlib
+
+    def find(name: str, *arguments: Any) -> str | None:
+        if name == "cuda":
+            with contextlib.suppress(OSError):
+                return ctypes.CDLL("libcuda.so.1")._name
+        return search(name, *arguments)
+
+    DLL.findlib = staticmethod(find)
+    try:
+        yield
+    finally:
+        DLL.findlib = staticmethod(search)
 
 
 def survives_fork(name: str) -> bool:

@@ -8,7 +8,8 @@ from ..formats.manifest import Device
 from ..host import cpu
 from ..profiles import Profile
 
-_JETSONS = ("sm_87", "sm_101", "sm_110")
+# These share a chip with an arm64 CPU: Jetson Orin, Jetson Thor by its names in CUDA 12 and 13, and DGX Spark.
+_BESIDE_ARM64 = ("sm_87", "sm_101", "sm_110", "sm_121")
 
 
 def this_platform() -> str:
@@ -23,7 +24,7 @@ def for_a_library(profile: Profile) -> Profile:
             "Use cpu, cross-arm64, cuda, cross-cuda or one derived from them, or else TinygradModel."
         )
     is_cpu = profile.device == Device.CPU
-    machine = profile.arch.partition(",")[0] if is_cpu else "arm64" if profile.arch in _JETSONS else "x86_64"
+    machine = profile.arch.partition(",")[0] if is_cpu else "arm64" if profile.arch in _BESIDE_ARM64 else "x86_64"
     platform = profile.platform or (f"{machine}-linux" if profile.cross else this_platform())
     if profile.platform and not (platform.startswith(machine) if is_cpu else platform.endswith("linux")):
         raise Error(f"profile {profile.name}: {platform} cannot run code for {profile.arch}. Mend its platform.")

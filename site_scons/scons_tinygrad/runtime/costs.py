@@ -54,13 +54,12 @@ def _of_one_core() -> Peaks:
 
 
 def _of_nvidia(manifest: Manifest) -> Peaks:
-    from .cuda import driver
+    from .cuda import bandwidth, driver
 
     in_halves = Precision.FP16 in manifest.verification.get("precision", {}).values()
     operations = _HALF_OPERATIONS.get(manifest.target.arch, 0) if in_halves else _FLOAT_OPERATIONS
     cycles = driver.attribute(driver.KILOHERTZ) * 1e3 * driver.multiprocessors()
-    transfers = 2 * driver.attribute(driver.MEMORY_KILOHERTZ) * 1e3
-    return Peaks(operations * cycles, transfers * driver.attribute(driver.MEMORY_BUS_BITS) / 8)
+    return Peaks(operations * cycles, bandwidth.peak())
 
 
 def of_a_step(

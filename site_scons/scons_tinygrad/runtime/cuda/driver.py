@@ -12,7 +12,8 @@ import numpy as np
 
 from ...errors import Error
 
-KILOHERTZ, MULTIPROCESSOR_COUNT, MEMORY_KILOHERTZ, MEMORY_BUS_BITS = 13, 16, 36, 37  # attributes of a device
+# These are attributes of a device.
+KILOHERTZ, MULTIPROCESSOR_COUNT, IS_INTEGRATED, MEMORY_KILOHERTZ, MEMORY_BUS_BITS = 13, 16, 18, 36, 37
 _GENERATION_MAJOR, _GENERATION_MINOR = 75, 76
 POINTER_DEVICE = 9
 HOST_MEMORY, DEVICE_MEMORY = 1, 2
@@ -21,6 +22,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "cuCtxGetCurrent": (c_void_p,),
     "cuCtxSetCurrent": (c_void_p,),
     "cuDeviceGetAttribute": (c_void_p, c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (c_void_p, c_int),
     "cuEventCreate": (c_void_p, c_uint),
     "cuEventDestroy_v2": (c_void_p,),
     "cuEventElapsedTime": (c_void_p, c_void_p, c_void_p),
@@ -35,6 +37,8 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "cuGraphInstantiateWithFlags": (c_void_p, c_void_p, c_uint64),
     "cuGraphLaunch": (c_void_p, c_void_p),
     "cuInit": (c_uint,),
+    "cuMemAlloc_v2": (c_void_p, c_size_t),
+    "cuMemFree_v2": (c_uint64,),
     "cuMemFreeHost": (c_void_p,),
     "cuMemHostAlloc": (c_void_p, c_size_t, c_uint),
     "cuMemcpy2DAsync_v2": (c_void_p, c_void_p),

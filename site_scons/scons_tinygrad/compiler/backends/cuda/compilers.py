@@ -50,14 +50,17 @@ class Compilers:
         return self.workshop.make_all(" ".join(target), sources, compiled, largest_batch_for(self.clang))
 
     def machine_code(self, ptxas: Path, texts: Iterable[bytes]) -> dict[bytes, bytes]:
-        arch = f"sm_{self.gpu.generation}"
+        """Returns nothing for a GPU that this assembler does not know. Its driver then compiles the PTX."""
+        arch, remedy = f"sm_{self.gpu.generation}", "Upgrade nvidia-cuda-nvcc-cu12, or uninstall it."
+        if f"'{arch}'".encode() not in output_of([str(ptxas), "--help"], "", arch, remedy):
+            return {}
 
         def assembled(batch: list[str]) -> list[bytes]:
             with tempfile.TemporaryDirectory() as folder:
                 source, output = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
                 source.write_text(batch[0], encoding="utf-8")
                 command = [str(ptxas), f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin"]
-                output_of(command, "", arch, "Upgrade nvidia-cuda-nvcc-cu12, or uninstall it.", folder)
+                output_of(command, "", arch, remedy, folder)
                 return [output.read_bytes()]
 
         made = self.workshop.make_all(f"ptxas {arch}", (text.decode() for text in texts), assembled)

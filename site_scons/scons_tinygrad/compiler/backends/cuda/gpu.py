@@ -40,8 +40,8 @@ class Gpu:
 
 
 def usual_size(generation: int) -> int:
-    """In multiprocessors: of an Orin NX, an H100, a B200 and a Thor. Cards of the other generations vary widely."""
-    return {87: 8, 90: 132, 100: 148, 101: 20, 110: 20}.get(generation, 64)
+    """In multiprocessors: of an Orin NX, an H100, a B200, a Thor and a DGX Spark. The other generations vary."""
+    return {87: 8, 90: 132, 100: 148, 101: 20, 110: 20, 121: 48}.get(generation, 64)
 
 
 def power_of_two_from(count: int) -> int:
