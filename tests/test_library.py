@@ -1,6 +1,7 @@
 """`ModelLibrary`: real programs, linked by real compilers, beside onnxruntime and the pickle."""
 
 import platform
+import re
 import shutil
 import struct
 import sys
@@ -396,12 +397,26 @@ def test_libraries_for_a_mac_and_a_jetson(project):
         env.ModelLibrary("mac/m", "m.onnx", profile="mac", shared=True)
         env.ModelLibrary("mac/libm.a", "m.onnx", profile="mac")
         env.ModelLibrary("orin/m", "m.onnx", profile="cross-cuda", shared=True)
+        env.ModelLibrary("spark/m", "m.onnx", profile="cross-cuda:sm_121", shared=True)
     """
     project.declare(body, m=graphs.dense()).scons("-j2")
     assert (project / "mac/libm.dylib").read_bytes()[:8] == bytes.fromhex("cffaedfe0c000001")
     assert b"__.SYMDEF" in (project / "mac/libm.a").read_bytes()[:99]
     assert (project / "orin/libm.so").read_bytes()[18] == 183 and "m_set_stream" in (project / "orin/m.h").read_text()
     assert project.manifest("orin/libm.so")["verification"]["checked_on_host"]
+    assert (project / "spark/libm.so").read_bytes()[18] == 183
+
+
+def test_a_library_asks_macos_only_for_what_the_first_arm64_mac_lacks(project):
+    """macOS 11 has no names in hw.optional.arm, so it would seem to lack every feature that it is asked for."""
+    body = """
+        for chip in ("m1", "m2"):
+            profiles = {"mac": {"base": f"cross-arm64:apple-{chip}", "platform": "arm64-macos"}}
+            env.ModelLibrary(f"{chip}/m", "m.onnx", profile="mac", TINYGRAD_PROFILES=profiles)
+    """
+    project.declare(body, m=graphs.dense()).scons()
+    asked = [set(re.findall(rb"FEAT_\w+", (project / f"{chip}/libm.a").read_bytes())) for chip in ("m1", "m2")]
+    assert asked == [set(), {b"FEAT_I8MM", b"FEAT_BF16"}]
 
 
 def test_a_gpu_takes_device_pointers_and_the_callers_stream(project):

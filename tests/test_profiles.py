@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from scons_tinygrad import profiles
+from scons_tinygrad import Error, profiles
 from scons_tinygrad.formats.files import locked
 from scons_tinygrad.host import cores, cpu, machine, toolchain
 from support import devices, graphs, needs
@@ -61,13 +61,33 @@ def test_a_profile_that_cannot_run_never_becomes_another(project):
     assert not project.artifacts()
 
 
-def test_apple_silicon_features_come_from_sysctl(monkeypatch):
-    listing = "machdep.cpu.brand_string: Apple M2\nhw.optional.arm.FEAT_DotProd: 1\nhw.optional.arm.FEAT_BF16: 0\n"
+@pytest.mark.parametrize(
+    ("options", "beyond_the_m1"),
+    [
+        ("hw.optional.neon: 1\nhw.optional.armv8_1_atomics: 1\n", set()),  # macOS 11
+        ("hw.optional.arm.FEAT_DotProd: 1\nhw.optional.arm.FEAT_I8MM: 1\nhw.optional.arm.FEAT_BF16: 0\n", {"i8mm"}),
+    ],
+)
+def test_apple_silicon_has_the_features_of_an_m1_and_those_in_sysctl(monkeypatch, options, beyond_the_m1):
+    command = [*toolchain.find_clang(None), "--target=aarch64-none-elf", "-mcpu=apple-m1", "-E", "-dM", "-x", "c", "-"]
+    of_an_m1 = cpu.features_in(set(subprocess.check_output(command, input="", text=True).split()))
+    listing = "machdep.cpu.brand_string: A Mac\n" + options
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
     monkeypatch.setattr(subprocess, "run", lambda command, **_: subprocess.CompletedProcess(command, 0, listing))
     monkeypatch.setattr(cpu, "_facts", cpu._facts.__wrapped__)
-    assert (cpu.name(), cpu.features.__wrapped__()) == ("Apple M2", ("asimd", "asimddp"))
+    assert (cpu.name(), set(cpu.features.__wrapped__())) == ("A Mac", {*of_an_m1, *beyond_the_m1})
+
+
+def test_an_integrated_amd_gpu_is_not_looked_for_on_usb():
+    def device(name, **derived):
+        return profiles.spell(profiles.resolve(name, derived), legacy=False, for_model=True)["DEV"]
+
+    assert device("cross-amd:gfx1100") == "USB+AMD:LLVM:gfx1100"
+    assert device("cross-amd:gfx1103") == "KFD+AMD:LLVM:gfx1103"
+    assert device("halo", halo={"base": "cross-amd", "arch": "gfx1151"}) == "KFD+AMD:LLVM:gfx1151"
+    with pytest.raises(Error, match="never on USB"):
+        device("halo", halo={"base": "cross-amd:gfx1151", "interface": "USB"})
 
 
 def test_a_simulated_macos_host(project):

@@ -65,6 +65,8 @@ _ARCH_FORMS = {
     "AMD": (r"gfx[0-9a-f]{3,4}", "gfx1100 or gfx1201"),
     "QCOM": (r"a630", "a630"),
 }
+# These share a chip with the CPU, so they are never behind a USB bridge. Linux's own driver, KFD, reaches them.
+_INTEGRATED_AMD = re.compile(r"gfx1103|gfx115\d")
 PLATFORMS = ("x86_64-linux", "arm64-linux", "x86_64-macos", "arm64-macos")
 _SETTABLE = {item.name: item for item in fields(Profile) if item.name != "name"}
 
@@ -105,6 +107,10 @@ def _derive(base: Profile, name: str, settings: dict[str, Any]) -> Profile:
     whole_number(f"profile {name!r}: multiprocessors", profile.multiprocessors, 0, 4096)
     if profile.device == Device.CPU and profile.arch:
         profile = replace(profile, cross=True)
+    if profile.interface == "USB" and _INTEGRATED_AMD.fullmatch(profile.arch):
+        if "interface" in settings:
+            raise Error(f"profile {name!r}: {profile.arch} is an integrated GPU, never on USB. Leave interface out.")
+        profile = replace(profile, interface="KFD")
     if (profile.arch or profile.platform or profile.compile_only) and not profile.cross:
         raise Error(f"profile {name!r}: {base.name} builds for this machine only. Start from a cross- profile.")
     if profile.platform and profile.platform not in PLATFORMS:

@@ -18,6 +18,7 @@ from tinygrad.uop.ops import Ops, UOp
 
 from ..cache.kernels import KernelCache
 from ..errors import Error
+from . import host_llvm
 from .launches import workgroups
 
 SAFE_WORKGROUP = 128  # every Adreno 630 kernel admits this many threads, however many registers it uses
@@ -160,7 +161,7 @@ def _mapping(processes: int, has_no_device: bool) -> Iterator[Any]:
         yield map
         return
     start = "fork" if has_no_device and sys.platform != "darwin" else "spawn"
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context(start), gc.set_threshold, gc.get_threshold())
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context(start), _start_helper, gc.get_threshold())
     try:
         yield pool.map
     except BrokenProcessPool:
@@ -169,6 +170,12 @@ def _mapping(processes: int, has_no_device: bool) -> Iterator[Any]:
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _start_helper(*thresholds: int) -> None:
+    gc.set_threshold(*thresholds)
+    if (helpers.DEV.device, helpers.DEV.renderer) == ("CPU", "LLVM"):
+        host_llvm.keep_to_reported_features()
 
 
 def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:

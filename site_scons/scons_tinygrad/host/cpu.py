@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 # Our name for a feature is Linux's. x86: clang's macro, and the name in macOS's sysctl.
 X86_FEATURES = {
@@ -29,22 +30,34 @@ X86_FEATURES = {
         "avx512_vbmi2 avx512_vnni avx512_bitalg avx512_vpopcntdq avx512_bf16 avx512_fp16".split()
     },
 }
-# arm64: clang's macro, the bit in Linux's HWCAP (from 64, HWCAP2), and the name in macOS's sysctl.
+
+
+class _ArmFeature(NamedTuple):
+    macro: str  # that clang defines
+    bit: int  # in Linux's HWCAP, and from 64 on in HWCAP2
+    in_clang: str  # empty if it is never asked for
+    in_llvm: str
+
+
 ARM_FEATURES = {
-    "asimd": ("__ARM_NEON", 1, "AdvSIMD"),
-    "atomics": ("__ARM_FEATURE_ATOMICS", 8, "FEAT_LSE"),
-    "asimdhp": ("__ARM_FEATURE_FP16_VECTOR_ARITHMETIC", 10, "FEAT_FP16"),
-    "asimdrdm": ("__ARM_FEATURE_QRDMX", 12, "FEAT_RDM"),
-    "fcma": ("__ARM_FEATURE_COMPLEX", 14, "FEAT_FCMA"),
-    "lrcpc": ("__ARM_FEATURE_RCPC", 15, "FEAT_LRCPC"),
-    "sha3": ("__ARM_FEATURE_SHA3", 17, "FEAT_SHA3"),
-    "asimddp": ("__ARM_FEATURE_DOTPROD", 20, "FEAT_DotProd"),
-    "sve": ("__ARM_FEATURE_SVE", 22, ""),
-    "asimdfhm": ("__ARM_FEATURE_FP16_FML", 23, "FEAT_FHM"),
-    "sve2": ("__ARM_FEATURE_SVE2", 65, ""),
-    "i8mm": ("__ARM_FEATURE_MATMUL_INT8", 77, "FEAT_I8MM"),
-    "bf16": ("__ARM_FEATURE_BF16", 78, "FEAT_BF16"),
+    "asimd": _ArmFeature("__ARM_NEON", 1, "simd", "neon"),
+    "atomics": _ArmFeature("__ARM_FEATURE_ATOMICS", 8, "lse", "lse"),
+    "asimdhp": _ArmFeature("__ARM_FEATURE_FP16_VECTOR_ARITHMETIC", 10, "fp16", "fullfp16"),
+    "asimdrdm": _ArmFeature("__ARM_FEATURE_QRDMX", 12, "", ""),  # asked for alone, clang would not define its macro
+    "fcma": _ArmFeature("__ARM_FEATURE_COMPLEX", 14, "", ""),  # older clangs have no name for it
+    "lrcpc": _ArmFeature("__ARM_FEATURE_RCPC", 15, "rcpc", "rcpc"),
+    "sha3": _ArmFeature("__ARM_FEATURE_SHA3", 17, "sha3", "sha3"),
+    "asimddp": _ArmFeature("__ARM_FEATURE_DOTPROD", 20, "dotprod", "dotprod"),
+    "sve": _ArmFeature("__ARM_FEATURE_SVE", 22, "sve", "sve"),
+    "asimdfhm": _ArmFeature("__ARM_FEATURE_FP16_FML", 23, "fp16fml", "fp16fml"),
+    "sve2": _ArmFeature("__ARM_FEATURE_SVE2", 65, "sve2", "sve2"),
+    "i8mm": _ArmFeature("__ARM_FEATURE_MATMUL_INT8", 77, "i8mm", "i8mm"),
+    "bf16": _ArmFeature("__ARM_FEATURE_BF16", 78, "bf16", "bf16"),
 }
+# The first arm64 Mac had these. macOS 11 has no name for some of them, so it is never asked.
+_IN_EVERY_ARM_MAC = ("asimd", "atomics", "asimdhp", "asimdrdm", "fcma", "lrcpc", "sha3", "asimddp", "asimdfhm")
+# The names in sysctl's hw.optional.arm, which came with macOS 12, before any Mac that has these.
+_IN_LATER_ARM_MACS = {"i8mm": "FEAT_I8MM", "bf16": "FEAT_BF16"}
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 # For each of cpuid's leaves, subleaves and words, the features by their bits.
 _CPUID = {
@@ -95,14 +108,23 @@ def features() -> tuple[str, ...]:
     if machine() != "arm64":
         return ()
     if sys.platform == "darwin":
-        present = {key.rpartition(".")[2] for key, values in _facts().items() if values == {"1"}} | {"AdvSIMD"}
-        return tuple(name for name, (_, _, darwin) in ARM_FEATURES.items() if darwin in present)
+        present = {key.rpartition(".")[2] for key, values in _facts().items() if values == {"1"}}
+        return (*_IN_EVERY_ARM_MAC, *(name for name, key in _IN_LATER_ARM_MACS.items() if key in present))
     import ctypes
 
     getauxval = ctypes.CDLL(None).getauxval
     getauxval.restype = ctypes.c_ulong
     bits = getauxval(_AT_HWCAP) | getauxval(_AT_HWCAP2) << 64
-    return tuple(name for name, (_, bit, _) in ARM_FEATURES.items() if bits >> bit & 1)
+    return tuple(name for name, feature in ARM_FEATURES.items() if bits >> feature.bit & 1)
+
+
+def native_arm64_flags() -> list[str]:
+    """Returns what to give clang in place of `-mcpu=native`: the features that the kernel reports, and no others.
+
+    clang would go by the core's name. It takes a Snapdragon 845 for a Cortex-A75, and uses a dot product that it lacks.
+    """
+    extensions = filter(None, (ARM_FEATURES[name].in_clang for name in features()))
+    return ["-mcpu=" + "+".join(["generic", *extensions]), "-mtune=native"]
 
 
 def features_in(macros: set[str]) -> tuple[str, ...]:
@@ -113,9 +135,12 @@ def features_in(macros: set[str]) -> tuple[str, ...]:
 def places_of(wanted: Sequence[str], *, is_macos: bool) -> Iterator[tuple[str, int, int, int, int, int]]:
     """How a program finds each feature: as the Features of runtime/library/library.h."""
     for feature in wanted:
-        if feature in ARM_FEATURES:
-            _, bit, darwin = ARM_FEATURES[feature]
-            yield darwin or feature if is_macos else feature, (_AT_HWCAP, _AT_HWCAP2)[bit // 64], 0, 0, bit % 64, 0
+        if feature in ARM_FEATURES and is_macos:
+            if feature not in _IN_EVERY_ARM_MAC:
+                yield _IN_LATER_ARM_MACS.get(feature, feature), 0, 0, 0, 0, 0
+        elif feature in ARM_FEATURES:
+            word, bit = divmod(ARM_FEATURES[feature].bit, 64)
+            yield feature, (_AT_HWCAP, _AT_HWCAP2)[word], 0, 0, bit, 0
         else:
             ((word, bits),) = (item for item in _CPUID.items() if feature in item[1])
             yield feature, *word, bits[feature], _SAVED_REGISTERS.get(feature, 0)

@@ -18,6 +18,7 @@ from pathlib import Path
 from ..errors import Error
 from ..formats.manifest import Device
 from ..profiles import Profile
+from . import cpu
 
 USB_GPU_IDS = ("add1:0001", "3801:0001")
 USB_DEVICES = Path("/sys/bus/usb/devices")
@@ -26,6 +27,11 @@ OLDEST_LLVM = 18
 NEWEST_LLVM_FOR_AMD = 22  # 23 crashes on tinygrad's AMD kernels
 _ENDS_BYTES = 1 << 16
 LLVM_REMEDY = "Install it (apt install libllvm19, or brew install llvm@21), or name it in LLVM_PATH."
+_REPLACE_NATIVE = """for word; do
+    shift
+    if [ "$word" = -mcpu=native ]; then set -- "$@" {}; else set -- "$@" "$word"; fi
+done
+"""
 
 
 @functools.cache
@@ -86,9 +92,13 @@ def ptxas_version(ptxas: Path) -> str | None:
 
 
 def clang_script(command: list[str], folder: Path) -> Path:
-    """tinygrad takes one executable in CC, and zig's clang is a subcommand."""
+    """tinygrad takes one executable in CC, and zig's clang is a subcommand.
+
+    On arm64 the script also keeps tinygrad's `-mcpu=native` to the features that the kernel reports.
+    """
     script = folder / "cc"
-    script.write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'))
+    rewriting = _REPLACE_NATIVE.format(shlex.join(cpu.native_arm64_flags())) if cpu.machine() == "arm64" else ""
+    script.write_bytes(os.fsencode(f'#!/bin/sh\n{rewriting}exec {shlex.join(command)} "$@"\n'))
     script.chmod(0o755)
     return script
 

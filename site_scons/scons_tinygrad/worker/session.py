@@ -4,7 +4,7 @@ import os
 import time
 from typing import Any
 
-from ..adapter import capture, devices, lowering, probe
+from ..adapter import capture, devices, host_llvm, lowering, probe
 from ..cache.kernels import KernelCache
 from ..errors import Error
 from ..formats import fingerprint, tuning
@@ -90,6 +90,8 @@ class Session(Compilers):
     def _open(self, flags: dict[str, str]) -> str:
         if self.profile.interface == "USB":
             self._wait_for_link()
+        if (self.device, self.profile.renderer) == (Device.CPU, "LLVM"):
+            host_llvm.keep_to_reported_features()
         with devices.sparing_the_renderer(self.device):
             device = devices.open_device(self.device, flags)
         return self.host_arch if self.device == Device.CPU else devices.generation(device)

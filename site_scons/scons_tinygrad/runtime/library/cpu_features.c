@@ -22,7 +22,7 @@ static int has_feature(const Feature *feature) {
     int found = 0;
     size_t size = sizeof found;
     snprintf(key, sizeof key, "hw.optional.arm.%s", feature->name);
-    return !strcmp(feature->name, "AdvSIMD") || (!sysctlbyname(key, &found, &size, NULL, 0) && found);
+    return !sysctlbyname(key, &found, &size, NULL, 0) && found;
 }
 #else
 #include <sys/auxv.h>
