@@ -86,9 +86,15 @@ def usb(project, vendor, product, name="a device"):
     )
 
 
-def on_arm64(project, folder, *arguments, processor="cortex-a53", status=0):
+def on_arm64(project, folder, *arguments, processor="cortex-a53", status=0, cpuinfo=None):
     """An arm64 Python with numpy, an empty PATH, and the loader in `folder`."""
     tools = needs.test_tool("arm64")
+    root = tools / "root"
+    if cpuinfo:  # qemu looks for every file under this root first
+        root = project / "arm64-root"
+        (root / "proc").mkdir(parents=True)
+        (root / "proc/cpuinfo").write_text(cpuinfo)
+        (root / "lib").symlink_to(tools / "root/lib")
     env = {
         "PATH": "",
         "PYTHONPATH": f"{project / folder}:{tools / 'site'}",
@@ -96,5 +102,5 @@ def on_arm64(project, folder, *arguments, processor="cortex-a53", status=0):
         "TINYGRAD_LOCK_DIR": None,
     }
     env |= {"LD_LIBRARY_PATH": f"{tools / 'root/lib/aarch64-linux-gnu'}:{tools / 'root/usr/lib/aarch64-linux-gnu'}"}
-    command = [needs.program("qemu-aarch64"), "-cpu", processor, "-L", tools / "root", tools / "root/usr/bin/python3"]
+    command = [needs.program("qemu-aarch64"), "-cpu", processor, "-L", root, tools / "root/usr/bin/python3"]
     return project.run(*command, *arguments, env=env, status=status).output

@@ -73,8 +73,9 @@ class Clang:
             processor = "+".join(
                 [name, *(f"no{feature[1:]}" if feature[0] == "-" else feature for feature in features)]
             )
+            chosen = cpu.native_arm64_flags() if name == "native" else [f"-mcpu={processor}"]
             # A comparison of bytes gives a vector of char, which must widen to all ones.
-            return ["--target=aarch64-none-unknown-elf", "-ffixed-x18", "-fsigned-char", f"-mcpu={processor}", *_FLAGS]
+            return ["--target=aarch64-none-unknown-elf", "-ffixed-x18", "-fsigned-char", *chosen, *_FLAGS]
         switches = [f"-mno{feature}" if feature[0] == "-" else f"-m{feature}" for feature in features]
         return ["--target=x86_64-none-unknown-elf", f"-march={name}", *switches, "-mprefer-vector-width=512", *_FLAGS]
 
