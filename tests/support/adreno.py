@@ -16,7 +16,7 @@ from tinygrad.helpers import is_image_shape, to_mv
 from tinygrad.runtime import ops_python, ops_qcom
 from tinygrad.runtime.autogen import kgsl, mesa
 from tinygrad.runtime.support.hcq import FileIOInterface
-from tinygrad.uop.ops import Ops, UOp, python_alu
+from tinygrad.uop.ops import AxisType, Ops, UOp, python_alu
 
 from scons_tinygrad.cli import main
 
@@ -104,13 +104,18 @@ class Driver(FileIOInterface):
 
 def interpret(program, memory, groups, workgroup):
     """The interpreter has no global ids, so a kernel that uses them runs as groups of one."""
-    copies = {}
+    copies, is_alone = {}, program.src[0].arg.dont_use_locals
     for uop in program.src[1].src:
         is_global_id = uop.op is Ops.SPECIAL and uop.arg.startswith("i")
         copies[uop] = uop.replace(
             src=tuple(copies.get(source, source) for source in uop.src), arg=f"g{uop.arg}" if is_global_id else uop.arg
         )
-    if program.src[0].arg.dont_use_locals:
+        # The interpreter would still load in a branch that is not taken, so a branch becomes a loop of 0 or 1 rounds.
+        if is_alone and uop.op is Ops.IF:
+            copies[uop] = UOp(Ops.RANGE, dtypes.int, copies[uop].src[:1], (-len(copies), AxisType.REDUCE))
+        elif is_alone and uop.op is Ops.ENDIF:
+            copies[uop] = UOp(Ops.END, dtypes.void, copies[uop].src * 2)
+    if is_alone:
         groups, workgroup = [count * size for count, size in zip(groups, workgroup)], (1, 1, 1)
     binary = SimpleNamespace(lib=pickle.dumps([copies[uop] for uop in program.src[1].src]))
     ops_python.PythonProgram(None, binary)(*memory, global_size=tuple(groups), local_size=tuple(workgroup))

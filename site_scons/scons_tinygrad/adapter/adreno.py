@@ -1,4 +1,4 @@
-"""IR3 binaries begin with two of Mesa's structs, whose pointers are addresses in the process that compiled them."""
+"""The two structs of Mesa's with which an IR3 binary begins."""
 
 import ctypes
 from collections.abc import Iterator
@@ -6,9 +6,18 @@ from typing import Any
 
 from tinygrad.runtime.autogen import mesa
 
+_REGISTERS_PER_THREAD = 96  # when a shader core runs 128 threads; each holds four words
+
+
+def most_threads(binary: bytes) -> int:
+    """Returns the largest workgroup that tinygrad's runtime will launch, which the kernel's registers decide."""
+    info = mesa.struct_ir3_shader_variant.from_buffer_copy(binary).info
+    registers = info.max_reg + 1 + (info.max_half_reg + 2) // 2
+    return min(1024, _REGISTERS_PER_THREAD // max(registers, 1) * 128)
+
 
 def without_host_pointers(binary: bytes) -> bytes:
-    """Nothing can follow them on the target, and they would make each build's bytes differ."""
+    """Zeroes the structs' pointers, which are of no use on the target and would make each build's bytes differ."""
     cleaned, start = bytearray(binary), 0
     for struct in (mesa.struct_ir3_shader_variant, mesa.struct_ir3_const_state):
         for offset in _pointers(struct, start):

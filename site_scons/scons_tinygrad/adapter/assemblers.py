@@ -5,6 +5,8 @@ from typing import Any
 from tinygrad import dtypes
 from tinygrad.uop.ops import GroupOp, Ops, PatternMatcher, UOp, UPat
 
+from .float_algebra import is_dot_product
+
 _KEEP_SPECIAL_VALUES = 0x1FF  # Mesa's flags for signed zero, infinity and NaN, at each of three widths
 
 
@@ -21,7 +23,9 @@ def _as_selection(maximum: UOp) -> UOp | None:
 def _may_fuse(uop: UOp) -> bool:
     """Whether it can be half of a multiply-add, and is no product that Mesa would simplify."""
     if uop.op is Ops.ADD:
-        return any(term.op is Ops.MUL and _may_fuse(term) for term in uop.src)
+        # Mesa makes a chain of multiply-adds of a running sum and a dot product. A load has nothing to cancel.
+        accumulates = uop.src[0].op is Ops.LOAD and is_dot_product(uop.src[1])
+        return accumulates or any(term.op is Ops.MUL and _may_fuse(term) for term in uop.src)
     if uop.op is not Ops.MUL:
         return False
     numbers = {_number(factor) for factor in uop.src} - {None}

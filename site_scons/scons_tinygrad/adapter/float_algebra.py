@@ -51,9 +51,9 @@ def _for_floats(rules: PatternMatcher) -> PatternMatcher:
     return rules if len(kept) == len(rules.patterns) else PatternMatcher(kept + _EXACT)
 
 
-def _is_dot_product(uop: UOp) -> bool:
+def is_dot_product(uop: UOp) -> bool:
     if uop.op is Ops.ADD:
-        return all(map(_is_dot_product, uop.src))
+        return all(map(is_dot_product, uop.src))
     return uop.op is Ops.MUL and all(factor.vmin != factor.vmax for factor in uop.src)
 
 
@@ -61,7 +61,7 @@ def _needs_brackets(uop: UOp) -> bool:
     """tinygrad's C drops those of `a + (b + c)`. A dot product may go in any order, and is faster without."""
     if uop.op not in (Ops.ADD, Ops.MUL) or uop.src[1].op is not uop.op:
         return False
-    return uop.op is Ops.MUL or not _is_dot_product(uop.src[1])
+    return uop.op is Ops.MUL or not is_dot_product(uop.src[1])
 
 
 @contextlib.contextmanager

@@ -136,13 +136,3 @@ def _legacy(captured: Any, inputs: Sequence[Tensor]) -> Iterator[Launch]:
 
 def _plain(name: str) -> str:
     return re.sub(r"\x1b\[\d*m", "", name)
-
-
-def workgroups(items: Sequence[int], limit: int) -> Iterator[tuple[int, ...]]:
-    """The sizes that divide a launch evenly."""
-    if not items:
-        yield ()
-        return
-    for size in range(1, min(items[0], limit) + 1):
-        if items[0] % size == 0:
-            yield from ((size, *rest) for rest in workgroups(items[1:], limit // size))

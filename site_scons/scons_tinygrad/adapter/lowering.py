@@ -18,10 +18,8 @@ from tinygrad.uop.ops import Ops, UOp
 
 from ..cache.kernels import KernelCache
 from ..errors import Error
-from . import host_llvm
-from .launches import workgroups
+from . import host_llvm, look_ups, workgroups
 
-SAFE_WORKGROUP = 128  # every Adreno 630 kernel admits this many threads, however many registers it uses
 _KERNELS_PER_HELPER = 6  # a helper takes as long to start as a few kernels take to lower
 _HOST_CONTEXT = {"IMAGE": 0, "NOLOCALS": 0, "NUM_CPU_THREADS": 1}
 _STEPS_WORTH_OPTIMISING = 10_000_000  # a smaller twin takes longer to optimise than to run a few times
@@ -87,7 +85,7 @@ class Lowering:
             tasks += [_twin_task(ast, context) for ast, _, _ in wanted]
         programs = self._lower_all(tasks) if tasks else []
         for index, (key, name) in enumerate(zip(wanted, names)):
-            program = self._finished[key] = self._with_workgroup(programs[index], name)
+            program = self._finished[key] = self._with_workgroup(programs[index], key[1], name)
             self.ids[program.src], self.originals[name] = name, key[:2]
             if self.twins is not None:
                 twin = programs[len(wanted) + index]
@@ -109,18 +107,18 @@ class Lowering:
         options = tuple(
             Opt(OptOps[op], axis, tuple(arg) if isinstance(arg, list) else arg) for op, axis, arg in entry["opts"]
         )
-        return ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=options))
+        return _with_options(ast, options)
 
-    def _with_workgroup(self, program: UOp, name: str) -> UOp:
+    def _with_workgroup(self, program: UOp, renderer: Any, name: str) -> UOp:
         if program.arg.local_size is not None:
             return program
         items = program.arg.global_size
         workgroup = tuple(self.tuning.get(name, {}).get("workgroup", ()))
-        if not workgroup or any(count % size for count, size in zip(items, workgroup)):
+        if not workgroup or not _admits(program, renderer, workgroup):
             if not self.stands_in:
                 return program
-            workgroup = max(workgroups(items, SAFE_WORKGROUP), key=lambda sizes: (math.prod(sizes), sizes))
-        groups = tuple(count // size for count, size in zip(items, workgroup))
+            workgroup = workgroups.best_for(items, may_round_up=_is_mesas(renderer))
+        groups = workgroups.groups_of(items, workgroup)
         return program.replace(arg=dataclasses.replace(program.arg, global_size=groups, local_size=workgroup))
 
     def _lower_all(self, tasks: Sequence[tuple[UOp, Any, dict[str, Any]]]) -> list[UOp]:
@@ -140,6 +138,35 @@ class Lowering:
                 self.cache.put(keys[index], data)
                 self.progress(done + 1, len(missing))
         return [pickle.loads(data or b"") for data in stored]
+
+
+def _with_options(ast: UOp, options: tuple[Any, ...] | None) -> UOp:
+    return ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=options))
+
+
+def _is_mesas(renderer: Any) -> bool:
+    return renderer.target.renderer == "IR3"
+
+
+def _is_rounded_up(program: UOp, renderer: Any) -> bool:
+    """Whether its launch may have surplus threads. Only `cross-qcom` has them: a thneed has no workgroups at all."""
+    if not _is_mesas(renderer) or program.arg.local_size is not None:
+        return False
+    items = program.arg.global_size
+    return not workgroups.divides(workgroups.best_for(items, may_round_up=True), items)
+
+
+def _admits(program: UOp, renderer: Any, workgroup: tuple[int, ...]) -> bool:
+    """A recorded size may have been timed on another compiler's kernel, with fewer registers."""
+    items = program.arg.global_size
+    if _is_mesas(renderer):
+        from .adreno import most_threads
+
+        if math.prod(workgroup) > most_threads(program.src[-1].arg):
+            return False
+    if _is_rounded_up(program, renderer):
+        return all(count > 1 or size == 1 for count, size in zip(items, workgroup))
+    return workgroups.divides(workgroup, items)
 
 
 def _twin_task(ast: UOp, context: dict[str, Any]) -> tuple[UOp, Any, dict[str, Any]]:
@@ -185,6 +212,7 @@ def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
     from .assemblers import keep_floats_in
     from .float_algebra import keep_float_arithmetic
     from .gates import keep_inner_gates
+    from .index_division import multiply_to_divide_in
     from .remembering import simplifications
 
     ast, renderer, context = task
@@ -192,14 +220,22 @@ def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
     keep_inner_gates()  # this may be a helper process
     keep_float_arithmetic()
     keep_floats_in(renderer)
+    if _is_mesas(renderer):
+        multiply_to_divide_in(renderer)
     with Context(**context), simplifications():
         try:
             program = codegen.do_to_program(ast, renderer)
         except KernelOptError:
             print(f"A tuning record does not suit {type(renderer).__name__}; one kernel is left untuned.")
-            program = codegen.do_to_program(ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=None)), renderer)
+            program = codegen.do_to_program(_with_options(ast, None), renderer)
+        is_untuned_for_adreno = renderer.target.device == "QCOM" and ast.arg.opts_to_apply is None
+        if is_untuned_for_adreno and (options := look_ups.narrower_tile(program)) is not None:
+            program = codegen.do_to_program(_with_options(ast, options), renderer)
+        if _is_rounded_up(program, renderer):
+            checked = workgroups.stopping_surplus_threads(program.src[1])
+            program = codegen.do_to_program(program.replace(src=(program.src[0], checked)), renderer)
     sink, linear, *code = program.src
-    if renderer.target.renderer == "IR3":
+    if _is_mesas(renderer):
         from .adreno import without_host_pointers
 
         code[-1] = code[-1].replace(arg=without_host_pointers(code[-1].arg))

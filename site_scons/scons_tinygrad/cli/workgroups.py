@@ -4,7 +4,8 @@ import argparse
 import math
 from typing import TypedDict
 
-from ..adapter.launches import Launch, workgroups
+from ..adapter import workgroups
+from ..adapter.launches import Launch
 from ..errors import Error
 from ..formats import tuning
 from .opened import Opened
@@ -55,9 +56,8 @@ def _search(launch: Launch) -> tuple[float, float, tuple[int, ...] | None]:
     before = seconds(None)
     if not launch.takes_any_workgroup:
         return before, before, None
-    sizes = sorted(
-        workgroups(launch.work_items, getattr(launch.runtime(), "max_threads", 256)), key=lambda size: -math.prod(size)
-    )
+    limit = getattr(launch.runtime(), "max_threads", 256)
+    sizes = sorted(workgroups.dividing(launch.work_items, limit), key=lambda size: -math.prod(size))
     # Small workgroups leave the GPU idle, so the sample is spread over the larger half.
     sizes = sizes[: max(len(sizes) // 2, MAX_CANDIDATES)]
     after, size = min((seconds(size), size) for size in sizes[:: -(-len(sizes) // MAX_CANDIDATES)])
