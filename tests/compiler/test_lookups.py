@@ -25,6 +25,15 @@ def lookups_with_margins():
     graph.output(graph.op("Pad", looked_up(5), graph.constant([7, 7])))
     graph.output(graph.op("Concat", graph.input((7,)), looked_up(5), looked_up(3), looked_up(2), axis=0))
     graph.output(graph.op("Concat", looked_up(4, 3), looked_up(1, 3), looked_up(1, 3), axis=0))
+    # A long way from the input to the places: a short axis is still one kernel, and a long one stores its parts.
+    far = graph.op(
+        "Cast", graph.op("Mul", graph.op("Sigmoid", graph.input((2, 3))), graph.constant(18, np.float32)), to=7
+    )
+    table = graph.input((20,))
+    planes = [graph.op("Gather", table, at) for at in (far, graph.op("Add", far, graph.constant(1)))]
+    joined = graph.op("Concat", looked_up(2, 3), *planes, axis=0)
+    graph.output(joined)
+    graph.output(graph.op("Concat", graph.input((9, 3)), joined, axis=0))
     embedded = graph.op("Transpose", graph.op("Gather", graph.weights(20, 4), places(1, 6)), perm=[0, 2, 1])
     graph.output(graph.op("Conv", embedded, graph.weights(4, 4, 3), pads=[1, 1]))
     return graph.model()

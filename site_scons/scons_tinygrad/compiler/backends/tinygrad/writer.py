@@ -8,15 +8,19 @@ import numpy as np
 
 from ....adapter import tensors
 from ....errors import Error, NodesRefused, first_line
+from ....formats.manifest import Device
 from ....frozen import frozen
 from ...ir import primitives
 from ...ir.dtypes import DOUBLE, HALF
 from ...ir.graph import Elementwise, Graph, Value
 from ...ir.primitives import Combiner
-from . import clamps, division, elements, jumps, structures
+from . import clamps, division, elements, error_function, jumps, structures
 
 # tinygrad would make one kernel of any chain of cheap operations, in a time that grows faster than the chain.
 _LONGEST_CHAIN = 192
+# Unless it unrolls a Concat's axis, tinygrad computes every part for each element of the whole, and then selects one.
+_LONGEST_UNROLLED_AXIS, _LONGEST_JOINED_LOOK_UP = 7, 16
+_LOOKING_UP = (primitives.Take, primitives.LookUp)
 _ENDING_A_CHAIN = (primitives.Conv, primitives.MatMul, primitives.Reduce, primitives.Pool)
 
 
@@ -26,6 +30,7 @@ class _Chain:
 
     length: int = 0
     repeats: bool = False  # some elements
+    looks_up: bool = False  # at places that depend on the inputs
 
 
 def _extended(value: Value, chains: list[_Chain]) -> _Chain:
@@ -33,7 +38,15 @@ def _extended(value: Value, chains: list[_Chain]) -> _Chain:
     cost = primitive.op.cost if isinstance(primitive, Elementwise) else 1
     joins_twins = isinstance(primitive, primitives.Concat) and len(set(value.operands)) < len(value.operands)
     repeats = joins_twins or isinstance(primitive, primitives.Broadcast) or any(chain.repeats for chain in chains)
-    return _Chain(max(chain.length for chain in chains) + cost, repeats)
+    looks_up = value.made_by(_LOOKING_UP) and any(places.data is None for places in value.operands[1:])
+    looks_up = looks_up or any(chain.looks_up for chain in chains)
+    return _Chain(max(chain.length for chain in chains) + cost, repeats, looks_up)
+
+
+def _parts_computed_throughout(value: Value) -> tuple[Value, ...]:
+    primitive = value.producer and value.producer.primitive
+    is_long_join = isinstance(primitive, primitives.Concat) and value.shape[primitive.axis] > _LONGEST_UNROLLED_AXIS
+    return value.operands if is_long_join else ()
 
 
 def _adds_or_multiplies(value: Value) -> bool:
@@ -50,7 +63,9 @@ class Writer:
         # Where tinygrad emulates halves, it reads those under 6e-5 as zero.
         self._stores_halves = stores_halves and tensors.has_type(device, HALF)
         self._computed = graph.computed()
-        self._exact_divisions = division.needing_exactness(graph)
+        self._substitutes = dict.fromkeys(division.needing_exactness(graph), division.exact_quotient)
+        if device == Device.QCOM:
+            self._substitutes |= dict.fromkeys(error_function.added_to_a_constant(graph), error_function.by_exponential)
         self._stored = jumps.before_jumps(graph)
         if not tensors.has_type(device, DOUBLE):
             for value in (
@@ -68,7 +83,7 @@ class Writer:
     @property
     def flags(self) -> dict[str, int]:
         """tinygrad indexes by a sum over the table, and one that it has split no longer folds into one load."""
-        tables = (value.operands[0] for value in self._computed if value.made_by((primitives.Take, primitives.LookUp)))
+        tables = (value.operands[0] for value in self._computed if value.made_by(_LOOKING_UP))
         return {"SPLIT_REDUCEOP": 0} if any(max(table.shape) > structures.LONGEST_UNSPLIT for table in tables) else {}
 
     def _uploaded(self, value: Value) -> Any:
@@ -110,6 +125,9 @@ class Writer:
         }
         chains: defaultdict[Value, _Chain] = defaultdict(_Chain)
         for value in self._computed:
+            for part in _parts_computed_throughout(value):
+                if chains[part].looks_up and chains[part].length > _LONGEST_JOINED_LOOK_UP:
+                    made[part], chains[part] = made[part].contiguous(), _Chain()
             chain, operands = (
                 _extended(value, [chains[operand] for operand in value.operands]),
                 [made[item] for item in value.operands],
@@ -137,7 +155,7 @@ class Writer:
             return elements.at_most(operands[2], operands[1])
         if isinstance(primitive, Elementwise):
             given = [operand.dtype for operand in value.operands]
-            op = division.exact_quotient if value in self._exact_divisions else primitive.op
+            op = self._substitutes.get(value, primitive.op)
             return elements.apply(op, operands, given, value.dtype, self._device)
         if not isinstance(primitive, primitives.Take):
             return structures.WRITERS[type(primitive)](primitive, *operands)
