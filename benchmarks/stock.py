@@ -1,6 +1,7 @@
 """The baseline: what openpilot does with tinygrad alone. One process, three calls under TinyJit, then pickle.
 
 Usage: python -m benchmarks.stock model ONNX SHAPES_AS_JSON OUT | warp KIND WIDTH HEIGHT OUT
+With DEV=QCOM:IR3 it compiles for an absent Adreno, whose kernels do nothing.
 """
 
 import json
@@ -8,7 +9,7 @@ import pickle
 import sys
 
 import numpy as np
-from tinygrad import Device, Tensor, TinyJit, dtypes
+from tinygrad import Context, Device, Tensor, TinyJit, dtypes
 from tinygrad.dtype import _to_np_dtype
 from tinygrad.nn.onnx import OnnxRunner
 
@@ -16,7 +17,13 @@ from scons_tinygrad.formats.frames import frame_of
 
 
 def model(path, shapes):
-    runner = OnnxRunner(path)
+    if Device.DEFAULT == "QCOM":
+        # The parser reads scalars through a kernel. As zeros, they would make whole layers fold away.
+        with Context(DEV="CPU"):
+            runner = OnnxRunner(path)
+        runner.to(Device.DEFAULT)
+    else:
+        runner = OnnxRunner(path)
 
     @TinyJit(prune=True)
     def jit(**inputs):
@@ -79,6 +86,10 @@ def warp(kind, camera):
 
 if __name__ == "__main__":
     what, *arguments, out = sys.argv[1:]
+    if Device.DEFAULT == "QCOM":
+        from scons_tinygrad.adapter import stand_in
+
+        stand_in.install("QCOM", None, lambda: 1)
     built = (
         model(arguments[0], json.loads(arguments[1]))
         if what == "model"
