@@ -82,6 +82,26 @@ def test_divided_indices_and_the_shorter_gelu_on_the_fake_driver(project):
     devices.run(project, devices.stand_in("qcom")[1] + code)
 
 
+@pytest.mark.parametrize("costs_waves", [True, False])
+def test_padding_is_read_without_a_branch_unless_that_costs_waves(project, costs_waves):
+    """These rows are too short for an image's, so what lies beside one is another row and not the image's edge."""
+    graph = graphs.Graph()
+    graph.output(graph.op("Conv", graph.input((1, 16, 4, 6)), graph.weights(16, 16, 3, 3), pads=[1] * 4))
+    alike = project.hook("from scons_tinygrad.adapter import adreno; adreno.waves_of = lambda _: 16")
+    env = {"TINYGRAD_CACHE": project / "cache"} | ({} if costs_waves else alike)
+    project.declare(MODEL, m=graph.model()).scons("profile=cross-qcom", env=env)
+    code = """if True:
+        import scons_tinygrad
+        from support import graphs
+        model = scons_tinygrad.load("m_tinygrad.pkl")
+        graphs.assert_matches(model, "m.onnx", 1e-2)
+        kernels = (launch.program.src[1].src for launch in model._engine.launches if launch.name.startswith("r_"))
+        print(sum(uop.op.name == "LOAD" and len(uop.src) == 3 for kernel in kernels for uop in kernel))
+    """
+    conditional_reads = int(devices.run(project, devices.stand_in("qcom")[1] + code))
+    assert bool(conditional_reads) == costs_waves
+
+
 def test_a_launch_that_no_good_workgroup_divides_is_rounded_up(project):
     graph = graphs.Graph()
     graph.output(graph.op("MatMul", graph.input((1, 4)), graph.weights(4, 394)))

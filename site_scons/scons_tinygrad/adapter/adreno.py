@@ -9,6 +9,11 @@ from tinygrad.runtime.autogen import mesa
 _REGISTERS_PER_THREAD = 96  # when a shader core runs 128 threads; each holds four words
 
 
+def waves_of(binary: bytes) -> int:
+    """Returns how many of the kernel's waves a shader core can hold at once."""
+    return mesa.struct_ir3_shader_variant.from_buffer_copy(binary).info.max_waves
+
+
 def most_threads(binary: bytes) -> int:
     """Returns the largest workgroup that tinygrad's runtime will launch, which the kernel's registers decide."""
     info = mesa.struct_ir3_shader_variant.from_buffer_copy(binary).info

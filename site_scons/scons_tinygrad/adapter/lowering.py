@@ -18,7 +18,7 @@ from tinygrad.uop.ops import Ops, UOp
 
 from ..cache.kernels import KernelCache
 from ..errors import Error
-from . import host_llvm, look_ups, workgroups
+from . import host_llvm, image_padding, look_ups, workgroups
 
 _KERNELS_PER_HELPER = 6  # a helper takes as long to start as a few kernels take to lower
 _HOST_CONTEXT = {"IMAGE": 0, "NOLOCALS": 0, "NUM_CPU_THREADS": 1}
@@ -205,6 +205,22 @@ def _start_helper(*thresholds: int) -> None:
         host_llvm.keep_to_reported_features()
 
 
+def _finished_for_mesa(program: UOp, renderer: Any) -> UOp:
+    """These edit the lowered instructions, so only Mesa runs again, which is quick."""
+    from .adreno import waves_of
+
+    def compiled(instructions: UOp) -> UOp:
+        return codegen.do_to_program(program.replace(src=(program.src[0], instructions)), renderer)
+
+    if _is_rounded_up(program, renderer):
+        program = compiled(workgroups.stopping_surplus_threads(program.src[1]))
+    if (instructions := image_padding.without_branches(program.src[1])) is None:
+        return program
+    # With no branch between them Mesa may start many reads at once, and their registers can cost more than is saved.
+    straight = compiled(instructions)
+    return straight if waves_of(straight.src[-1].arg) >= waves_of(program.src[-1].arg) else program
+
+
 def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
     # Slow to import, and a build with our own kernels never comes here.
     from tinygrad.codegen.opt import KernelOptError
@@ -231,9 +247,8 @@ def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
         is_untuned_for_adreno = renderer.target.device == "QCOM" and ast.arg.opts_to_apply is None
         if is_untuned_for_adreno and (options := look_ups.narrower_tile(program)) is not None:
             program = codegen.do_to_program(_with_options(ast, options), renderer)
-        if _is_rounded_up(program, renderer):
-            checked = workgroups.stopping_surplus_threads(program.src[1])
-            program = codegen.do_to_program(program.replace(src=(program.src[0], checked)), renderer)
+        if _is_mesas(renderer):
+            program = _finished_for_mesa(program, renderer)
     sink, linear, *code = program.src
     if _is_mesas(renderer):
         from .adreno import without_host_pointers

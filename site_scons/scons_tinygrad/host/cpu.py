@@ -139,8 +139,8 @@ def places_of(wanted: Sequence[str], *, is_macos: bool) -> Iterator[tuple[str, i
             if feature not in _IN_EVERY_ARM_MAC:
                 yield _IN_LATER_ARM_MACS.get(feature, feature), 0, 0, 0, 0, 0
         elif feature in ARM_FEATURES:
-            word, bit = divmod(ARM_FEATURES[feature].bit, 64)
-            yield feature, (_AT_HWCAP, _AT_HWCAP2)[word], 0, 0, bit, 0
+            which, bit = divmod(ARM_FEATURES[feature].bit, 64)
+            yield feature, (_AT_HWCAP, _AT_HWCAP2)[which], 0, 0, bit, 0
         else:
             ((word, bits),) = (item for item in _CPUID.items() if feature in item[1])
             yield feature, *word, bits[feature], _SAVED_REGISTERS.get(feature, 0)
