@@ -18,9 +18,8 @@ from tinygrad.uop.ops import Ops, UOp
 
 from ..cache.kernels import KernelCache
 from ..errors import Error
-from .launches import workgroups
+from . import host_llvm, image_padding, look_ups, workgroups
 
-SAFE_WORKGROUP = 128  # every Adreno 630 kernel admits this many threads, however many registers it uses
 _KERNELS_PER_HELPER = 6  # a helper takes as long to start as a few kernels take to lower
 _HOST_CONTEXT = {"IMAGE": 0, "NOLOCALS": 0, "NUM_CPU_THREADS": 1}
 _STEPS_WORTH_OPTIMISING = 10_000_000  # a smaller twin takes longer to optimise than to run a few times
@@ -86,7 +85,7 @@ class Lowering:
             tasks += [_twin_task(ast, context) for ast, _, _ in wanted]
         programs = self._lower_all(tasks) if tasks else []
         for index, (key, name) in enumerate(zip(wanted, names)):
-            program = self._finished[key] = self._with_workgroup(programs[index], name)
+            program = self._finished[key] = self._with_workgroup(programs[index], key[1], name)
             self.ids[program.src], self.originals[name] = name, key[:2]
             if self.twins is not None:
                 twin = programs[len(wanted) + index]
@@ -108,18 +107,18 @@ class Lowering:
         options = tuple(
             Opt(OptOps[op], axis, tuple(arg) if isinstance(arg, list) else arg) for op, axis, arg in entry["opts"]
         )
-        return ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=options))
+        return _with_options(ast, options)
 
-    def _with_workgroup(self, program: UOp, name: str) -> UOp:
+    def _with_workgroup(self, program: UOp, renderer: Any, name: str) -> UOp:
         if program.arg.local_size is not None:
             return program
         items = program.arg.global_size
         workgroup = tuple(self.tuning.get(name, {}).get("workgroup", ()))
-        if not workgroup or any(count % size for count, size in zip(items, workgroup)):
+        if not workgroup or not _admits(program, renderer, workgroup):
             if not self.stands_in:
                 return program
-            workgroup = max(workgroups(items, SAFE_WORKGROUP), key=lambda sizes: (math.prod(sizes), sizes))
-        groups = tuple(count // size for count, size in zip(items, workgroup))
+            workgroup = workgroups.best_for(items, may_round_up=_is_mesas(renderer))
+        groups = workgroups.groups_of(items, workgroup)
         return program.replace(arg=dataclasses.replace(program.arg, global_size=groups, local_size=workgroup))
 
     def _lower_all(self, tasks: Sequence[tuple[UOp, Any, dict[str, Any]]]) -> list[UOp]:
@@ -141,6 +140,35 @@ class Lowering:
         return [pickle.loads(data or b"") for data in stored]
 
 
+def _with_options(ast: UOp, options: tuple[Any, ...] | None) -> UOp:
+    return ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=options))
+
+
+def _is_mesas(renderer: Any) -> bool:
+    return renderer.target.renderer == "IR3"
+
+
+def _is_rounded_up(program: UOp, renderer: Any) -> bool:
+    """Whether its launch may have surplus threads. Only `cross-qcom` has them: a thneed has no workgroups at all."""
+    if not _is_mesas(renderer) or program.arg.local_size is not None:
+        return False
+    items = program.arg.global_size
+    return not workgroups.divides(workgroups.best_for(items, may_round_up=True), items)
+
+
+def _admits(program: UOp, renderer: Any, workgroup: tuple[int, ...]) -> bool:
+    """A recorded size may have been timed on another compiler's kernel, with fewer registers."""
+    items = program.arg.global_size
+    if _is_mesas(renderer):
+        from .adreno import most_threads
+
+        if math.prod(workgroup) > most_threads(program.src[-1].arg):
+            return False
+    if _is_rounded_up(program, renderer):
+        return all(count > 1 or size == 1 for count, size in zip(items, workgroup))
+    return workgroups.divides(workgroup, items)
+
+
 def _twin_task(ast: UOp, context: dict[str, Any]) -> tuple[UOp, Any, dict[str, Any]]:
     from .host_renderer import HostRenderer
 
@@ -160,7 +188,7 @@ def _mapping(processes: int, has_no_device: bool) -> Iterator[Any]:
         yield map
         return
     start = "fork" if has_no_device and sys.platform != "darwin" else "spawn"
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context(start), gc.set_threshold, gc.get_threshold())
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context(start), _start_helper, gc.get_threshold())
     try:
         yield pool.map
     except BrokenProcessPool:
@@ -171,6 +199,28 @@ def _mapping(processes: int, has_no_device: bool) -> Iterator[Any]:
         pool.shutdown(cancel_futures=True)
 
 
+def _start_helper(*thresholds: int) -> None:
+    gc.set_threshold(*thresholds)
+    if (helpers.DEV.device, helpers.DEV.renderer) == ("CPU", "LLVM"):
+        host_llvm.keep_to_reported_features()
+
+
+def _finished_for_mesa(program: UOp, renderer: Any) -> UOp:
+    """These edit the lowered instructions, so only Mesa runs again, which is quick."""
+    from .adreno import waves_of
+
+    def compiled(instructions: UOp) -> UOp:
+        return codegen.do_to_program(program.replace(src=(program.src[0], instructions)), renderer)
+
+    if _is_rounded_up(program, renderer):
+        program = compiled(workgroups.stopping_surplus_threads(program.src[1]))
+    if (instructions := image_padding.without_branches(program.src[1])) is None:
+        return program
+    # With no branch between them Mesa may start many reads at once, and their registers can cost more than is saved.
+    straight = compiled(instructions)
+    return straight if waves_of(straight.src[-1].arg) >= waves_of(program.src[-1].arg) else program
+
+
 def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
     # Slow to import, and a build with our own kernels never comes here.
     from tinygrad.codegen.opt import KernelOptError
@@ -178,6 +228,7 @@ def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
     from .assemblers import keep_floats_in
     from .float_algebra import keep_float_arithmetic
     from .gates import keep_inner_gates
+    from .index_division import multiply_to_divide_in
     from .remembering import simplifications
 
     ast, renderer, context = task
@@ -185,14 +236,21 @@ def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
     keep_inner_gates()  # this may be a helper process
     keep_float_arithmetic()
     keep_floats_in(renderer)
+    if _is_mesas(renderer):
+        multiply_to_divide_in(renderer)
     with Context(**context), simplifications():
         try:
             program = codegen.do_to_program(ast, renderer)
         except KernelOptError:
             print(f"A tuning record does not suit {type(renderer).__name__}; one kernel is left untuned.")
-            program = codegen.do_to_program(ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=None)), renderer)
+            program = codegen.do_to_program(_with_options(ast, None), renderer)
+        is_untuned_for_adreno = renderer.target.device == "QCOM" and ast.arg.opts_to_apply is None
+        if is_untuned_for_adreno and (options := look_ups.narrower_tile(program)) is not None:
+            program = codegen.do_to_program(_with_options(ast, options), renderer)
+        if _is_mesas(renderer):
+            program = _finished_for_mesa(program, renderer)
     sink, linear, *code = program.src
-    if renderer.target.renderer == "IR3":
+    if _is_mesas(renderer):
         from .adreno import without_host_pointers
 
         code[-1] = code[-1].replace(arg=without_host_pointers(code[-1].arg))
