@@ -31,8 +31,6 @@ def issued_by(artifact):
 def stock_for_adreno(work, out, kind, *arguments):
     """With the flags of `cross-qcom`, which are openpilot's, and the same Mesa."""
     flags = profiles.spell(profiles.BUILT_IN["cross-qcom"], legacy=False, for_model=kind == "model")
-    if kind == "warp":
-        flags["SPLIT_REDUCEOP"] = "0"  # as openpilot sets it; else a look-up takes ten times the slots
     python("-m", "benchmarks.stock", kind, *arguments, out, **stock_variables(work) | flags)
 
 
@@ -51,7 +49,8 @@ def beside_stock(work, files):
         stock_for_adreno(work, folder / "stock.pkl", *arguments)
         slots, waves, kernels = zip(issued_by(folder / "stock.pkl"), issued_by(folder / "m.pkl"))
         rows.append([name, *slots, slots[1] / slots[0], *waves, *kernels])
-    headings = ["Stock's slots (M)", "Ours", "Ours / stock", "Stock's waves", "Ours", "Stock's kernels", "Ours"]
+    headings = ["Stock's slots (M)", "Our slots (M)", "Ours / stock"]
+    headings += ["Stock's waves", "Our waves", "Stock's kernels", "Our kernels"]
     table("Through Mesa, for an Adreno 630", ["Artifact", *headings], rows)
 
 

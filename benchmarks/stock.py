@@ -50,6 +50,7 @@ def _sample(plane, matrix, width, height):
     return plane.flatten()[(rows * plane.shape[1] + columns).flatten()].reshape(height, width)
 
 
+@Context(SPLIT_REDUCEOP=0)  # as openpilot sets it. A look-up that tinygrad splits reads the whole frame
 def warp(kind, camera):
     """The plain tensor formulation."""
     layout = frame_of(camera)

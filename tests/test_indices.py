@@ -13,6 +13,7 @@ from scons_tinygrad.compiler.ir.interpreter import interpret
 from scons_tinygrad.formats.manifest import CHECKS
 from scons_tinygrad.verify.precision import Halves
 from support import devices, fake_cuda, graphs, needs
+from support.faults import miscompiled_as
 from support.texts import model_of
 
 INPUTS = "(float[6,4] x, int64[1] i, float[1] f, bool[6] keep)"
@@ -75,13 +76,37 @@ def test_a_check_fails_just_where_onnxruntime_does(tmp_path, name):
     assert refusals == {False, True}
 
 
-@pytest.mark.parametrize("kind", [6, 7])
-def test_a_place_that_is_nan_is_not_the_first_cell(kind):
-    found = imported(f"""cell = Cast<to=7>(Cast<to={kind}>(Floor(Concat<axis=0>([2.5], f, Neg(f)))))
-        y = Gather(Reshape(x, [24]), Add(Mul(Slice(cell, [0], [1]), [4]), Slice(cell, [1], [2])))""")[1]
+@pytest.mark.parametrize(
+    ("index", "fails"),
+    [
+        ("Add(Mul(Slice(cell, [0], [1]), [4]), Slice(cell, [1], [2]))", True),
+        ("Cast<to=6>(Div(Gather(cell, [2, 0, 1]), [4]))", True),
+        ("Where(Less(cell, [0]), Add(cell, [24]), cell)", True),
+        ("Min(Abs(cell), [9])", True),
+        ("Add(Slice(cell, [0], [1]), i)", False),
+        ("Add(Clip(cell, 0, 5), i)", False),
+        ("Where(IsNaN(f), [0], cell)", False),
+    ],
+)
+def test_a_place_that_is_nan_is_not_the_first_cell(index, fails):
+    text = f"cell = Cast<to=7>(Floor(Concat<axis=0>([2.5], f, Neg(f))))  y = Gather(Reshape(x, [24]), {index})"
     inputs = {"x": np.arange(24, dtype="f").reshape(6, 4), "i": np.array([0]), "keep": np.zeros(6, bool)}
-    for place, fails in ((1.5, False), (np.nan, True)):
-        assert interpret(found.graph, inputs | {"f": np.float32([place])})[CHECKS].any() == fails
+    graph = imported(text)[1].graph
+    assert not interpret(graph, inputs | {"f": np.float32([1.5])})[CHECKS].any()
+    assert interpret(graph, inputs | {"f": np.float32([np.nan])})[CHECKS].any() == fails
+
+
+def test_the_least_integer_is_not_proved_to_have_a_positive_negative():
+    assert imported("y = Gather(x, Min(Neg(Min(at, [0])), [5]))")[1].checks
+
+
+def test_a_check_that_fails_where_the_reference_does_not_fails_the_build(project):
+    text = (
+        "(float[40] x, float[2] f) => (float[2] y) {{ y = Gather(x, Cast<to=7>(Where(Less(f, {}), [99.0], Tanh(f)))) }}"
+    )
+    project.declare("env.TinygradModel('m.onnx')", m=model_of(text.format("-1000000.0")))
+    output = project.refusal(env=miscompiled_as(project, model_of(text.format("0.3"))))
+    assert "node 'y' gets an index beyond its tensor, unlike the reference's" in output
 
 
 def test_the_padding_of_an_empty_list_is_no_index():
@@ -199,6 +224,10 @@ def test_a_caller_who_reads_no_checks_gets_nans_and_keeps_its_state():
     outputs = interpret(found.graph, inputs | {"filled": np.array([4])})
     assert list(outputs) == ["y", "next_cache", "next_filled"] and np.isnan(outputs["y"]).all()
     assert (outputs["next_cache"] == np.eye(4)).all() and outputs["next_filled"] == 4
+
+
+def test_an_input_is_checked_by_the_artifact_if_no_loader_sees_it():
+    assert onnx_model.load(imported("y = Gather(x, i)")[0], None, {}, unchecked=["i"]).checks
 
 
 def test_a_thneed_gives_nans(project):

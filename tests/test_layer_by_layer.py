@@ -21,7 +21,7 @@ def declared(kind, arguments=""):
 
 
 def deep_network(*, is_quantised, gain=1.0):
-    """The gain is that of one filter, in the second of six layers. The next layer barely reads it."""
+    """The gain is that of one filter, in the second of six layers. In floats, an offset hides it in the output."""
     graph, channels = Graph(opset=13), 3
 
     def rounded(value, scale, zero):
@@ -31,14 +31,12 @@ def deep_network(*, is_quantised, gain=1.0):
 
     x = rounded(graph.op("Tanh", graph.op("Mul", graph.input((1, 3, 24, 24)), graph.constant(0.01, "f"))), 0.008, 128)
     for layer in range(6):
-        levels = graph.random.integers(-127, 128, (32, channels, 3, 3))
-        levels[:, 5:6] //= 1 + 31 * (layer == 2)
-        levels = graph.constant(levels, np.int8)
+        levels = graph.constant(graph.random.integers(-127, 128, (32, channels, 3, 3)), np.int8)
         scales = np.where((np.arange(32) == 5) & (layer == 1), gain, 1) * (2 / 9 / channels) ** 0.5 / 73
         weights = graph.op("DequantizeLinear", levels, graph.constant(scales, np.float32), axis=0)
         x = graph.op("Conv", x, weights, graph.constant(graph.random.normal(0, 0.1, 32), np.float32), pads=[1] * 4)
         x, channels = rounded(graph.op("Relu", x), 0.0137, 7), 32
-    graph.output(x)
+    graph.output(x if is_quantised else graph.op("Add", x, graph.constant(1000, np.float32)))
     return graph.model()
 
 
@@ -66,6 +64,21 @@ def test_a_filter_that_is_3_percent_off_is_found_where_it_is(project, kind, prof
     assert f"{second!r} (Conv)" in output.partition("It first goes wrong in")[2]
     project.scons(f"profile={profile}", env=variables)
     assert project.manifest(name)["verification"]["layers_checked"] >= 6
+
+
+def test_a_buffer_that_only_resembles_a_tensor_is_no_fault(project):
+    """Each scale is folded into the weights after it, so the tensor that they read is never stored."""
+    needs.package("tinymesa")
+    graph = Graph()
+    features = graph.op("Conv", graph.input((1, 4, 8, 8)), graph.weights(16, 4, 3, 3), pads=[1] * 4)
+    graph.output(features)
+    for last, settings in (("ArgMax", {"axis": 1}), ("LpNormalization", {"axis": 1}), ("Relu", {})):
+        scaled = graph.op("Mul", features, graph.constant(1.1, np.float32))
+        graph.output(graph.op(last, graph.op("Conv", scaled, graph.weights(8, 16, 1, 1)), **settings))
+    shifted = graph.op("Add", features, graph.constant(0.1, np.float32))
+    graph.output(graph.op("Softmax", graph.op("GlobalAveragePool", shifted), axis=1))
+    project.declare(declared("pickle")[0], m=graph.model()).scons("profile=cross-qcom")
+    assert project.manifest()["verification"]["layers_checked"] >= 5
 
 
 def test_a_tolerance_holds_alone(project):

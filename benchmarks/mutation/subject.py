@@ -90,9 +90,9 @@ class Subject:
             for name, truth in self.truth.items()
         )
 
-    def mutants(self, count):
+    def mutants(self, count, kinds=faults.KINDS):
         """Each kind's name, a callable with such a fault, and whether it matters. `mutant_path` holds its model."""
-        for kind in faults.KINDS:
+        for kind in kinds:
             for seed in range(count):
                 if mutant := faults.mutated(self.model, kind, f"{kind.__name__} {seed}"):
                     onnx.save(mutant, self.mutant_path)
@@ -127,7 +127,8 @@ class Subject:
         def look_inside(given):
             found = call.tensors(self.stored(halves), given)
             if halves is Halves.IN_PRODUCTS:
-                return Inside({name: array.astype(np.float16) for name, array in found.items()})
+                # As from tinygrad's kernels, they come without names, and have to be found.
+                return Inside({}, [array.astype(np.float16).ravel().view(np.uint8) for array in found.values()])
             return Inside(found)
 
         model, plan = StandIn(call), self.plan(halves)

@@ -230,8 +230,12 @@ def test_winograd_keeps_an_invalid_pixel_within_its_windows(project, seed):
         ("y = GreaterOrEqual(Sub(heat, around), 0.0)", False),
         ("y = Less(Abs(Sub(heat, around)), 0.000001)", False),
         ("v, y = MaxPool<kernel_shape=[2,2]>(heat)", False),
+        ("y = Floor(Div(heat, around))", False),
+        ("y = Relu(Add(Mul(Add(heat, Neg(around)), 1000000.0), 1.0))", False),
+        ("y = Equal(heat, Transpose<perm=[0,1,3,2]>(heat))", False),
         ("y = Greater(heat, 0.5)", True),
-        ("y = Max(Relu(Sub(heat, around)), around)", True),
+        ("y = Max(Relu(Sub(heat, x)), x)", True),
+        ("y = Concat<axis=1>(heat, around)", True),
         ("y = ArgMax<axis=1>(Softmax<axis=1>(heat))", True),
     ],
 )

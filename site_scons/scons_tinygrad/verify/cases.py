@@ -95,6 +95,7 @@ def run(
     if checks and not passed:
         refusal = next(check for check, fails in zip(checks, first[CHECKS]) if fails)
         raise Error(f"node {refusal.name!r} takes none of the seeded inputs. Give real ones with inputs='FILE.npz'.")
+    _refuse_stray_indices(calls, checks)
     whole = next((case for case, _ in passed if case.sample), None)
     if first_call and whole:
         judge.findings(whole, _called(first_call, whole))
@@ -105,6 +106,14 @@ def run(
     judge.examine(passed)
     model.reset()
     return findings
+
+
+def _refuse_stray_indices(calls: Sequence[tuple[Case, Arrays]], checks: Sequence[Check]) -> None:
+    """The reference took these inputs. A tie or a NaN may yet put an index out of range on a few, but not on most."""
+    for place, check in enumerate(checks):
+        failed = [case for case, actual in calls if check.trouble == Trouble.INDEX and actual[CHECKS][place]]
+        if 2 * len(failed) > len(calls):
+            raise Mismatch(failed[0], f"node {check.name!r} gets an index beyond its tensor, unlike the reference's")
 
 
 def _is_refused(actual: Arrays, case: Case, checks: Sequence[Check]) -> bool:

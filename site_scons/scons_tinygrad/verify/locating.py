@@ -19,7 +19,6 @@ _PROBES = 256
 _FEWEST_ELEMENTS = 8  # fewer could match by chance
 _FURTHEST = 0.3  # a share of the tensor's own spread. Another tensor is about 1.4 away
 _MOST_PADDING = 256  # elements after a row, which an image needs for its alignment
-_POOLS = ("AveragePool", "GlobalAveragePool", "MaxPool")
 _TYPES = (np.dtype(np.float16), np.dtype(np.float32))
 
 
@@ -33,9 +32,9 @@ class _Match:
 
 
 def candidates(skeleton: Skeleton) -> list[str]:
-    """The tensors that tinygrad is likely to store."""
+    """Returns the tensors that tinygrad is likely to store."""
     kinds = parts.cut_points(skeleton)
-    readers = (node for node in skeleton.model.graph.node if node.op_type in (*operators.PRODUCTS, *_POOLS))
+    readers = (node for node in skeleton.model.graph.node if node.op_type in operators.PRODUCTS)
     return list(dict.fromkeys(node.input[0] for node in readers if kinds.get(node.input[0]) in FLOATS))
 
 

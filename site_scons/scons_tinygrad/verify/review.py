@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from .reference.skeleton import Skeleton
     from .stepwise import Result, Stepwise
 
+_MUCH_FURTHER = 3
+_BEYOND_ROUNDING = 2.0**-9  # a share of a tensor's largest value: four roundings to half precision
+
 
 class WrongLayer(Mismatch):
     def __init__(self, case: Case, tensor: str, complaint: str, stored: Arrays) -> None:
@@ -70,7 +73,7 @@ class Review(Judge):
         return {name: findings[name] for name in case.expected}
 
     def _excused(self, case: Case, actual: Arrays, strays: Sequence[str]) -> float:
-        """The largest share of its limit that a layer on the way to these outputs uses."""
+        """Returns the largest share of its limit that any layer before these outputs uses, or raises the mismatch."""
         results, _ = self._layer_by_layer(case, actual, strays)
         if not results or any(result.complaint for result in results.values()):
             super().findings(case, actual)  # which raises what is wrong from end to end
@@ -88,7 +91,7 @@ class Review(Judge):
         self.layers_checked = len(results)
 
     def _layer_by_layer(self, case: Case, actual: Arrays, outputs: Sequence[str]) -> tuple[dict[str, Result], Arrays]:
-        """With the tensors that it started from. There are no results if the reference cannot run on those."""
+        """Returns each layer's result and the artifact's tensors, or nothing if the reference cannot run on those."""
         from . import locating
         from .reference import engines
         from .stepwise import Stepwise
@@ -98,21 +101,17 @@ class Review(Judge):
         inputs = cases.whole_inputs(self._model, self._plan.cases, case, self._interface)
         inside = self._look_inside(inputs)
         precision = max((self._plan.precisions[name] for name in outputs), key=list(Precision).index)
+
+        def checked(guessed: Arrays) -> tuple[dict[str, Result], Stepwise]:
+            stepwise = Stepwise(skeleton, self._halves, engine, inputs, inside.tensors | guessed | actual, precision)
+            return self._results(stepwise, actual, outputs), stepwise
+
         try:
             guessed = locating.located(skeleton, engine, inputs, inside.unnamed) if inside.unnamed else {}
-            while True:
-                stepwise = Stepwise(
-                    skeleton, self._halves, engine, inputs, inside.tensors | guessed | actual, precision
-                )
-                results = self._results(stepwise, actual, outputs)
-                # A tensor that was taken for another is wrong itself, and so is what the reference makes of it.
-                wrong = [name for name, result in results.items() if result.complaint]
-                misread = guessed.keys() & wrong & set(stepwise.read_by(wrong)) if guessed and wrong else ()
-                if not misread:
-                    return results, stepwise.stored
-                guessed = {name: array for name, array in guessed.items() if name not in misread}
+            results, stepwise = _without_wrong_guesses(checked, guessed)
         except engines.Unavailable:
             return {}, {}
+        return results, stepwise.stored
 
     def _results(self, stepwise: Stepwise, actual: Arrays, outputs: Sequence[str]) -> dict[str, Result]:
         specs = self._interface.outputs
@@ -133,6 +132,26 @@ class Review(Judge):
 
         found = (amended(case, self.tipped.get(case.title, {})) for case in checked)
         return [case for case in found if case.expected]
+
+
+def _without_wrong_guesses(
+    checked: Callable[[Arrays], tuple[dict[str, Result], Stepwise]], guessed: Arrays
+) -> tuple[dict[str, Result], Stepwise]:
+    """A buffer that differs from the tensor that it was taken for may be faulty, or may hold some other tensor.
+
+    It counts as faulty only if the next layer has plainly read it: that layer is right when it starts from the buffer,
+    and much further off when it does not.
+    """
+    results, stepwise = checked(guessed)
+    while doubted := guessed.keys() & (wrong := [name for name, result in results.items() if result.complaint]):
+        unread = doubted.intersection(stepwise.read_by(wrong))
+        guessed = {name: array for name, array in guessed.items() if name not in (unread or doubted)}
+        without, other = checked(guessed)
+        errors = [(own.finding.error, results[name].finding.error) for name, own in without.items()]
+        if not unread and any(error > max(_MUCH_FURTHER * before, _BEYOND_ROUNDING) for error, before in errors):
+            break
+        results, stepwise = without, other
+    return results, stepwise
 
 
 def _unlikeness(case: Case) -> int:

@@ -56,23 +56,23 @@ class Stepwise:
         self._inputs = inputs | {parts.input_for(name): array for name, array in self._cuts.items()}
 
     def read_by(self, tensors: Collection[str]) -> list[str]:
-        """The stored tensors from which these are computed directly."""
+        """Returns the stored tensors from which these are computed directly."""
         return parts.tensors_read_by(parts.computing(self._skeleton, tensors))
 
     def cuts_before(self, tensors: Sequence[str]) -> set[str]:
-        """The stored tensors from which these are computed, directly or not."""
+        """Returns the stored tensors from which these are computed, directly or not."""
         nodes = needed_in_order(self._whole.model.graph.node, tensors)
         return {name for node in nodes for name in node.output if name in self._cuts}
 
     def of_tensors(self, names: Collection[str]) -> dict[str, Result]:
-        """Of those that are stored and not empty, in the order of the graph."""
+        """Checks those of the named tensors that are stored and not empty, in the order of the graph."""
         found: dict[str, Result] = {}
         for batch in _batches({name: array for name, array in self.stored.items() if name in names}):
             found |= self._compared(batch, ())
         return found
 
     def of_outputs(self, outputs: Arrays, specs: Sequence[TensorSpec]) -> dict[str, Result]:
-        """They are padded, as a pickle's are."""
+        """Checks the model's outputs, which are padded as a pickle's are."""
         own = {value.name for value in self._skeleton.model.graph.output}
         return self._compared({name: array for name, array in outputs.items() if name in own or name == LENGTHS}, specs)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -58,11 +59,13 @@ def verify(
         if uses_winograd:
             raise phases.WinogradFailed(str(mismatch)) from None
         raise _failure(mismatch, plan, job, manifest, model, look_inside) from None
+    for case in (case for case, found in zip(checked, findings) if case.expected and not found):
+        plan.leave_out(case.title, "it fails one of the artifact's own checks")
     verification = summary.of(plan, known_good, findings, given, on_target=on_target)
     verification["layers_checked"], verification["tipped"] = review.layers_checked, list(review.tipped)
     if job.failed_with_winograd:
         verification["failed_with_winograd"] = True
-    kept = review.for_vectors(checked, on_target=on_target)
+    kept = review.for_vectors(list(itertools.compress(checked, findings)), on_target=on_target)
     replace(manifest, file=piece.result(), verification=verification, vectors=vectors.record(kept)).write(job.output)
     return kept, bool(review.tipped)
 

@@ -71,7 +71,7 @@ def read(job: Job) -> tuple[Graph, Description]:
     model, is_thneed, role = open_model(job), request.kind is Kind.THNEED, roles.named(request.role)
     if role:
         role.check_opset(max((item.version for item in model.proto.opset_import if item.domain in _ONNX), default=0))
-    slices, imported = model.slices(), model.imported(request.state)
+    slices, imported = model.slices(), model.imported(model.inputs() if is_thneed or role else request.state)
     host = Device.NPY if request.kind is Kind.MODEL else device
     found = interface.of_model(imported, request.state, device, host)
     if (is_thneed or role) and found.checks_only_indices:  # openpilot's runners read no checks

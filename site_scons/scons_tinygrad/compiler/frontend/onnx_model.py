@@ -50,13 +50,15 @@ def load(
     cut_away: Collection[str] = (),
     capacity: int | None = None,
     images: Mapping[str, Image] | None = None,
-    state: Mapping[str, str] | None = None,
+    unchecked: Collection[str] | None = None,
 ) -> Imported:
+    """`unchecked` are the inputs that no loader sees before a call. By default they are the usual state."""
     own_inputs = onnx_source.input_values(model, shapes, cut_away)
     fed = cameras.fed(own_inputs, images or {})
     inputs = fed.inputs
-    carried = usual_state(inputs, {value.name for value in model.graph.output}) if state is None else state
-    importer = _Importer(model, file, inputs, capacity, carried)
+    if unchecked is None:
+        unchecked = usual_state(inputs, {value.name for value in model.graph.output})
+    importer = _Importer(model, file, inputs, capacity, unchecked)
     # What is empty holds nothing that could be unknown.
     known = {
         name: value if value.size else constant(np.zeros(value.shape, value.dtype))
@@ -77,9 +79,9 @@ class _Importer:
         file: ModelFile,
         inputs: Mapping[str, Value],
         capacity: int | None,
-        carried: Collection[str],
+        unchecked: Collection[str],
     ) -> None:
-        self._file, self._inputs, self._carried = file, inputs, carried
+        self._file, self._inputs, self._unchecked = file, inputs, unchecked
         self._capacity, self._capped = capacity, capped_nodes(model.graph)
         self._functions = {(item.domain, item.name, item.overload): item for item in model.functions}
         self._same_numbers_as: dict[Any, str] = {x: name for name, x in inputs.items() if x.dtype.kind in "iu"}
@@ -94,9 +96,9 @@ class _Importer:
     def _run_nodes(self, nodes: Sequence[onnx.NodeProto], wanted: Sequence[str], scope: _Scope) -> list[Item]:
         for node in needed_in_order(nodes, wanted):
             inputs = [self._named(name, scope) for name in node.input]
-            # A loader checks an input that is an index before the call, unless it is state and stays on the device.
+            # A loader checks an input that is an index before the call, so the artifact need not.
             source = None if scope.is_inner else self._input_as_index(node, inputs)
-            checking = checks.without_indices if source and source not in self._carried else contextlib.nullcontext
+            checking = checks.without_indices if source and source not in self._unchecked else contextlib.nullcontext
             with coming_from([scope.caller or name_of(node)]), checking():
                 results = self._reporting(node, inputs, scope)
             scope.values.update((name, result) for name, result in zip(node.output, results) if name)

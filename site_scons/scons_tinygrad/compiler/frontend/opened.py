@@ -1,6 +1,6 @@
 """An ONNX file, parsed and cut as the build file asks."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from ...errors import Error, NodesRefused
 from ...formats import onnx_cut
@@ -33,7 +33,7 @@ class OpenedModel:
     def inputs(self) -> dict[str, Value]:
         return onnx_source.input_values(self.proto, self._shapes, self._cut_away)
 
-    def imported(self, state: Mapping[str, str] | None = None) -> Imported:
+    def imported(self, unchecked: Collection[str] | None = None) -> Imported:
         from . import onnx_model, onnx_schemas
 
         if self._cut_away and not self.inputs():
@@ -51,7 +51,9 @@ class OpenedModel:
                 map(name_of, missing),
             )
         cut = self._cut
-        return onnx_model.load(self.proto, self._file, self._shapes, self._cut_away, cut.capacity, cut.images, state)
+        return onnx_model.load(
+            self.proto, self._file, self._shapes, self._cut_away, cut.capacity, cut.images, unchecked
+        )
 
     def outputs_before(self, refused: Collection[str]) -> list[str]:
         return onnx_cut.outputs_before(self.proto.graph, refused)

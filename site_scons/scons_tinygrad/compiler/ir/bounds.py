@@ -101,6 +101,9 @@ class _Search:
         if op not in _OF_ANY_NUMBERS and (kind.kind == "f" or op not in _OF_INTEGERS):
             return None
         given = [self.of(operand, depth) for operand in x.operands]
+        may_wrap = (op is scalars.NEGATE and kind.kind != "f") or (op is scalars.CONVERT and kind == dtypes.UINT64)
+        if may_wrap and not given[0].are_within(-_LARGEST_EXACT, _LARGEST_EXACT):
+            return None  # float64 cannot tell the ends of a 64-bit type from their neighbours
         if op is scalars.CONVERT:
             return _converted(given[0], kind, x.dtype)
         if op in _OF_ANY_NUMBERS:

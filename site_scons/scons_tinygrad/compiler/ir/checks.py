@@ -41,14 +41,16 @@ def fail_if(fails: Value, trouble: Trouble = Trouble.SHAPE, capacity: int | None
 
 
 def fail_unless_in_range(is_valid: Value) -> None:
-    """It has an element for each of a node's indices."""
+    """Adds a check that fails if any of the flags is false. There is one for each of the current node's indices."""
     if is_valid.data is None or not is_valid.data.all():
-        fail_if(tensors.reduce(~is_valid, Combiner.MAXIMUM, range(is_valid.rank)), Trouble.INDEX)
+        # Not through `fail_if`, whose proofs are for sizes and take it that no integer wraps around.
+        fails = tensors.reshape(tensors.reduce(~is_valid, Combiner.MAXIMUM, range(is_valid.rank)), ())
+        add([(Check(current_origins()[0], Trouble.INDEX.value), fails)])
 
 
 @contextlib.contextmanager
 def without_indices() -> Iterator[None]:
-    """For indices that something else checks."""
+    """Drops the checks of indices that are added inside, for a caller who checks those in another way."""
     with collecting() as inner:
         yield
     add((check, fails) for check, fails in inner if check.trouble != Trouble.INDEX)

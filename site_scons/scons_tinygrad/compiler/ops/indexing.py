@@ -11,9 +11,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..ir import bounds, checks, functions, primitives, scalars, tensors
+from ..ir import bounds, checks, functions, primitives, tensors
 from ..ir.dtypes import BOOL, INT32, INT64, Unsupported
 from ..ir.graph import Value, constant
+from ..ir.nan_casts import not_from_nan
 from ..ir.primitives import Combiner
 from ..ir.tensors import axis_of
 from .registry import MACHINE_LEARNING, operator
@@ -25,44 +26,13 @@ _COMBINERS = {
     "max": Combiner.MAXIMUM,
     "min": Combiner.MINIMUM,
 }
-_MOVES = (primitives.Broadcast, primitives.Concat, primitives.Reshape, primitives.Slice, primitives.Transpose)
-_DEEPEST_CAST = 12  # nodes before the index
-
-
-def known_numbers(indices: Value, is_valid: Value) -> Value:
-    """Takes from the valid indices those that were computed from a NaN, which a Cast has made a plausible 0."""
-    is_lost = _from_nan(indices, _DEEPEST_CAST)
-    return is_valid & ~is_lost if is_lost else is_valid
-
-
-def _float_before_cast(x: Value) -> Value | None:
-    """It knows the form that `functions.cast` gives: a choice between the highest integer and a converted float."""
-    if not (x.made_by(scalars.SELECT) and x.operands[0].made_by(scalars.LESS_OR_EQUAL)):
-        return None
-    is_too_high, _, converted = x.operands
-    is_cast = converted.made_by(scalars.CONVERT) and converted.operands[0].dtype.kind == "f"
-    return is_too_high.operands[1] if is_cast else None
-
-
-def _from_nan(x: Value, depth: int) -> Value | None:
-    if source := _float_before_cast(x):
-        return functions.is_nan(source)
-    is_sum = any(map(x.made_by, (scalars.ADD, scalars.SUBTRACT, scalars.MULTIPLY, scalars.CONVERT)))
-    if not depth or x.dtype.kind not in "iu" or not (is_sum or x.made_by(_MOVES)):
-        return None
-    found = [_from_nan(operand, depth - 1) for operand in x.operands]
-    if not any(found):
-        return None
-    if is_sum:
-        return tensors.broadcast(functools.reduce(python.or_, filter(None, found)), x.shape)
-    return x.with_operands([own or tensors.full(part.shape, False, BOOL) for own, part in zip(found, x.operands)])
 
 
 def in_range(indices: Value, low: int, high: int) -> Value:
-    """Whether each is between these two, which a call then checks. It is constant if that can be proved."""
+    """Returns whether each index is from `low` to `high`. Unless that can be proved, each call checks it."""
     if indices.data is None and bounds.of(indices).are_within(low, high):
         return tensors.full(indices.shape, True, BOOL)
-    is_valid = known_numbers(indices, (indices >= low) & (indices <= high))
+    is_valid = not_from_nan(indices, (indices >= low) & (indices <= high))
     if is_valid.data is not None and not is_valid.data.all():
         raise ValueError(f"one of its indices is outside a length of {high + 1}")
     checks.fail_unless_in_range(is_valid)

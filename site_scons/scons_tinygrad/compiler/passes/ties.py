@@ -7,9 +7,10 @@ A rank, such as an ArgMax or a TopK, is not counted: among values that are equal
 import numpy as np
 
 from ..ir import formulas, scalars
-from ..ir.graph import Graph, Value
+from ..ir.combiner import Combiner
+from ..ir.graph import Elementwise, Graph, Value
 from ..ir.loops import loop_of
-from ..ir.primitives import Reduce
+from ..ir.primitives import Pad, Pool, Reduce, Reshape, Slice, Transpose
 
 _COMPARISONS = (scalars.LESS, scalars.LESS_OR_EQUAL, scalars.NOT_EQUAL)
 _NEARLY_ZERO = 1e-4  # a margin that the transform's rounding could exceed
@@ -17,12 +18,29 @@ _NEARLY_ZERO = 1e-4  # a margin that the transform's rounding could exceed
 
 def compared_exactly(graph: Graph) -> set[Value]:
     """All that such a comparison is computed from. A loop counts as one value, with all that is inside it."""
-    readers, found = graph.readers(), set[Value]()
+    readers, found = graph.readers(), _tests_for_peaks(graph)
     for value in reversed(graph.computed()):
         loop = loop_of(value)
         if value in found or _is_exact_comparison(value, readers[value]) or (loop and compared_exactly(loop.body)):
             found.update([value, *value.operands])
     return found
+
+
+def _tests_for_peaks(graph: Graph) -> set[Value]:
+    """Returns the values in which each pixel's largest neighbour meets another tensor, or goes to the caller.
+
+    Some exporters write such a test in arithmetic alone, as `floor(heat / max_pool(heat))`.
+    """
+    pooled, found = set[Value](), set[Value]()
+    for value in graph.computed():
+        primitive = value.producer and value.producer.primitive
+        varying = {operand for operand in value.operands if operand.data is None}
+        if isinstance(primitive, Pool):
+            if primitive.combiner is Combiner.MAXIMUM and set(primitive.window.strides) == {1}:
+                pooled.add(value)
+        elif varying & pooled and isinstance(primitive, Elementwise | Pad | Reshape | Slice | Transpose):
+            (pooled if varying <= pooled else found).add(value)
+    return found | pooled.intersection(graph.outputs.values())
 
 
 def _is_exact_comparison(value: Value, readers: list[Value]) -> bool:

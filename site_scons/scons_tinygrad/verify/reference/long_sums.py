@@ -17,7 +17,7 @@ _OPSET_WHERE_MEAN_TAKES_INPUTS = 18
 
 
 def mark(graph: GraphProto, varying: set[str]) -> None:
-    """While the graph still has its shapes. A sum whose length they do not show may be long."""
+    """Marks the long sums, while the graph still has its shapes. One whose length they do not show counts as long."""
     declared = {value.name: value.type.tensor_type for value in (*graph.input, *graph.output, *graph.value_info)}
 
     def sides(name: str) -> Counter[int | str]:
@@ -39,7 +39,7 @@ def is_marked(node: NodeProto) -> bool:
 
 
 def add_in_doubles(graph: GraphProto, opset: int) -> None:
-    """After the halves have been widened."""
+    """Rewrites the marked sums. The graph's halves must have been widened to float32."""
     if any(map(is_marked, graph.node)):
         _InDoubles(opset).apply(graph)
 

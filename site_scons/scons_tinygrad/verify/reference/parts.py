@@ -70,7 +70,7 @@ def reading(skeleton: Skeleton, given: Mapping[str, np.ndarray], kinds: Mapping[
 
 
 def computing(skeleton: Skeleton, wanted: Collection[str]) -> Skeleton:
-    """The part that the wanted tensors need. They are its outputs."""
+    """Returns the part of the model that the wanted tensors need, with those as its outputs."""
     whole = skeleton.model.graph
     nodes = needed_in_order(whole.node, list(wanted))
     used = {*wanted, *(name for node in nodes for name in (*reads(node), *node.output))}

@@ -17,7 +17,7 @@ from .skeleton import Skeleton
 
 
 def outputs_of(skeleton: Skeleton, engine: str, inputs: Arrays, specs: Sequence[TensorSpec] = ()) -> Arrays:
-    """With `specs`, in the form of a pickle's."""
+    """Runs the model once. Given `specs`, it pads the outputs as a pickle does."""
     model = sharpened(skeleton, engine)
     finish(model, skeleton.weights)
     feed = feed_for(model.graph.input[: len(skeleton.inputs)], inputs, pictures_of(skeleton.images, inputs))
@@ -25,7 +25,7 @@ def outputs_of(skeleton: Skeleton, engine: str, inputs: Arrays, specs: Sequence[
 
 
 def sharpened(skeleton: Skeleton, engine: str) -> onnx.ModelProto:
-    """It still declares the model's own types, from which the noise is planned."""
+    """Returns a rewritten copy, which still declares the model's own types, as the noise is planned from those."""
     model = copy.deepcopy(skeleton.model)
     varying = editing.varying_tensors(model.graph, skeleton.inputs)
     if engine == engines.ONNXRUNTIME:
@@ -37,7 +37,7 @@ def sharpened(skeleton: Skeleton, engine: str) -> onnx.ModelProto:
 
 
 def finish(model: onnx.ModelProto, weights: Arrays) -> None:
-    """The rewrites that add no noise of their own. They follow the noise, if there is any."""
+    """Applies the rewrites that must get no noise of their own, and so come after any noise has been added."""
     nans.keep_in_extremes(model.graph)
     _forget_declared_types(model.graph, weights)
     centring.centre_first(model.graph)
@@ -56,7 +56,7 @@ def feed_for(
 
 
 def comparable(outputs: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
-    """An empty one holds nothing to check."""
+    """Pads the outputs, widens their halves, and leaves out the empty ones, which hold nothing to check."""
     return {
         name: array.astype(np.float32) if array.dtype == np.float16 else array
         for name, array in padding.padded(outputs, specs).items()

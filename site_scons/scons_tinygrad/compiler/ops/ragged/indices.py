@@ -7,8 +7,9 @@ import numpy as np
 from ...ir import bounds, checks, dtypes, functions, integers, primitives, ragged, tensors
 from ...ir.dtypes import INT64, NeedsFixedLength, NotConstant
 from ...ir.graph import Value, constant
+from ...ir.nan_casts import not_from_nan
 from ...ir.ragged import Ragged, Tensor, as_ragged
-from ..indexing import gather_elements, known_numbers
+from ..indexing import gather_elements
 from ..reductions import sort_keys
 from ..registry import ragged_rule
 from . import Plain
@@ -22,7 +23,7 @@ def _into(x: Ragged, axis: int, named: Ragged, spare: int) -> Value:
     """
     length, wide = x.size_along(axis), named.padded.convert(INT64)
     if axis in x.lengths or not bounds.of(wide).are_within(-x.shape[axis], x.shape[axis] - 1):
-        is_valid = known_numbers(wide, (wide >= -length) & (wide < length))
+        is_valid = not_from_nan(wide, (wide >= -length) & (wide < length))
         checks.fail_unless_in_range(Ragged(is_valid, named.lengths).filled(True))
     if axis in x.lengths:
         places = (wide < 0).select(wide + length, wide)
