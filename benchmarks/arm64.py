@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import onnx
 
+from scons_tinygrad.backends import cpu as back_end
+from scons_tinygrad.backends.cpu.clang import Clang
 from scons_tinygrad.compiler import interface, pipeline
-from scons_tinygrad.compiler.backends import cpu as back_end
-from scons_tinygrad.compiler.backends.cpu.clang import Clang
 from scons_tinygrad.compiler.frontend import onnx_model
+from scons_tinygrad.formats.precision import Halves
 from scons_tinygrad.host import cores, toolchain
-from scons_tinygrad.verify.precision import Halves
 
 from . import networks
 from .harness import SHAPES, table

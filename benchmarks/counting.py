@@ -30,8 +30,8 @@ from scons_tinygrad.worker import fallback, phases
 
 COMPILER_MODULES = (
     "compiler.frontend.onnx_model",
-    "compiler.emit.jit",
-    "compiler.backends.tinygrad",
+    "package.jit",
+    "backends.tinygrad",
     "verify.reference.model",
 )
 

@@ -10,12 +10,12 @@ from tinygrad.runtime.support.elf import elf_loader
 
 from compiler.test_cuda_kernels import HALF, Halves, attention, convolutions, rows, windows
 from scons_tinygrad import Error
+from scons_tinygrad.backends.compiling import Workshop
+from scons_tinygrad.backends.gpu import tiles
+from scons_tinygrad.backends.gpu.compilers import Compilers
+from scons_tinygrad.backends.gpu.gpu import Gpu
+from scons_tinygrad.backends.gpu.kernel import PRELUDE_GOES_HERE
 from scons_tinygrad.cache.kernels import KernelCache
-from scons_tinygrad.compiler.backends.cuda import tiles
-from scons_tinygrad.compiler.backends.cuda.compilers import Compilers
-from scons_tinygrad.compiler.backends.cuda.gpu import Gpu
-from scons_tinygrad.compiler.backends.cuda.kernel import PRELUDE_GOES_HERE
-from scons_tinygrad.compiler.backends.shared.compiling import Workshop
 from scons_tinygrad.host import toolchain
 from support import devices, graphs, needs
 

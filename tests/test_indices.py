@@ -11,7 +11,7 @@ from scons_tinygrad.compiler.ir import bounds, formulas, functions, tensors
 from scons_tinygrad.compiler.ir.graph import Graph, Value, constant
 from scons_tinygrad.compiler.ir.interpreter import interpret
 from scons_tinygrad.formats.manifest import CHECKS
-from scons_tinygrad.verify.precision import Halves
+from scons_tinygrad.formats.precision import Halves
 from support import devices, fake_cuda, graphs, needs
 from support.faults import miscompiled_as
 from support.texts import model_of

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from scons_tinygrad.compiler.backends.cpu.clang import Clang
+from scons_tinygrad.backends.cpu.clang import Clang
 from scons_tinygrad.host import cpu, toolchain
 from support import needs, programs, quantised
 from support.devices import on_arm64

@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 from scons_tinygrad.formats.model_file import ModelFile
 from scons_tinygrad.formats.onnx_cut import Cut
-from scons_tinygrad.verify.precision import Halves
+from scons_tinygrad.formats.precision import Halves
 from scons_tinygrad.verify.reference import skeleton
 from scons_tinygrad.verify.reference.model import Reference
 from support import graphs

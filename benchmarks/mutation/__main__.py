@@ -12,7 +12,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from scons_tinygrad.verify.precision import Halves
+from scons_tinygrad.formats.precision import Halves
 
 from ..harness import real_model, table
 from . import faults, inputs

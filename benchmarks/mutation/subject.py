@@ -6,16 +6,16 @@ import random
 import numpy as np
 import onnx
 
+from scons_tinygrad.backends import cpu
+from scons_tinygrad.backends.cpu.clang import Machine
 from scons_tinygrad.compiler import interface, pipeline
-from scons_tinygrad.compiler.backends import cpu
-from scons_tinygrad.compiler.backends.cpu.clang import Machine
 from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.formats.model_file import ModelFile
 from scons_tinygrad.formats.onnx_cut import Cut
+from scons_tinygrad.formats.precision import Halves
 from scons_tinygrad.verify import cases, locating
 from scons_tinygrad.verify.cases import Inside
 from scons_tinygrad.verify.plan import ModelPlanner
-from scons_tinygrad.verify.precision import Halves
 from scons_tinygrad.verify.reference import engines, parts, plain, skeleton
 from scons_tinygrad.verify.reference.model import Reference
 from scons_tinygrad.verify.review import Review

@@ -1,7 +1,7 @@
 """What the SCons side hands a worker process."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,11 @@ from .formats.manifest import Device, Kind, Source
 from .formats.onnx_cut import Cut
 from .formats.pinned import Pin
 from .formats.warp import Warp
-from .frozen import frozen
 from .openpilot import roles
 from .profiles import Profile
 
 
-@frozen
+@dataclass(frozen=True)
 class Request:
     """A builder's arguments, checked."""
 
@@ -57,7 +56,7 @@ class Request:
         return self.tolerance
 
 
-@frozen
+@dataclass(frozen=True)
 class Toolset:
     """The target and the compilers that a job runs with."""
 
@@ -72,7 +71,7 @@ class Toolset:
     beam: int = 0  # above zero, the job only searches
 
 
-@frozen
+@dataclass(frozen=True)
 class Setup(Toolset):
     """With a tinygrad."""
 
@@ -87,7 +86,7 @@ REFERENCE_BESIDE_BYTES = 128 << 20  # a larger model's reference waits for the c
 EVENT_PREFIX = "@scons-tinygrad "  # starts a line of JSON among the worker's output
 
 
-@frozen
+@dataclass(frozen=True)
 class Evidence:
     """Where a failed verification leaves what shows the fault."""
 
@@ -95,7 +94,7 @@ class Evidence:
     label: str
 
 
-@frozen
+@dataclass(frozen=True)
 class KeptPlan:
     """Where a target keeps what its reference gave, for a rebuild that only tinygrad causes."""
 
@@ -103,7 +102,7 @@ class KeptPlan:
     key: str
 
 
-@frozen
+@dataclass(frozen=True)
 class Job:
     request: Request
     key: str

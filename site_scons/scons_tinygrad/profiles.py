@@ -9,7 +9,7 @@ from .errors import Error, choices, whole_number
 from .formats.manifest import Device
 
 
-@dataclass(frozen=True)  # build files hold these
+@dataclass(frozen=True)
 class Profile:
     name: str
     device: str

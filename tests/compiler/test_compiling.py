@@ -4,12 +4,12 @@ import contextlib
 
 import pytest
 
+from scons_tinygrad.backends.compiling import Workshop
+from scons_tinygrad.backends.cpu.clang import Clang
+from scons_tinygrad.backends.gpu.compilers import Compilers
+from scons_tinygrad.backends.gpu.gpu import Gpu
+from scons_tinygrad.backends.gpu.kernel import PRELUDE_GOES_HERE
 from scons_tinygrad.cache.kernels import KernelCache
-from scons_tinygrad.compiler.backends.cpu.clang import Clang
-from scons_tinygrad.compiler.backends.cuda.compilers import Compilers
-from scons_tinygrad.compiler.backends.cuda.gpu import Gpu
-from scons_tinygrad.compiler.backends.cuda.kernel import PRELUDE_GOES_HERE
-from scons_tinygrad.compiler.backends.shared.compiling import Workshop
 from scons_tinygrad.host import toolchain
 
 CLANG = toolchain.find_clang(None)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from onnx.numpy_helper import from_array
 
+from scons_tinygrad.backends import cpu as back_end
+from scons_tinygrad.backends.cpu.clang import Machine
 from scons_tinygrad.compiler import interface, pipeline
-from scons_tinygrad.compiler.backends import cpu as back_end
-from scons_tinygrad.compiler.backends.cpu.clang import Machine
 from scons_tinygrad.compiler.frontend import onnx_model
+from scons_tinygrad.formats.precision import Halves
 from scons_tinygrad.host import cpu
-from scons_tinygrad.verify.precision import Halves
 from support import faults, graphs, needs, random_graphs
 from support.texts import model_of
 

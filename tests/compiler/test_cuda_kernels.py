@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from scons_tinygrad.compiler.backends.cuda import tiles
-from scons_tinygrad.compiler.backends.cuda.gpu import Gpu
+from scons_tinygrad.backends.gpu import tiles
+from scons_tinygrad.backends.gpu.gpu import Gpu
 from support import fake_cuda, graphs
 from support.graphs import Graph
 

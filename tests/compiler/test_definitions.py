@@ -12,7 +12,7 @@ from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.compiler.ir.interpreter import interpret
 from scons_tinygrad.compiler.passes.unroll import unroll_loops
 from scons_tinygrad.errors import Error
-from scons_tinygrad.verify.precision import Halves
+from scons_tinygrad.formats.precision import Halves
 from support import graphs
 from support.operator_cases import Cases
 from support.texts import model_of

@@ -5,14 +5,14 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 
+from scons_tinygrad.backends import cpu as back_end
+from scons_tinygrad.backends.cpu import planner
+from scons_tinygrad.backends.cpu.clang import Machine
 from scons_tinygrad.compiler import pipeline
-from scons_tinygrad.compiler.backends import cpu as back_end
-from scons_tinygrad.compiler.backends.cpu import planner
-from scons_tinygrad.compiler.backends.cpu.clang import Machine
 from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.compiler.ir.interpreter import interpret
+from scons_tinygrad.formats.precision import Halves
 from scons_tinygrad.host import cpu
-from scons_tinygrad.verify.precision import Halves
 from support import fake_cuda, graphs, needs, programs, quantised
 from support.graphs import Graph
 

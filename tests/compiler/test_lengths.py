@@ -9,7 +9,7 @@ from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.compiler.ir.interpreter import interpret
 from scons_tinygrad.errors import Error
 from scons_tinygrad.formats.manifest import CHECKS, LENGTHS
-from scons_tinygrad.verify.precision import Halves
+from scons_tinygrad.formats.precision import Halves
 from support import graphs
 from support.texts import model_of
 

@@ -6,9 +6,9 @@ import onnx.parser
 import pytest
 
 from scons_tinygrad import Error
+from scons_tinygrad.backends import cpu
+from scons_tinygrad.backends.cpu.clang import Machine
 from scons_tinygrad.compiler import pipeline
-from scons_tinygrad.compiler.backends import cpu
-from scons_tinygrad.compiler.backends.cpu.clang import Machine
 from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.compiler.ir import primitives
 from scons_tinygrad.compiler.ir.interpreter import check, interpret
@@ -20,7 +20,7 @@ from scons_tinygrad.compiler.passes.long_products import split_long_products
 from scons_tinygrad.compiler.passes.pads import dissolve_pads
 from scons_tinygrad.compiler.passes.sink_views import sink_views
 from scons_tinygrad.formats.model_file import ModelFile
-from scons_tinygrad.verify.precision import Halves
+from scons_tinygrad.formats.precision import Halves
 from support import graphs, random_graphs
 from support.graphs import Graph
 

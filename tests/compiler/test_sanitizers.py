@@ -7,11 +7,10 @@ from functools import partial
 import numpy as np
 import pytest
 
+from scons_tinygrad.backends import cpu
+from scons_tinygrad.backends.cpu import planner
+from scons_tinygrad.backends.cpu.clang import Machine
 from scons_tinygrad.compiler import interface, pipeline
-from scons_tinygrad.compiler.backends import cpu
-from scons_tinygrad.compiler.backends.cpu import planner
-from scons_tinygrad.compiler.backends.cpu.clang import Machine
-from scons_tinygrad.compiler.emit import native as emit
 from scons_tinygrad.compiler.frontend import onnx_model, warps
 from scons_tinygrad.compiler.frontend.imported import Imported
 from scons_tinygrad.compiler.ir.graph import Graph, Value
@@ -20,8 +19,9 @@ from scons_tinygrad.compiler.ir.loops import in_loops_too
 from scons_tinygrad.compiler.ir.pictures import Fitted
 from scons_tinygrad.formats import frames, images, warp
 from scons_tinygrad.formats.model_file import ModelFile
+from scons_tinygrad.formats.precision import Halves
+from scons_tinygrad.package import native as emit
 from scons_tinygrad.runtime import native
-from scons_tinygrad.verify.precision import Halves
 from support import graphs, needs, quantised, random_graphs
 from support.operator_cases import FAMILIES, Cases
 

@@ -7,7 +7,7 @@ from scons_tinygrad.compiler import pipeline
 from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.compiler.ir.interpreter import interpret
 from scons_tinygrad.compiler.passes.sink_views import sink_views
-from scons_tinygrad.verify.precision import Halves
+from scons_tinygrad.formats.precision import Halves
 from support import by_definition, graphs
 from support.operator_cases import Cases, with_holes
 from support.texts import model_of

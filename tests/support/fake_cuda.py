@@ -11,7 +11,7 @@ from scons_tinygrad.host import toolchain
 
 from . import devices, needs
 
-SOURCES = needs.ROOT / "site_scons/scons_tinygrad/compiler/backends/cuda"
+SOURCES = needs.ROOT / "site_scons/scons_tinygrad/backends/gpu"
 # Stands before clang. Beside each kernel's PTX it builds a library for the host, and names that in the PTX.
 _WRAPPER = """#!{python} -IS
 import hashlib, os, pathlib, subprocess, sys

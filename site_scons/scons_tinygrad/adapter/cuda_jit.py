@@ -3,7 +3,7 @@
 import ctypes
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tinygrad import Device, Tensor, helpers
@@ -11,8 +11,6 @@ from tinygrad.engine import jit
 from tinygrad.renderer import Estimates
 from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, UOp
-
-from ..frozen import frozen
 
 
 class Compressed(bytes):
@@ -22,7 +20,7 @@ class Compressed(bytes):
         return zlib.decompress, (zlib.compress(self, 9),)
 
 
-@frozen
+@dataclass(frozen=True)
 class Call:
     name: str
     device: str

@@ -6,15 +6,15 @@ import mmap
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
-from ..frozen import frozen
 from . import launches, machine_code
 
 _MACHINE_BYTES = 20 << 20  # nearly all stacks, of which little is ever touched
 _RUN_BLOCKS = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
 
-@frozen
+@dataclass(frozen=True)
 class Emulation:
     code: bytes
 

@@ -3,6 +3,7 @@
 import ctypes
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,13 +11,12 @@ from tinygrad import Tensor
 from tinygrad.engine import realize
 from tinygrad.uop.ops import Ops
 
-from ..frozen import frozen
 from .capture import IS_LEGACY
 
 _REPEATS = 9
 
 
-@frozen
+@dataclass(frozen=True)
 class Launch:
     name: str
     buffers: list[Any]  # of a copy: destination, source

@@ -7,14 +7,14 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from ..errors import Error
-from ..formats import onnx_file
+from ..formats import onnx_file, precision
 from ..formats.manifest import Manifest
 from ..formats.model_file import ModelFile
 from ..formats.onnx_cut import Cut
 from ..openpilot import roles
 from ..runtime.engine import Engine
 from ..runtime.library.engine import LibraryEngine
-from ..verify import cases, limits, precision
+from ..verify import cases, limits
 from ..verify.cases import Case, Inside
 from ..verify.plan import ModelPlanner, Plan
 from ..verify.reference import engines, skeleton

@@ -14,10 +14,11 @@ import numpy as np
 
 from ..errors import Error
 from ..formats import manifest as manifests
+from ..formats import precision
 from ..formats.manifest import Manifest
 from ..formats.model_file import ModelFile
 from ..host import toolchain
-from ..verify import precision, recorded
+from ..verify import recorded
 from ..verify.samples import warped_images
 from . import text
 from .opened import Opened, manifest_of, refuse_library
@@ -81,7 +82,7 @@ def _prepare_tinygrad(manifest: Manifest, folder: Path) -> None:
 
 
 def _compared(opened: Opened, manifest: Manifest, options: argparse.Namespace) -> list[list["Row"]]:
-    from ..compiler.inside import recomputed
+    from ..backends.tinygrad.inside import recomputed
     from ..runtime.layers import inside
     from ..verify import layers
     from ..verify.reference import engines

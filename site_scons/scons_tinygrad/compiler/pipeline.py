@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from ..verify.precision import Halves
+from ..formats.precision import Halves
 from .ir.graph import Graph
 from .ir.loops import in_loops_too
 from .passes.boundary import set_boundary

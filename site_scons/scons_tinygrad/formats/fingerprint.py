@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from ..frozen import frozen
 from .files import sha256_file, sha256_json
 
 EVERYTHING = "ALL"
@@ -26,7 +26,7 @@ _USED_ONLY_BY = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class Fingerprint:
     version: str
     digest: str

@@ -1,17 +1,16 @@
 """Where the pixels of a camera's frame lie in its bytes."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import Error, whole_number
-from ..frozen import frozen
 
 MAX_SIDE = 16384
 MAX_FRAME_BYTES = 1 << 30
 
 
-@frozen
+@dataclass(frozen=True)
 class Frame:
     width: int
     height: int

@@ -3,11 +3,10 @@
 import enum
 import math
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ..errors import Error, choices
-from ..frozen import frozen
 from . import frames
 from .frames import Frame
 
@@ -33,7 +32,7 @@ class Fit(enum.StrEnum):
     WARP = "warp"
 
 
-@frozen
+@dataclass(frozen=True)
 class Span:
     """Where the whole frame lies along one side of the model's input. A crop starts before it."""
 
@@ -41,7 +40,7 @@ class Span:
     length: int
 
 
-@frozen
+@dataclass(frozen=True)
 class Image:
     frame: Frame
     format: str

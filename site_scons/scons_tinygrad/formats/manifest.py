@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import Error
-from ..frozen import frozen
 from . import publish
 from .files import plain_name, read_versioned, sha256_file, sha256_json, write_json
 from .fingerprint import Fingerprint
@@ -51,7 +50,7 @@ class Device(enum.StrEnum):
     QCOM = "QCOM"
 
 
-@dataclass(frozen=True)  # users hold these
+@dataclass(frozen=True)
 class TensorSpec:
     name: str
     shape: tuple[int, ...]
@@ -73,7 +72,7 @@ class Trouble(enum.StrEnum):
     INDEX = "index"  # the data gives it an index beyond its tensor
 
 
-@frozen
+@dataclass(frozen=True)
 class Check:
     """An element of CHECKS, which is true if a node's result is not the model's."""
 
@@ -93,7 +92,7 @@ class Check:
         return f"these inputs give node {self.name!r} a size that it cannot have. Check the offsets and counts in them."
 
 
-@frozen
+@dataclass(frozen=True)
 class Interface:
     """An artifact as its callers see it."""
 
@@ -118,7 +117,7 @@ class Interface:
         return Interface(inputs, outputs, state, self.checks)
 
 
-@frozen
+@dataclass(frozen=True)
 class KernelRecord:
     name: str
     id: str | None = None  # in the tuning record
@@ -128,7 +127,7 @@ class KernelRecord:
     loop: tuple[int, ...] = ()  # if it ends a loop's body: how many kernels that has, and how many times it runs
 
 
-@frozen
+@dataclass(frozen=True)
 class Layer:
     """Where a tensor of the ONNX model lies when a kernel has just run for the last time."""
 
@@ -163,7 +162,7 @@ def first_runs(kernels: Sequence[KernelRecord], launches: Sequence[Item]) -> lis
     return list(firsts.values())
 
 
-@frozen
+@dataclass(frozen=True)
 class Piece:
     name: str
     size: int
@@ -174,14 +173,14 @@ class Piece:
         return Piece(path.name, path.stat().st_size, sha256_file(path))
 
 
-@frozen
+@dataclass(frozen=True)
 class Source:
     path: str  # from the artifact's folder
     sha256: str
     external_data: dict[str, str] = field(default_factory=dict)
 
 
-@frozen
+@dataclass(frozen=True)
 class Target:
     device: str
     arch: str
@@ -189,7 +188,7 @@ class Target:
     platform: str = ""  # of a library, such as arm64-linux
 
 
-@frozen
+@dataclass(frozen=True)
 class Manifest:
     kind: str
     name: str

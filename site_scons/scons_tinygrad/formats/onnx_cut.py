@@ -4,11 +4,10 @@ import difflib
 import math
 import struct
 from collections.abc import Collection, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import Error, choices
-from ..frozen import frozen
 from .images import Image
 from .onnx_order import branches, name_of, needed_in_order, reads
 
@@ -20,7 +19,7 @@ _LEAST_SHARE_KEPT = 0.25  # of a model's nodes, by a cut that is worth suggestin
 _LETTERS = {1: "f", 2: "B", 3: "b", 4: "H", 5: "h", 6: "i", 7: "q", 9: "?", 10: "e", 11: "d", 12: "I", 13: "Q"}
 
 
-@frozen
+@dataclass(frozen=True)
 class Cut:
     outputs: tuple[str, ...] = ()  # none leaves the model's own
     constants: dict[str, Any] = field(default_factory=dict)  # numbers, or nested lists of them

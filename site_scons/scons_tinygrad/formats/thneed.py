@@ -3,11 +3,11 @@
 import json
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from ..errors import Error
-from ..frozen import frozen
 from .files import MAX_JSON_BYTES
 from .parts import refuse_lfs_pointer
 
@@ -57,7 +57,7 @@ class Port(TypedDict):
     index_limit: NotRequired[int | None]
 
 
-@frozen
+@dataclass(frozen=True)
 class Recording:
     """A checked file. Its dictionaries keep any keys that we do not know."""
 

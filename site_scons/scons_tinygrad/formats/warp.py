@@ -2,10 +2,9 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from ..frozen import frozen
 from .frames import Frame
 from .manifest import Interface, TensorSpec
 
@@ -20,7 +19,7 @@ class Form(enum.StrEnum):
     LUMA = "luma"
 
 
-@frozen
+@dataclass(frozen=True)
 class View:
     """The inputs that hold one camera's frame and matrix."""
 
@@ -36,7 +35,7 @@ _VIEWS: dict[str, tuple[View, ...]] = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class Warp:
     frame: Frame
     width: int

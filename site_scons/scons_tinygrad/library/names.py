@@ -3,11 +3,11 @@
 import itertools
 import os
 import re
+from dataclasses import dataclass
 from pathlib import PurePath
 
 from ..formats.files import sha256_json
 from ..formats.manifest import CHECKS, LENGTHS, Interface, TensorSpec
-from ..frozen import frozen
 
 VERSION = 1  # of what the header promises of the library
 SUFFIXES = (".a", ".so", ".dylib")
@@ -66,7 +66,7 @@ class Namer:
         return found
 
 
-@frozen
+@dataclass(frozen=True)
 class Member:
     identifier: str
     spec: TensorSpec

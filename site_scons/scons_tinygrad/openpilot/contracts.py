@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from ..formats.frames import Frame, planes_only
 from ..formats.manifest import Device
 from ..formats.warp import Form, Warp
-from ..frozen import frozen
 from ..host import machine, toolchain
 from ..profiles import Profile
 from . import queues, roles
@@ -19,7 +18,7 @@ RUN_KEY, POLICY_KEY, METADATA_KEY = "run", "run_policy", "metadata"
 _BLACK = 16
 
 
-@frozen
+@dataclass(frozen=True)
 class WarpFile:
     name: str
     warp: Warp
@@ -27,7 +26,7 @@ class WarpFile:
     is_big: bool = False  # it runs on the USB GPU
 
 
-@frozen
+@dataclass(frozen=True)
 class ModelFile:
     stem: str  # of its pickle and its metadata
     source: str  # the stem of its ONNX file
@@ -103,7 +102,7 @@ def input_devices(small: str, big: str) -> dict[str, dict[str, dict[str, str]]]:
     }
 
 
-@frozen
+@dataclass(frozen=True)
 class Contract:
     files: Callable[[Sequence[Frame]], Files]
     lock: str  # from the models' folder. An SCons side effect of every job on the USB GPU

@@ -2,13 +2,12 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import Error
 from ..formats.manifest import Device, Interface, Manifest
 from ..formats.onnx_cut import Cut
-from ..frozen import frozen
 from . import queues
 from .containers import Container
 
@@ -24,7 +23,7 @@ class Call(enum.Enum):
     FILLS = enum.auto()  # the caller's `output_buffers`, where `next_S` may be the memory of `S`
 
 
-@frozen
+@dataclass(frozen=True)
 class Fed:
     """An input as the daemon gives it. It gives float32 for halves."""
 
@@ -36,7 +35,7 @@ class Fed:
         return len(shape) == len(self.shape) and all(size > 0 and wanted in (None, size) for wanted, size in pairs)
 
 
-@frozen
+@dataclass(frozen=True)
 class Role:
     name: str  # a manifest has it
     inputs: Mapping[str, Fed] = field(default_factory=dict)  # a warp has none
@@ -168,7 +167,7 @@ def named(name: str | None) -> Role | None:
     return None if name is None else _ROLES[name]
 
 
-@frozen
+@dataclass(frozen=True)
 class _Fitting(Cut):
     role: Role = Role("")
 

@@ -3,13 +3,13 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..formats.events import KernelCost
 from ..formats.manifest import Device, KernelRecord, Manifest, run_order
-from ..frozen import frozen
-from ..verify.precision import Precision
+from ..formats.precision import Precision
 from .engine import Engine, KernelTime
 
 # Operations of one multiprocessor in one cycle. Those of tensor cores are by generation, for its fastest part.
@@ -18,7 +18,7 @@ _HALF_OPERATIONS = {"sm_87": 2048, "sm_89": 1024, "sm_90": 4096, "sm_100": 8192,
 _MATRIX_SIDE, _COPIED_BYTES, _TRIES = 384, 48 << 20, 4
 
 
-@frozen
+@dataclass(frozen=True)
 class Peaks:
     """In a second. Zero is unknown."""
 

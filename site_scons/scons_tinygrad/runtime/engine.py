@@ -1,15 +1,15 @@
 """What a Model needs from whatever runs it."""
 
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..formats.manifest import TensorSpec
-from ..frozen import frozen
 
 
-@frozen
+@dataclass(frozen=True)
 class KernelTime:
     name: str
     global_size: tuple[int, ...]

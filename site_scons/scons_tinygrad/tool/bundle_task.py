@@ -9,7 +9,7 @@ from .project import PACKAGE, Project
 from .settings import Settings
 from .task import BuildTask, Built, Record
 
-_BUILD_ONLY = ("compiler", "tool", "worker")
+_BUILD_ONLY = ("backends", "compiler", "package", "tool", "worker")
 
 
 class BundleTask(BuildTask):

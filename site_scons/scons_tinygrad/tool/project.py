@@ -20,7 +20,7 @@ from .digests import Digests
 
 PACKAGE = Path(__file__).parent.parent
 _FOLDER = "build/tinygrad"
-_COMPILING = ("cpu/clang.py", "cuda/compilers.py", "shared/compiling.py", "shared/types.h")
+_COMPILING = ("cpu/clang.py", "gpu/compilers.py", "compiling.py", "../compiler/codegen/types.h")
 _SHAPES_NO_ARTIFACT = ("tool", "cli", "__pycache__")
 
 
@@ -84,9 +84,9 @@ class Project:
     @functools.cached_property
     def compiling_code(self) -> str:
         """What stands between the text of one of our kernels and its machine code."""
-        folder = PACKAGE / "compiler" / "backends"
+        folder = PACKAGE / "backends"
         headers = [
-            f"cuda/{name}" for name in sorted(os.listdir(folder / "cuda")) if name.endswith(".h") and name[0] != "."
+            f"gpu/{name}" for name in sorted(os.listdir(folder / "gpu")) if name.endswith(".h") and name[0] != "."
         ]
         return sha256_json([self._hash_code(f"{folder}/{name}") for name in (*_COMPILING, *headers)])
 

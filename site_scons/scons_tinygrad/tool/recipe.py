@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from ..formats.files import sha256_json
 from ..formats.manifest import Device, Kind, Source
 from ..formats.model_file import ITSELF
 from ..formats.pinned import Pin
-from ..frozen import frozen
 from ..host import cpu, machine, toolchain
 from ..job import Request, Setup, Toolset
 from ..library import names
@@ -23,7 +22,7 @@ from .project import Project
 from .settings import Settings
 
 
-@frozen
+@dataclass(frozen=True)
 class Recipe:
     parts: dict[str, Any]
     shared_parts: dict[str, Any]  # that another machine's build must agree in

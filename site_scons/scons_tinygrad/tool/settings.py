@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..cache import folder as cache_folder
 from ..errors import Error, whole_number
-from ..frozen import frozen
 
 MAX_BYTES = 1 << 50
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
-@frozen
+@dataclass(frozen=True)
 class Settings:
     root: Path | None
     clang: str | None

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
@@ -12,7 +13,6 @@ from ..formats import publish
 from ..formats.events import Measurements
 from ..formats.files import read_state, write_json
 from ..formats.locks import locked
-from ..frozen import frozen
 from .project import Project
 
 Origin = Literal["compiled", "local", "remote"]
@@ -38,7 +38,7 @@ class Record(TypedDict):
     event: NotRequired[BuildEvent]
 
 
-@frozen
+@dataclass(frozen=True)
 class Built:
     files: list[Path]
     recipe: dict[str, Any] | None = None  # if not the one that the task has afterwards

@@ -3,13 +3,13 @@
 import enum
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from ..errors import Error
 from ..formats.manifest import CHECKS, Check, Interface, Trouble
-from ..frozen import frozen
 from . import compare
 from .compare import Expected, Finding
 from .samples import Arrays, Kind, Sample
@@ -31,7 +31,7 @@ class Origin(enum.Enum):
     KNOWN_GOOD = enum.auto()
 
 
-@frozen
+@dataclass(frozen=True)
 class Case:
     title: str  # follows "on"
     inputs: Arrays  # without the state in a step of a sequence, where the artifact carries its own
@@ -45,7 +45,7 @@ class Case:
         return self.sample is None or self.sample.kind in (Kind.UNIT, Kind.PICTURE)
 
 
-@frozen
+@dataclass(frozen=True)
 class Inside:
     """What an artifact stored during one call."""
 

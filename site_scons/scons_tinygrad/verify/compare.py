@@ -1,16 +1,16 @@
 """The one comparison of an artifact's outputs with what is expected of them. `limits` says how wide its bounds are."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..errors import Error
-from ..frozen import frozen
 
 SMALLEST_SCALE = 1e-2  # below it, an output such as a saturated sigmoid is all rounding noise
 
 
-@frozen
+@dataclass(frozen=True)
 class Bound:
     """Some numbers of an output, flat, and how far from each an artifact may be."""
 
@@ -28,7 +28,7 @@ class Bound:
 Expected = Mapping[str, Sequence[Bound]]  # an output's first bound is on its elements
 
 
-@frozen
+@dataclass(frozen=True)
 class Finding:
     error: float  # a share of the output's largest value or, for integers, of its elements
     share_of_limit: float

@@ -1,17 +1,17 @@
 """What a model should be given for a camera's frame, in plain numpy."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..formats.images import FULL_RANGE, LUMA_SHARES, YUV_FORMATS, Fit, Image, Span, matrix_name
-from ..frozen import frozen
 
 _LEVEL_ERROR = 2.0**-14  # some roundings of a float32 near 255
 _PLACE_ERROR = 2.0**-20  # of the frame's longer side
 
 
-@frozen
+@dataclass(frozen=True)
 class Picture:
     image: Image
     levels: np.ndarray  # (row, column, channel), from 0 to 255

@@ -1,18 +1,19 @@
 """A table of a model's tensors: the range of each, and the error of those that an artifact stores."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ..formats.onnx_order import name_of
-from ..frozen import frozen
+from ..formats.precision import Halves
 from . import compare
-from .precision import Halves
 from .reference.model import Reference
 from .reference.skeleton import Skeleton
 from .samples import Arrays
 from .stepwise import Stepwise
 
 
-@frozen
+@dataclass(frozen=True)
 class Row:
     tensor: str
     node: str

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..formats.precision import Precision
 from . import compare
 from .compare import Bound
-from .precision import QUIET_TRIALS, Lineage, Precision, is_quantised
+from .lineage import QUIET_TRIALS, Lineage, is_quantised
 
 WARP_TOLERANCE = 1e-3  # the share of pixels that may land on the other side of a rounding tie
 # For when there is no reference to measure noise in.

@@ -6,10 +6,10 @@ those in which some hundred elements are nearest to the reference's.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..frozen import frozen
 from .reference import operators, parts, plain
 from .reference.editing import FLOATS
 from .reference.skeleton import Skeleton
@@ -22,7 +22,7 @@ _MOST_PADDING = 256  # elements after a row, which an image needs for its alignm
 _TYPES = (np.dtype(np.float16), np.dtype(np.float32))
 
 
-@frozen
+@dataclass(frozen=True)
 class _Match:
     distance: float
     tensor: str

@@ -10,11 +10,11 @@ import numpy as np
 
 from ..errors import Error
 from ..formats.manifest import Interface
+from ..formats.precision import Precision
 from ..formats.warp import Warp
 from . import limits, samples, warp_reference
 from .cases import Case, Origin
 from .compare import Bound, Expected
-from .precision import Precision
 from .samples import Arrays, Kind, Sample
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..formats.manifest import LENGTHS, Interface
+from ..formats.precision import Halves, Precision
 from . import cases, compare
 from .cases import Case, Inside, Judge, Mismatch, Origin, Runnable
 from .compare import Finding
 from .plan import Plan
-from .precision import Halves, Precision
 from .samples import Arrays, Kind
 
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@ import enum
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ import numpy as np
 from ..formats.images import YUV_FORMATS, Fit, Image, matrix_name
 from ..formats.manifest import TensorSpec
 from ..formats.warp import Warp
-from ..frozen import frozen
 from .image_reference import planes_of
 
 Arrays = dict[str, np.ndarray]
@@ -32,7 +32,7 @@ class Kind(enum.StrEnum):
 _HIGHEST_EXPONENT = {Kind.WIDE: 13, Kind.MEDIUM: 5}
 
 
-@frozen
+@dataclass(frozen=True)
 class Sample:
     """Floats have either sign for an odd seed. For an even one they are positive, which suits Log and Sqrt too."""
 

@@ -6,15 +6,15 @@ starts from the artifact's own values, and has to answer only for its own roundi
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..formats.manifest import LENGTHS, TensorSpec
 from ..formats.onnx_order import needed_in_order
-from ..frozen import frozen
+from ..formats.precision import Halves, Precision
 from . import compare, limits
 from .compare import Bound, Finding
-from .precision import Halves, Precision
 from .reference import parts, plain
 from .reference.model import Reference
 from .reference.skeleton import Skeleton
@@ -23,7 +23,7 @@ from .samples import Arrays
 _ELEMENTS_AT_ONCE = 1 << 24  # each trial holds as many
 
 
-@frozen
+@dataclass(frozen=True)
 class Result:
     values: np.ndarray  # the artifact's, without padding
     finding: Finding

@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import Error
+from ..formats.precision import Precision
 from ..formats.verification import Verification
 from . import cases, compare, limits
 from .cases import Case, Origin
 from .compare import Bound, Finding
 from .plan import Plan
-from .precision import Precision
 
 
 def of(

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from ..errors import Error
 from ..formats.manifest import Manifest, Piece
 from ..formats.model_file import ModelFile
+from ..formats.precision import Halves, Precision, halves_on
 from ..job import Job
 from ..runtime.model import Model
 from ..verify import cases, limits, summary, vectors
 from ..verify import plan as plans
 from ..verify.cases import Case, Inside, Origin
 from ..verify.plan import Plan
-from ..verify.precision import Halves, Precision, halves_on
 from ..verify.review import Review
 from ..verify.samples import Arrays
 from . import handover, phases

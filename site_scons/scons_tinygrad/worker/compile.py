@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..adapter import launches, machine_code
-from ..compiler.program import Program
-from ..compiler.tracing import Traced
+from ..backends.tinygrad.tracing import Traced
 from ..formats.manifest import Device, Interface, Kind, Piece
 from ..host import cores
 from ..job import Job
+from ..program import Program
 from ..runtime import native
 from . import cpu_program, events, packing, recording, source
 from .session import Session
@@ -44,7 +44,7 @@ def run(job: Job) -> None:
         return
     manifest = recording.manifest_of(job, model, program, session.target(), stats)
     if request.kind is Kind.THNEED:
-        from ..compiler.emit import thneed
+        from ..package import thneed
 
         thneed.write(job.output, program)
         piece = Piece.of(job.output)
@@ -56,7 +56,7 @@ def run(job: Job) -> None:
 
 
 def _from_the_kernels_phase(job: Job, session: Session) -> tuple[Description, Program, Traced]:
-    from ..compiler.emit import jit
+    from ..package import jit
 
     program, model, code, twin, session.own_cache = cpu_program.take(job)
     if twin:
@@ -101,7 +101,7 @@ def _search(job: Job, session: Session) -> None:
 
 
 def _with_tinygrads(graph: Graph, interface: Interface, job: Job, session: Session) -> tuple[Program, Traced]:
-    from ..compiler.backends import tinygrad
+    from ..backends import tinygrad
 
     target = tinygrad.Target(
         session.device,

@@ -13,8 +13,8 @@ from ..job import Job
 from . import events
 
 if TYPE_CHECKING:
-    from ..compiler.backends.cpu.clang import Clang, Machine
-    from ..compiler.backends.shared.compiling import Workshop
+    from ..backends.compiling import Workshop
+    from ..backends.cpu.clang import Clang, Machine
 
 FIRST_OPTIMISED_GPU = 87
 
@@ -34,13 +34,13 @@ class Compilers:
 
     @functools.cached_property
     def workshop(self) -> Workshop:
-        from ..compiler.backends.shared.compiling import Workshop
+        from ..backends.compiling import Workshop
 
         return Workshop(self.own_cache, self.borrow_cores, events.progress)
 
     @functools.cached_property
     def host_clang(self) -> Clang:
-        from ..compiler.backends.cpu.clang import Clang
+        from ..backends.cpu.clang import Clang
 
         return Clang(self._tools.clang, self.host_arch, self.workshop)
 

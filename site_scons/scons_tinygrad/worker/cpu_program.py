@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..cache.kernels import KernelCache
-from ..compiler.program import Program
 from ..job import Job
+from ..program import Program
 from .source import Description
 
 _PROGRAM_FILE, _WEIGHTS_FILE = "program", "weights"

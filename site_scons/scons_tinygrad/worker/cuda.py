@@ -6,15 +6,15 @@ import numpy as np
 
 from ..adapter import cuda_jit, tensors
 from ..adapter.emulation import Emulation
-from ..compiler.backends import cuda
-from ..compiler.backends.cuda.compilers import Compilers, emulations
-from ..compiler.backends.cuda.gpu import Gpu
-from ..compiler.emit import cuda as emit
+from ..backends import gpu as cuda
+from ..backends.gpu.compilers import Compilers, emulations
+from ..backends.gpu.gpu import Gpu
+from ..backends.tinygrad.tracing import Traced
 from ..compiler.ir.graph import Graph
-from ..compiler.program import Launch, Program
-from ..compiler.tracing import Traced
 from ..formats.manifest import Device, Interface
 from ..job import Job
+from ..package import cuda as emit
+from ..program import Launch, Program
 from ..runtime.cuda.graph import Function, Node, seconds_of
 from . import events, tile_search
 from .session import Session

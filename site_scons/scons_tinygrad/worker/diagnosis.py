@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from ..formats import precision
 from ..formats.manifest import LENGTHS, Manifest
 from ..formats.model_file import ModelFile
 from ..formats.onnx_order import name_of
 from ..job import Job
 from ..openpilot import roles
-from ..verify import layers, precision, recorded
+from ..verify import layers, recorded
 from ..verify.cases import Inside, Mismatch
 from ..verify.image_reference import pictures_of
 from ..verify.reference import editing, skeleton
@@ -49,7 +50,7 @@ def _tensors(job: Job, manifest: Manifest, look_inside: Callable[[Arrays], Insid
     assert job.request.onnx is not None
     if manifest.stats["c_kernels"]:
         return look_inside(inputs).tensors
-    from ..compiler.inside import recomputed  # which needs tinygrad, as a library does not
+    from ..backends.tinygrad.inside import recomputed  # which needs tinygrad, as a library does not
 
     return recomputed(manifest, ModelFile(job.request.onnx, job.pins), inputs)
 

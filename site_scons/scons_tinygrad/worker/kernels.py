@@ -2,9 +2,9 @@
 
 import gc
 
-from ..compiler.backends import cpu
-from ..compiler.emit.native import code_of
+from ..backends import cpu
 from ..job import Job
+from ..package.native import code_of
 from . import cpu_program, handover, source
 from .compilers import Compilers
 

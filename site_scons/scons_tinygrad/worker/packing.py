@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..adapter import capture, devices, machine_code, pickling, wrapping
-from ..compiler.tracing import Traced, arguments_for
+from ..backends.tinygrad.tracing import Traced, arguments_for
 from ..formats.manifest import Device, Interface, TensorSpec
 from ..job import Job
 from ..openpilot import containers, contracts, roles

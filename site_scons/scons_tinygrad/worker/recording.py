@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from ..cache.kernels import KernelCache
-from ..compiler.program import Program
 from ..errors import Error
 from ..formats.manifest import KernelRecord, Manifest, Piece, Target
 from ..job import Job
+from ..program import Program
 from . import events, source
 
 

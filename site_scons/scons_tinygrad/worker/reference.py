@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from ..errors import Error
+from ..formats import precision
 from ..formats.manifest import Interface
 from ..formats.model_file import ModelFile
 from ..job import Job
 from ..verify import plan as plans
-from ..verify import precision, recorded
+from ..verify import recorded
 from ..verify.plan import Plan
 from . import events, handover
 

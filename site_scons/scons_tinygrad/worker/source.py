@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..errors import Error, NodesRefused
 from ..formats.manifest import CHECKS, LENGTHS, Device, Interface, Kind
-from ..frozen import frozen
 from ..job import Job
 from ..openpilot import roles
 from . import events
@@ -22,7 +21,7 @@ MAX_METADATA_CHARACTERS = 1 << 20
 _ONNX = ("", "ai.onnx")
 
 
-@frozen
+@dataclass(frozen=True)
 class Description:
     interface: Interface
     slices: dict[str, slice] = field(default_factory=dict)
@@ -50,7 +49,7 @@ def suggesting_cuts(job: Job) -> Iterator[None]:
 def optimised(job: Job) -> tuple[Graph, Description]:
     """The reference is told the interface on the way."""
     from ..compiler import pipeline
-    from ..verify.precision import halves_on
+    from ..formats.precision import halves_on
     from . import handover
 
     graph, model = read(job)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..compiler.backends import cuda
-from ..compiler.backends.cuda.gpu import Choice, Gpu, usual_size
+from ..backends import gpu as cuda
+from ..backends.gpu.gpu import Choice, Gpu, usual_size
 from ..compiler.ir.graph import Graph
-from ..compiler.program import Launch, Program
 from ..formats.manifest import Interface
 from ..profiles import Profile
+from ..program import Launch, Program
 from ..runtime.cuda import driver
 from . import events
 from .compilers import generation_of

@@ -1,16 +1,16 @@
 """Puts cameras' frames in the place of some of a model's inputs."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from ...errors import Error, choices
 from ...formats.images import Fit, Image, matrix_name
-from ...frozen import frozen
 from ..ir import dtypes, formulas, functions, pictures, tensors
 from ..ir.dtypes import FLOAT, UINT8
 from ..ir.graph import Value, coming_from
 
 
-@frozen
+@dataclass(frozen=True)
 class Fed:
     inputs: dict[str, Value]  # what the caller gives
     pictures: dict[str, Value]  # what the model gets in place of each frame

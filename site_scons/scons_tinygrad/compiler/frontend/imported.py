@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from ...errors import Error
 from ...formats.images import Image
 from ...formats.manifest import CHECKS, LENGTHS, Check
-from ...frozen import frozen
 from ..ir import ragged, tensors
 from ..ir.checks import Checks
 from ..ir.combiner import Combiner
@@ -35,7 +34,7 @@ def usual_state(inputs: Collection[str], outputs: Collection[str]) -> dict[str, 
     return {name: f"next_{name}" for name in inputs if f"next_{name}" in outputs}
 
 
-@frozen
+@dataclass(frozen=True)
 class Imported:
     graph: Graph
     index_limits: Mapping[str, int] = field(default_factory=dict)  # the length that an input of indices indexes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from ...formats.images import Image
 from ...formats.model_file import ModelFile
 from ...formats.onnx_cut import capped_nodes
 from ...formats.onnx_order import name_of, needed_in_order
-from ...frozen import frozen
 from .. import ops
 from ..ir import checks, ragged
 from ..ir.dtypes import NeedsFixedLength, NotConstant, Unsupported
@@ -31,7 +30,7 @@ from .onnx_schemas import domain_of
 _DEEPEST_CALL = 64
 
 
-@frozen
+@dataclass(frozen=True)
 class _Scope:
     """A graph, one of its branches, or one call of a function."""
 

@@ -1,9 +1,10 @@
 """A camera warp as a Graph."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ...formats.warp import NEUTRAL_CHROMA, View, Warp
-from ...frozen import frozen
 from ..ir import formulas, functions, tensors
 from ..ir.dtypes import FLOAT, INT32
 from ..ir.graph import Graph, Value, coming_from, constant
@@ -13,7 +14,7 @@ from ..ir.pictures import entries_of
 _CHROMA_SCALES = ((1, 1, 0.5), (1, 1, 0.5), (2, 2, 1))
 
 
-@frozen
+@dataclass(frozen=True)
 class _Camera:
     name: str
     memory: Value  # flat, and perhaps with other cameras' frames

@@ -1,14 +1,15 @@
 """The primitives whose work depends on the data, so that no fixed formula has their complexity."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from ...frozen import frozen
 from .combiner import Combiner
 from .dtypes import FLOAT, INT32
 from .graph import Primitive, Shape, Value
 
 
-@frozen
+@dataclass(frozen=True)
 class Suppress(Primitive):
     """For each batch and class, the boxes that greedy suppression keeps, from the best on, and then -1.
 
@@ -45,7 +46,7 @@ def _overlaps(boxes: np.ndarray, box: np.ndarray) -> np.ndarray:
         return np.where((sides > 0).all(1), shared / (areas - shared), np.nan)
 
 
-@frozen
+@dataclass(frozen=True)
 class PoolRegions(Primitive):
     """RoiAlign, from (batch, row, column, channel) to (region, row, column, channel).
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from ...frozen import frozen
 from . import dtypes, levels
 from .dtypes import Number
 from .levels import Levels
@@ -143,7 +142,7 @@ def constant(array: Any, dtype: Any = None) -> Value:
     return Value(data.shape, data.dtype, data)
 
 
-@frozen
+@dataclass(frozen=True)
 class Elementwise(Primitive):
     """With numpy's broadcasting."""
 
@@ -180,7 +179,7 @@ def current_origins() -> tuple[str, ...]:
 Rule = Callable[[Value, list[Value]], Value | None]
 
 
-@frozen
+@dataclass(frozen=True)
 class Graph:
     """Its nodes are whatever its outputs need."""
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...frozen import frozen
 from . import dtypes, scalars
 from .combiner import Combiner
 from .graph import Elementwise, Value, constant
@@ -24,7 +23,7 @@ class _Unknown:
     high: int
 
 
-@frozen
+@dataclass(frozen=True)
 class Integer:
     """A number, plus multiples of unknowns. It does not wrap."""
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...frozen import frozen
 from . import checks, integers, interpreter, tensors
 from .combiner import Combiner
 from .dtypes import BOOL, INT32, Unsupported
@@ -60,7 +59,7 @@ class Loop(Primitive):
         return self.count * max((loop.turns for loop in loops_in(self.body)), default=1)
 
 
-@frozen
+@dataclass(frozen=True)
 class Result(Primitive):
     name: str
 

@@ -1,12 +1,12 @@
 """A camera's frame as the picture that a model takes: decoded, sampled bilinearly, and normalised."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from ...formats.images import FULL_RANGE, LUMA_SHARES, YUV_FORMATS, Image, Span
-from ...frozen import frozen
 from . import formulas, functions, tensors
 from .dtypes import FLOAT, INT32
 from .graph import Primitive, Shape, Value, constant
@@ -77,7 +77,7 @@ class Taps(NamedTuple):
         )
 
 
-@frozen
+@dataclass(frozen=True)
 class Fitted(Primitive):
     """A frame, stretched, letterboxed or cropped. Its result is (channel, row, column)."""
 

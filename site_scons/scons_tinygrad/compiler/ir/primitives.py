@@ -6,10 +6,10 @@ Their operands are never empty, and their axes never negative. `tensors` has the
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
-from ...frozen import frozen
 from . import dtypes
 from .combiner import Combiner, roomy
 from .dtypes import FLOAT, INT32, INT64, Number
@@ -38,7 +38,7 @@ def _with(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-@frozen
+@dataclass(frozen=True)
 class Reshape(Primitive):
     shape: Shape
     only_moves = True
@@ -51,7 +51,7 @@ class Reshape(Primitive):
         return x.reshape(self.shape)
 
 
-@frozen
+@dataclass(frozen=True)
 class Transpose(Primitive):
     axes: tuple[int, ...]
     only_moves = True
@@ -64,7 +64,7 @@ class Transpose(Primitive):
         return x.transpose(self.axes)
 
 
-@frozen
+@dataclass(frozen=True)
 class Broadcast(Primitive):
     shape: Shape
     only_moves = True
@@ -77,7 +77,7 @@ class Broadcast(Primitive):
         return np.broadcast_to(x, self.shape)
 
 
-@frozen
+@dataclass(frozen=True)
 class Slice(Primitive):
     axis: int
     places: range
@@ -97,7 +97,7 @@ class Slice(Primitive):
         return x[self.index]
 
 
-@frozen
+@dataclass(frozen=True)
 class Concat(Primitive):
     axis: int
 
@@ -109,7 +109,7 @@ class Concat(Primitive):
         return np.concatenate(parts, self.axis)
 
 
-@frozen
+@dataclass(frozen=True)
 class Pad(Primitive):
     before: tuple[int, ...]
     after: tuple[int, ...]
@@ -126,7 +126,7 @@ class Pad(Primitive):
         return own.padded(list(zip(self.before, self.after))) if own and self.fill == 0 else None
 
 
-@frozen
+@dataclass(frozen=True)
 class Take(Primitive):
     """Along each of `axes`, the elements that a list of indices names. One out of range names the nearer end."""
 
@@ -144,7 +144,7 @@ class Take(Primitive):
         return x
 
 
-@frozen
+@dataclass(frozen=True)
 class LookUp(Primitive):
     """An element of a table with one axis for each index. One out of range names the nearer end."""
 
@@ -158,7 +158,7 @@ class LookUp(Primitive):
         return table.take(indices, mode="clip")
 
 
-@frozen
+@dataclass(frozen=True)
 class Scatter(Primitive):
     """Writes each row of the updates to the row of the data that its index names. One out of range is dropped.
 
@@ -180,7 +180,7 @@ class Scatter(Primitive):
         return result
 
 
-@frozen
+@dataclass(frozen=True)
 class Reduce(Primitive):
     """The axes stay, with one element each."""
 
@@ -196,7 +196,7 @@ class Reduce(Primitive):
         return self.combiner.of_array(x, self.axes)
 
 
-@frozen
+@dataclass(frozen=True)
 class Accumulate(Primitive):
     """Each row's running total or product."""
 
@@ -211,7 +211,7 @@ class Accumulate(Primitive):
             return self.combiner.ufunc.accumulate(roomy(rows), 1).astype(rows.dtype)
 
 
-@frozen
+@dataclass(frozen=True)
 class Rank(Primitive):
     """The places of each row's least integers, from the least on. Of two that are equal, the earlier comes first."""
 
@@ -226,7 +226,7 @@ class Rank(Primitive):
         return np.argsort(rows, 1, kind="stable")[:, : self.count].astype(INT64)
 
 
-@frozen
+@dataclass(frozen=True)
 class MatMul(Primitive):
     """Of stacks of matrices, which are broadcast."""
 
@@ -245,7 +245,7 @@ class MatMul(Primitive):
             return (roomy(left.astype(dtype, copy=False)) @ roomy(right)).astype(dtype)
 
 
-@frozen
+@dataclass(frozen=True)
 class Window:
     """One entry for each axis of an image after its batch and its channels."""
 
@@ -280,7 +280,7 @@ class Window:
         return every[tuple(slice(None, None, step) for step in (1, 1, *self.strides, *self.dilations))]
 
 
-@frozen
+@dataclass(frozen=True)
 class Conv(Primitive):
     window: Window
     groups: int
@@ -303,7 +303,7 @@ class Conv(Primitive):
         return sums.reshape(len(image), -1, *extent).astype(image.dtype)
 
 
-@frozen
+@dataclass(frozen=True)
 class CentredConv(Conv):
     """Of bytes less a zero point, with so few taps that float32 holds every sum. Only the CPU has it."""
 
@@ -314,7 +314,7 @@ class CentredConv(Conv):
         return super().evaluate(image.astype(FLOAT) - zero[0].astype(FLOAT), weights.astype(FLOAT))
 
 
-@frozen
+@dataclass(frozen=True)
 class Pool(Primitive):
     """The sum or the largest of what each window holds of the image. A NaN is the largest of all."""
 
@@ -330,7 +330,7 @@ class Pool(Primitive):
         return self.combiner.ufunc.reduce(contents, tuple(range(image.ndim, contents.ndim))).astype(image.dtype)
 
 
-@frozen
+@dataclass(frozen=True)
 class Fused(Primitive):
     """An expression over the operands. A `head` takes the first few of them, and its result stands in their place."""
 

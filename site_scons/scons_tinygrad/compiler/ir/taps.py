@@ -3,8 +3,8 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from ...frozen import frozen
 from . import formulas, functions, tensors
 from .dtypes import INT32
 from .graph import Value
@@ -13,7 +13,7 @@ _FAR = float(1 << 30)
 _CUBIC = -0.75
 
 
-@frozen
+@dataclass(frozen=True)
 class Tap:
     place: Value  # along one axis, as int32
     weight: Value | None = None

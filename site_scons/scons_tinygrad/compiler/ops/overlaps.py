@@ -9,10 +9,10 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ...frozen import frozen
 from ..ir import primitives, tensors
 from ..ir.graph import Value, constant
 from ..ir.primitives import Window
@@ -20,7 +20,7 @@ from ..ir.primitives import Window
 _MOST_WRITTEN_OUT = 4  # terms of a sum. Each may take a kernel, but together they move less memory than a reduction
 
 
-@frozen
+@dataclass(frozen=True)
 class _Phases:
     """How the taps along one axis fall into phases."""
 

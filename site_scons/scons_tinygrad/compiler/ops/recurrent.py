@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ...frozen import frozen
 from ..ir import functions, loops, tensors
 from ..ir.dtypes import FLOAT, Unsupported
 from ..ir.graph import Value
@@ -15,7 +15,7 @@ from .registry import MICROSOFT, operator
 Activation = Callable[[Value], Value]
 
 
-@frozen
+@dataclass(frozen=True)
 class _Direction:
     """What a cell needs besides its state. The gates lie side by side along the last axis."""
 

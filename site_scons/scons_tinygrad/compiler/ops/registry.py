@@ -8,16 +8,15 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
-
-from ...frozen import frozen
 
 F = TypeVar("F", bound=Callable[..., Any])
 MICROSOFT, MACHINE_LEARNING = "com.microsoft", "ai.onnx.ml"
 
 
-@frozen
+@dataclass(frozen=True)
 class Definition:
     name: str
     domain: str

@@ -8,10 +8,10 @@ import functools
 import math
 import operator as python
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ...frozen import frozen
 from ..ir import dtypes, formulas, functions, tensors
 from ..ir.dtypes import DOUBLE, FLOAT, Unsupported
 from ..ir.graph import Value, constant
@@ -21,7 +21,7 @@ _HALF = np.float32(0.5)
 _OLD_NEAREST = "before opset 11"  # the element before when it enlarges, and the one after when it shrinks
 
 
-@frozen
+@dataclass(frozen=True)
 class _Axis:
     old: int
     new: int

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ...frozen import frozen
 from ..ir import formulas, functions, primitives, tensors
 from ..ir.dtypes import INT64, Unsupported
 from ..ir.graph import Value, constant
@@ -18,7 +17,7 @@ from .registry import operator
 Sizes = Sequence[int]
 
 
-@frozen
+@dataclass(frozen=True)
 class Placement:
     """The attributes that say where windows lie."""
 

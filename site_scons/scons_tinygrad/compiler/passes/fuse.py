@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field
 
-from ...frozen import frozen
 from ..ir.expression import Call, Entry, Expression, Literal, Operand, Total
 from ..ir.graph import Elementwise, Graph, Shape, Value, coming_from
 from ..ir.primitives import Broadcast, Conv, Fused, LookUp, MatMul, Pool, Reduce, Reshape, Slice, Transpose
@@ -15,7 +14,7 @@ _CHEAP = 6
 _VIEWS = (Broadcast, Reshape, Slice, Transpose)
 
 
-@frozen
+@dataclass(frozen=True)
 class _Rows:
     shape: Shape
     axes: tuple[int, ...]

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ...frozen import frozen
 from ..ir import dtypes, formulas, functions, integers, scalars, tensors
 from ..ir.dtypes import FLOAT, INT32, UINT8
 from ..ir.graph import Elementwise, Graph, Shape, Value, constant
@@ -19,7 +18,7 @@ _MOST_EXACT_TAPS = (1 << 24) // (255 * 255)
 _LARGEST_WINOGRAD_SUM = (1 << 25) - 1  # it is found 64 times too large
 
 
-@frozen
+@dataclass(frozen=True)
 class Dot:
     """A machine's instruction: it adds up `group` products of this type and of signed bytes."""
 

@@ -4,11 +4,10 @@ Whatever is computed from one tensor of bytes and some numbers has 256 possible 
 to bytes becomes one look-up, and a move of dequantised floats becomes a move of the bytes.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...frozen import frozen
 from ..ir import scalars, tensors
 from ..ir.combiner import Combiner
 from ..ir.dtypes import FLOAT, INT32, UINT8
@@ -19,7 +18,7 @@ from ..ir.primitives import Concat, Pad, Pool, Reshape, Slice, Take, Transpose
 _SIGN = 0x80
 
 
-@frozen
+@dataclass(frozen=True)
 class _Table:
     values: np.ndarray  # by the bits of the source's byte
     cost: int = 0  # of computing them instead

@@ -4,11 +4,11 @@ import ctypes
 import itertools
 from collections.abc import Sequence
 from ctypes import c_uint, c_void_p
+from dataclasses import dataclass
 
 import numpy as np
 
 from ...errors import Error
-from ...frozen import frozen
 from .driver import cuda, release_with, result_of
 
 # A CUgraphEdgeData: from the port at which a kernel lets the next one start, and of the type that may wait for it.
@@ -25,7 +25,7 @@ class Function:
         self.handle = result_of(cuda.cuModuleGetFunction, module, name.encode())
 
 
-@frozen
+@dataclass(frozen=True)
 class Node:
     function: Function
     blocks: int

@@ -8,6 +8,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -15,9 +16,9 @@ from onnx import helper
 
 from ...formats.images import matrix_name
 from ...formats.manifest import LENGTHS, TensorSpec
-from ...frozen import frozen
+from ...formats.precision import Halves
 from ..image_reference import Picture, pictures_of
-from ..precision import QUIET_TRIALS, SILENT_TRIAL, Halves, is_quantised
+from ..lineage import QUIET_TRIALS, SILENT_TRIAL, is_quantised
 from ..samples import Arrays
 from . import editing, engines, plain, ranges
 from .perturb import Noise, Perturb
@@ -35,7 +36,7 @@ def _borrow_none(_wanted: int) -> contextlib.AbstractContextManager[int]:
     return contextlib.nullcontext(0)
 
 
-@frozen
+@dataclass(frozen=True)
 class Exact:
     outputs: Arrays
     trouble: str | None  # how these inputs leave the range in which the model has a meaning

@@ -5,11 +5,12 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from ...frozen import frozen
-from ..precision import Halves, Lineage, Precision
+from ...formats.precision import Halves, Precision
+from ..lineage import Lineage
 from . import editing, long_sums, operators
 from .editing import FLOATS, HALVES, Rewrite
 
@@ -28,7 +29,7 @@ class Noise(enum.Enum):
     STEPS = 6  # of a quantiser, in trials of their own
 
 
-@frozen
+@dataclass(frozen=True)
 class Site:
     input: str
     tensor: str | None  # whose shape the input takes. If none can be known, the input is one number

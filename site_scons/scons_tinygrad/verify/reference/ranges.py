@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from onnx import GraphProto, helper
 
-from ...frozen import frozen
 from . import quantised_lstm
 from .editing import FLOATS
 
@@ -17,7 +17,7 @@ _RECURRENT_OPERANDS = (2, 5, 6)  # the recurrence's weights, and the first state
 _LARGEST_RECURRENT = 64
 
 
-@frozen
+@dataclass(frozen=True)
 class Range:
     tensor: str
     low: float

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -11,7 +12,6 @@ from ...formats.images import Image
 from ...formats.model_file import ModelFile
 from ...formats.onnx_cut import Cut, capped_nodes
 from ...formats.onnx_order import branches, needed_in_order, reads
-from ...frozen import frozen
 from . import editing, types
 
 _SMALL_ELEMENTS = 1024  # shapes and settings stay in the graph
@@ -20,7 +20,7 @@ _IR_WITHOUT_WEIGHTS_AS_INPUTS = 4
 _SOME_OPSET = 13
 
 
-@frozen
+@dataclass(frozen=True)
 class Skeleton:
     model: onnx.ModelProto  # with the type of every tensor that onnx can infer
     weights: dict[str, np.ndarray]

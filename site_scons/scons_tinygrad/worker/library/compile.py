@@ -3,10 +3,7 @@
 import gc
 from dataclasses import replace
 
-from ...compiler.emit import library, native
-from ...compiler.emit.library import Code
 from ...compiler.ir.graph import Graph
-from ...compiler.program import Program
 from ...errors import Error
 from ...formats import tuning
 from ...formats.manifest import Device, Interface, Target
@@ -14,6 +11,9 @@ from ...host import cpu
 from ...job import Job
 from ...library import targets
 from ...library.names import Names
+from ...package import library, native
+from ...package.library import Code
+from ...program import Program
 from .. import handover, recording, source
 from ..compilers import FIRST_OPTIMISED_GPU, Compilers, generation_of
 from .linker import OWN, TWIN, folder_of
@@ -46,7 +46,7 @@ def run(job: Job) -> None:
 
 
 def _for_a_cpu(graph: Graph, interface: Interface, job: Job, compilers: Compilers) -> Compiled:
-    from ...compiler.backends import cpu as back_end
+    from ...backends import cpu as back_end
 
     program = back_end.compile_graph(graph, interface, compilers.machine)
     handover.give_cpu_kernels(job, (launch.name for launch in program.launches))
@@ -60,8 +60,8 @@ def _for_a_cpu(graph: Graph, interface: Interface, job: Job, compilers: Compiler
 
 
 def _for_a_gpu(graph: Graph, interface: Interface, job: Job, compilers: Compilers) -> Compiled:
-    from ...compiler.backends import cuda
-    from ...compiler.backends.cuda import compilers as nvidia
+    from ...backends import gpu as cuda
+    from ...backends.gpu import compilers as nvidia
     from ...runtime.cuda import driver
     from .. import tile_search
 

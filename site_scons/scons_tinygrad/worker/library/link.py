@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...compiler.emit import library_vectors
 from ...formats import manifest as manifests
 from ...job import Job
 from ...library import targets
+from ...package import library_vectors
 from ...verify.cases import Case
 from .. import handover
 from .linker import OWN, TWIN, Linker, folder_of

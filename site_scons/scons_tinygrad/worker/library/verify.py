@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from ...compiler.emit import library_vectors
 from ...formats import manifest as manifests
 from ...formats.manifest import Piece
 from ...host import cores
 from ...job import Job
+from ...package import library_vectors
 from ...runtime import loader
 from ...runtime.library.engine import LibraryEngine
 from ...verify.cases import Inside

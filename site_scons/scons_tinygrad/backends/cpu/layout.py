@@ -1,0 +1,63 @@
+"""The layout of a graph on a CPU."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...compiler.ir.dtypes import Number
+from ...compiler.ir.graph import Graph, Value
+from ...compiler.ir.primitives import Window
+from ...compiler.plan.formula import Formula
+from ...compiler.plan.layout import Layout, channels_last
+from ...compiler.plan.views import View
+from .clang import Machine
+from .maps import map_elements
+from .moves import pad
+from .serial import scatter
+from .transpose import is_transposition, transpose
+
+
+class CpuLayout(Layout):
+    def __init__(self, graph: Graph, machine: Machine, inputs: Mapping[str, View] | None = None) -> None:
+        super().__init__(graph, inputs)
+        self.machine, self.readers = machine, graph.readers()
+        self._unpacked: dict[tuple[object, ...], View] = {}
+        self._padded: dict[tuple[Value, Number], tuple[View, Window]] = {}
+
+    def weights(self, value: Value) -> np.ndarray:
+        stored = value.stored()
+        return value.array() if stored.dtype == np.float16 and not self.machine.reads_half else stored
+
+    def write(self, target: View, formula: Formula) -> None:
+        source = formula.views[0] if formula.only_reads else None
+        if source and is_transposition(target, source):
+            self.add(transpose(target, source, self.machine))
+        else:
+            self.add(map_elements(target, formula, self.machine))
+
+    def put_row(self, rows: View, number: View, row: View) -> None:
+        self.add(scatter(rows, number, row, None))
+
+    def unpacked(self, value: Value, inner_axis: int | None = None) -> View:
+        """Stored in its own type and, if one is named, running along an axis."""
+        source = self.view(value)
+        if source.dtype == value.dtype and (inner_axis is None or source.runs_along(inner_axis)):
+            return source
+        order = sorted(source.order, key=lambda axis: inner_axis is not None and axis == inner_axis % value.rank)
+        if (key := (value, *order)) not in self._unpacked:
+            self._unpacked[key] = self.copy(source, View.new(value.shape, value.dtype, order))
+        return self._unpacked[key]
+
+    def with_margins(self, image: Value, window: Window, fill: Number) -> View:
+        """Returns the image inside the window's margins. An earlier copy serves if its margins are wide enough."""
+        sides = list(map(sum, zip(image.shape[2:], window.before, window.after)))
+        pixels, made_for = self._padded.get((image, fill), (None, window))
+        if not pixels or np.less(made_for.before + made_for.after, window.before + window.after).any():
+            source = self.view(image)
+            order = channels_last(image.rank) if source.runs_along(1) else range(image.rank)
+            pixels, made_for = View.new((*image.shape[:2], *sides), image.dtype, order), window
+            self.add(pad(pixels, source, (0, 0, *window.before), fill))
+            self._padded[image, fill] = pixels, window
+        for axis, (made, wanted, side) in enumerate(zip(made_for.before, window.before, sides), start=2):
+            pixels = pixels.narrow(axis, made - wanted, side)
+        return pixels

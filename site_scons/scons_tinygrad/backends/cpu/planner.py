@@ -1,0 +1,160 @@
+"""Gives each node of a fused graph its kernel, or a view that needs none."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...compiler.ir import primitives
+from ...compiler.ir.detection import PoolRegions, Suppress
+from ...compiler.ir.graph import Graph, Value
+from ...compiler.ir.loops import Loop, Result
+from ...compiler.ir.pictures import Fitted
+from ...compiler.plan.formula import Formula
+from ...compiler.plan.layout import starts_in
+from ...compiler.plan.looping import plan_loop
+from ...compiler.plan.views import View
+from ...runtime.native import MAX_OPERANDS
+from . import camera, detection, heads, moves, serial
+from .clang import Machine
+from .layout import CpuLayout
+from .rows import rows
+
+_SHORTEST_VECTOR = 8
+
+
+def plan(graph: Graph, machine: Machine, inputs: Mapping[str, View] | None = None) -> CpuLayout:
+    layout = CpuLayout(graph, machine, inputs)
+    for value in graph.computed():
+        assert value.producer is not None
+        layout.origins, primitive = value.producer.origins, value.producer.primitive
+        if isinstance(primitive, Loop):
+            layout.results[value] = plan_loop(
+                layout, primitive, value.operands, lambda body, given: plan(body, machine, given)
+            )
+        else:
+            layout.views[value] = _PLANS[type(primitive)](layout, primitive, value, *value.operands)
+    for name, value in graph.outputs.items():
+        layout.origins = value.producer.origins if value.producer else (name,)
+        layout.copy(layout.view(value), layout.outputs[name])
+    return layout
+
+
+def _fused(layout: CpuLayout, fused: primitives.Fused, result: Value, *operands: Value) -> View:
+    views: list[View | None] = [None] if fused.head else []
+    formula = Formula(fused.expression, (*views, *map(layout.view, operands[fused.head_operands :])))
+    formula = formula.arranged(lambda view: view.broadcast(result.shape))
+    if fused.head:
+        return heads.PLANS[type(fused.head)](layout, fused.head, result, formula, *operands[: fused.head_operands])
+    output = layout.place(result, order := formula.order_for(result.shape))
+    if formula.expression.totals:
+        layout.add(rows(output, formula, sorted(order, key=lambda axis: result.shape[axis] > 1), layout.machine))
+    else:
+        layout.write(output, formula)
+    return output
+
+
+def _reshape(layout: CpuLayout, _: primitives.Reshape, result: Value, x: Value) -> View:
+    source = layout.view(x)
+    return source.reshape(result.shape) or layout.reshaped(Formula.reading(source, x.dtype), x.shape, result)
+
+
+def _slice(layout: CpuLayout, cut: primitives.Slice, _: Value, x: Value) -> View:
+    return layout.view(x).narrow(cut.axis, cut.places.start, len(cut.places), cut.places.step)
+
+
+def _concat(layout: CpuLayout, _: primitives.Concat, result: Value, *parts: Value) -> View:
+    output = layout.place(result, max(map(layout.view, parts), key=lambda view: view.size).order)
+    for part, start in zip(parts, starts_in(result)):
+        layout.copy(layout.view(part), layout.share_of(result, start, part))
+    return output
+
+
+def _pad(layout: CpuLayout, pad: primitives.Pad, result: Value, x: Value) -> View:
+    output = View.new(result.shape, result.dtype, layout.view(x).order)
+    layout.add(moves.pad(output, layout.view(x), pad.before, pad.fill))
+    return output
+
+
+def _is_read_in_place(layout: CpuLayout, result: Value) -> bool:
+    """Whether one expression alone needs it, and has room for its lists of indices."""
+    reader, *others = layout.readers[result] or [result]
+    fused = reader.producer and reader.producer.primitive
+    pointers = sum(len(operand.operands) if operand.made_by(primitives.Take) else 1 for operand in reader.operands)
+    is_private = not others and result not in layout.graph.outputs.values()
+    return isinstance(fused, primitives.Fused) and not fused.head and is_private and pointers < MAX_OPERANDS
+
+
+def _take(layout: CpuLayout, take: primitives.Take, result: Value, x: Value, *lists: Value) -> View:
+    inner = 1 if x.rank == 2 else layout.view(x).order[-1]  # a matrix is worth turning, for its rows
+    if any(map(layout.is_returned, layout.readers[result])) and result.size > x.size and x.rank - 1 not in take.axes:
+        inner = x.rank - 1  # it has to be turned for the caller, and is smaller now
+    if inner not in take.axes and x.shape[inner] >= _SHORTEST_VECTOR and _is_read_in_place(layout, result):
+        picked = layout.unpacked(x, inner)
+        for axis, indices in zip(take.axes, lists):
+            picked = picked.take(axis, layout.view(indices))
+        return picked
+    source = layout.view(x)
+    output = layout.place(result, source.order)
+    layout.add(moves.take(output, source, dict(zip(take.axes, map(layout.view, lists)))))
+    return output
+
+
+def _scatter(
+    layout: CpuLayout, scatter: primitives.Scatter, result: Value, data: Value, indices: Value, updates: Value
+) -> View:
+    output = layout.copy(layout.view(data), layout.place(result, (0, 1)))
+    layout.add(serial.scatter(output, layout.view(indices), layout.view(updates), scatter.combiner))
+    return output
+
+
+def _accumulate(layout: CpuLayout, accumulate: primitives.Accumulate, result: Value, rows: Value) -> View:
+    output = layout.place(result, (0, 1))
+    layout.add(serial.accumulate(output, layout.view(rows), accumulate.combiner))
+    return output
+
+
+def _rank(layout: CpuLayout, _: primitives.Rank, result: Value, rows: Value) -> View:
+    output = View.new(result.shape, result.dtype)
+    layout.add(serial.rank(output, layout.unpacked(rows, -1), layout.machine))
+    return output
+
+
+def _suppress(layout: CpuLayout, _: Suppress, result: Value, boxes: Value, scores: Value, *settings: Value) -> View:
+    output = View.new(result.shape, result.dtype)
+    operands = layout.unpacked(boxes), layout.unpacked(scores, -1), *map(layout.unpacked, settings)
+    layout.add(detection.suppress(output, *operands, machine=layout.machine))
+    return output
+
+
+def _pool_regions(
+    layout: CpuLayout, pool: PoolRegions, result: Value, image: Value, regions: Value, batches: Value
+) -> View:
+    output = View.new(result.shape, result.dtype)
+    layout.add(
+        detection.pool_regions(pool, output, layout.unpacked(image, -1), layout.unpacked(regions), layout.view(batches))
+    )
+    return output
+
+
+def _fitted(layout: CpuLayout, fitted: Fitted, result: Value, frame: Value) -> View:
+    output = layout.place(result, (0, 1, 2))
+    layout.add(camera.fit(fitted, output, layout.view(frame), layout.machine))
+    return output
+
+
+_PLANS: dict[Any, Callable[..., View]] = {
+    primitives.Fused: _fused,
+    primitives.Reshape: _reshape,
+    primitives.Transpose: lambda layout, transpose, _, x: layout.view(x).permute(transpose.axes),
+    primitives.Broadcast: lambda layout, _, result, x: layout.view(x).broadcast(result.shape),
+    primitives.Slice: _slice,
+    primitives.Concat: _concat,
+    primitives.Pad: _pad,
+    primitives.Take: _take,
+    primitives.Scatter: _scatter,
+    primitives.Accumulate: _accumulate,
+    primitives.Rank: _rank,
+    Fitted: _fitted,
+    Suppress: _suppress,
+    PoolRegions: _pool_regions,
+    Result: lambda layout, result, _, whole: layout.results[whole][result.name],
+}

@@ -1,0 +1,97 @@
+"""The kernel for a formula with totals, such as a softmax or a norm. A row stays in the cache for all its passes."""
+
+from collections.abc import Callable, Sequence
+
+from ...compiler.codegen import c_text
+from ...compiler.ir.expression import Expression, Operand, Total
+from ...compiler.plan.calls import KernelCall, label
+from ...compiler.plan.formula import Formula
+from ...compiler.plan.views import View
+from .clang import Machine
+from .epilogue import Reader
+from .maps import WORK_PER_ELEMENT
+from .reduce import Sweep
+
+LONGEST_FUSED_ROW = 2048
+_WORTH_KEEPING = 8  # instructions
+_MOST_KEPT_BYTES = 64 << 10  # on the stack
+
+
+def rows(output: View, formula: Formula, order: Sequence[int], machine: Machine) -> KernelCall:
+    """The output and the formula's views have one shape."""
+    whole, totals = formula.expression, formula.expression.totals
+    sweep = Sweep([output, *formula.operands], totals[0].axes, order, machine)
+    target, kernel = sweep.arranged(output), sweep.kernel
+    pointer, passes = kernel.pointer(target, written=True), _Passes(sweep, formula.arranged(sweep.arranged))
+    tasks = sweep.open_rows(WORK_PER_ELEMENT + 2 * len(totals) + formula.work)
+    for total in totals:
+        for step in passes.worth_keeping(total):
+            passes.keep(step)
+        passes.add_up(total)
+    result = passes.reader_of(whole)
+
+    def store(vector: str) -> str:
+        address = f"{pointer} + {sweep.position(vector)(target)}"
+        return kernel.store(target, address, target.strides[-1], c_text.to_memory(result(vector), target.dtype))
+
+    passes.for_each_vector(store)
+    length = sweep.lines * (1 if sweep.across else sweep.columns)
+    return kernel.finish(
+        label("rows", output.size // length, length), tasks, output.size * (formula.work + len(totals))
+    )
+
+
+class _Passes:
+    def __init__(self, sweep: Sweep, formula: Formula) -> None:
+        self._sweep, self._formula, self._room = sweep, formula, _MOST_KEPT_BYTES
+        self._vectors = sweep.whole + bool(sweep.rest)  # of a line
+        self._known: dict[Expression, Callable[[str], str]] = {}  # the C for each, given a vector's number
+
+    def _with_what_is_known(self, expression: Expression) -> Expression:
+        places = enumerate(self._known, start=len(self._formula.views))
+        return expression.replaced({step: Operand(step.dtype, place) for place, step in places})
+
+    def reader_of(self, expression: Expression) -> Callable[[str], str]:
+        known = list(self._known.values())
+        formula = Formula(self._with_what_is_known(expression), (*self._formula.views, *[None] * len(known)))
+        reader = Reader(self._sweep.kernel, f"pass{len(known)}", formula)
+        return lambda vector: reader.call(self._sweep.position(vector), *(text(vector) for text in known))
+
+    def add_up(self, total: Total) -> None:
+        name = f"total{len(self._known)}"
+        self._sweep.combine(name, total.combiner, total.dtype, self.reader_of(total.term))
+        self._known[total] = lambda _: name
+
+    def worth_keeping(self, total: Total) -> list[Expression]:
+        """The costly parts of its terms that a later pass reads too, such as a softmax's powers."""
+        own, needed = set(total.term.steps()), {self._formula.expression}
+        for step in reversed(self._formula.expression.steps()):
+            if step in needed and step not in own and step is not total:
+                needed.update(step.parts)
+        shared = (step for step in total.term.steps() if step in needed and step not in self._known)
+        return [step for step in shared if self._with_what_is_known(step).cost >= _WORTH_KEEPING]
+
+    def keep(self, step: Expression) -> None:
+        name, count = f"kept{len(self._known)}", self._sweep.lines * self._vectors
+        self._room -= count * self._sweep.kernel.lanes * max(step.dtype.itemsize, 4)
+        if self._room < 0:
+            return
+
+        def slot(vector: str) -> str:
+            return f"{name}[line * {self._vectors} + {vector}]"
+
+        value = self.reader_of(step)
+        self._sweep.kernel.add(f"{c_text.vector_type(step.dtype)} {name}[{count}];")
+        self.for_each_vector(lambda vector: f"{slot(vector)} = {value(vector)};")
+        self._known[step] = slot
+
+    def for_each_vector(self, statement: Callable[[str], str]) -> None:
+        sweep = self._sweep
+        sweep.kernel.add(
+            "#pragma unroll 1",
+            f"for (long line = 0; line < {sweep.lines}; line++) {{",
+            "#pragma unroll 1",
+            f"for (long i = 0; i < {sweep.whole}; i++) {statement('i')}",
+            statement(str(sweep.whole)) if sweep.rest else "",
+            "}",
+        )

@@ -1,0 +1,86 @@
+"""How a matrix product is cut: into tiles that fit the registers, and blocks and stretches that fit the cache."""
+
+import math
+from dataclasses import dataclass
+
+from ...compiler.plan.calls import ceiling
+from .clang import Machine
+from .kernel import lanes_for
+
+Loops = list[tuple[int, int]]  # each one's size and stride, from the outermost on
+
+_MOST_POINTERS, _MOST_ROWS = 8, 14
+_BLOCK_BYTES = 96 << 10  # of the left operand, which stays in the second-level cache while the weights pass
+_CACHED_WEIGHT_BYTES = 384 << 10
+_ROWS_FOR_A_FETCH, _MOST_WAITING_ROWS = 64, 128  # the work that hides the fetching of weights; and what a stack holds
+_STRETCH_BYTES = 96 << 10  # of one panel's weights
+_FEWEST_ITEMS = 16
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+    columns: int  # fewer than vectors * lanes if the last vector overlaps
+    line: int  # the rows among which it stays. Its last place there steps back
+    is_even: bool  # those rows are evenly spaced, so one pointer serves them all
+
+    @property
+    def starts(self) -> list[int]:
+        return [min(vector * self.lanes, self.columns - self.lanes) for vector in range(self.vectors)]
+
+    def strips(self, rows: int) -> int:
+        return rows // self.line * ceiling(self.line, self.rows)
+
+
+def choose_tile(rows: int, line: int, columns: int, machine: Machine) -> Tile:
+    """`line` is how many rows in a row are evenly spaced."""
+    lanes = lanes_for(columns, machine.lanes)
+
+    def cycles(tile: Tile) -> tuple[float, int]:
+        """Two multiply-adds and two loads a cycle, and four cycles before a sum is ready for the next."""
+        loads = tile.rows + tile.vectors
+        each = max(tile.rows * tile.vectors / 2, loads / 2, 4) + 0.12 * loads + 0.05 * tile.rows * (not tile.is_even)
+        return tile.strips(rows) * ceiling(columns, tile.columns) * each, -tile.rows
+
+    def fits(tile: Tile) -> bool:
+        has_pointers = tile.is_even or tile.rows <= (
+            _MOST_POINTERS if machine.name == "arm64" or tile.vectors == 1 else 6
+        )
+        return has_pointers and tile.rows * tile.vectors + (tile.vectors if tile.rows > 1 else 1) < machine.registers
+
+    tiles = (
+        Tile(height, vectors, lanes, min(columns, vectors * lanes), length, length == line)
+        for length in dict.fromkeys((line, rows))
+        for height in range(1, min(length, _MOST_ROWS) + 1)
+        for vectors in range(1, min(ceiling(columns, lanes), 8) + 1)
+    )
+    return min(filter(fits, tiles), key=cycles)
+
+
+def count_blocks(tile: Tile, strips: int, row_bytes: int, weight_bytes: int, others: int) -> int:
+    """Of rows. `others` counts the items that each block gives."""
+    rows = _BLOCK_BYTES // row_bytes
+    if is_streamed := weight_bytes > _CACHED_WEIGHT_BYTES:
+        rows = min(max(rows, _ROWS_FOR_A_FETCH), _MOST_WAITING_ROWS)
+    blocks = ceiling(strips, ceiling(max(rows, 1), tile.rows))
+    # Threads need enough items, but each block fetches all the weights again.
+    return min(strips, max(blocks, ceiling(_FEWEST_ITEMS // (2 if is_streamed else 1), others)))
+
+
+def in_stretches(loops: Loops, step_bytes: int, group: int, rows: int) -> tuple[Loops, Loops]:
+    """The loops over stretches of the depth, and those within one. `rows` then wait with their sums between them."""
+    most = _STRETCH_BYTES * group // step_bytes
+    if rows > 2 * _MOST_WAITING_ROWS or math.prod(size for size, _ in loops) <= 2 * most:
+        return [], loops
+    within = 1
+    for level, (size, stride) in reversed(list(enumerate(loops))):
+        if within * size > most:
+            unit = group if level == len(loops) - 1 else 1
+            part = max((own for own in range(unit, most // within + 1, unit) if size % own == 0), default=0)
+            if 4 * part * within < most:
+                return [], loops
+            return [*loops[:level], (size // part, part * stride)], [(part, stride), *loops[level + 1 :]]
+        within *= size
+    return [], loops

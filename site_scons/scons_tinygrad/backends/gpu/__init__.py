@@ -1,0 +1,20 @@
+"""The CUDA back end: every kernel is C over a small prelude, specialised by shape and by the size of the GPU."""
+
+from ...compiler.ir.graph import Graph
+from ...compiler.ir.loops import in_loops_too
+from ...compiler.passes.fuse import fuse
+from ...compiler.passes.pads import dissolve_pads
+from ...compiler.passes.pictures import spell_out_pictures
+from ...compiler.passes.sink_views import sink_views
+from ...compiler.plan import memory
+from ...formats.manifest import Interface
+from ...program import Program
+from . import planner
+from .gpu import Gpu
+from .rows import LONGEST_FUSED_ROW
+
+
+def compile_graph(graph: Graph, interface: Interface, gpu: Gpu) -> Program:
+    graph = spell_out_pictures(graph)
+    fused = in_loops_too(lambda part: fuse(sink_views(dissolve_pads(part)), LONGEST_FUSED_ROW), graph)
+    return memory.placed(planner.plan(fused, gpu), interface)

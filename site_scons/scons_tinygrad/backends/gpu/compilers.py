@@ -1,0 +1,105 @@
+"""From a kernel's source to PTX, to a GPU's machine code, and to code that emulates it on this machine."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...compiler.codegen.c_text import TYPES
+from ...errors import Error
+from ..compiling import Workshop, clang_output, largest_batch_for, output_of
+from ..cpu.clang import Clang
+from ..cpu.linking import laid_out
+from .gpu import Gpu
+from .kernel import PRELUDE_GOES_HERE
+
+_PRELUDE, _NVIDIA, _AMD, _HOST = (
+    Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("prelude.h", "nvidia.h", "amd.h", "host.h")
+)
+_LANGUAGE = ("-fwrapv", "-fno-strict-aliasing")
+# An older clang does not assume that a warp must reach our inline assembly together, and may copy it into branches.
+_ANY_GPU = ("-x", "c", "-O2", "-fconvergent-functions", "-nostdinc", "-fno-math-errno", "-fno-ident", "-w", *_LANGUAGE)
+_FLAGS = ("--target=nvptx64-nvidia-cuda", *_ANY_GPU)
+# A block stays on one compute unit, as tinygrad's do. Its loader takes no tables and no library.
+_AMD_FLAGS = ("--target=amdgcn-amd-amdhsa", "-mcumode", "-nogpulib", "-fno-jump-tables", *_ANY_GPU)
+# Else clang joins neighbouring halves into a word that may not be aligned, which tinygrad's emulator stores wrongly.
+_ALIGNED_ONLY = ("-Xclang", "-target-feature", "-Xclang", "-unaligned-access-mode")
+_NVIDIA_REMEDY = "Check that TINYGRAD_CC is clang 17 or later."
+_AMD_REMEDY = "Check that TINYGRAD_CC is clang 19 or later, or build with optimize=0."
+# A driver compiles PTX for any later GPU. JetPack 5's reads versions up to 7.4, and overlapping came with 7.8.
+_PLAIN, _OVERLAPPING = ("-march=sm_80", "--cuda-feature=+ptx71"), ("-march=sm_90", "--cuda-feature=+ptx78")
+
+
+@dataclass(frozen=True)
+class Compilers:
+    clang: Sequence[str]
+    gpu: Gpu
+    workshop: Workshop
+
+    def ptx(self, sources: Iterable[str]) -> dict[str, bytes]:
+        target = _OVERLAPPING if self.gpu.overlaps else _PLAIN
+        command = [*self.clang, *_FLAGS, *target, f"-DOVERLAPS={int(self.gpu.overlaps)}", "-S"]
+
+        def compiled(batch: list[str]) -> list[bytes]:
+            whole = [_with_prelude(source, self.gpu, _NVIDIA) for source in batch]
+            joined = re.sub(r"[ \t]*//.*", "", clang_output(command, whole, "NVIDIA's GPUs", _NVIDIA_REMEDY).decode())
+            texts = [text.rstrip() + "\n" for text in re.split(r"(?m)^(?=\.version )", joined)[1:]]
+            return [_with_thread_limit(text, source).encode() for text, source in zip(texts, batch, strict=True)]
+
+        return self.workshop.make_all(" ".join(target), sources, compiled, largest_batch_for(self.clang))
+
+    def machine_code(self, ptxas: Path, texts: Iterable[bytes]) -> dict[bytes, bytes]:
+        """Returns nothing for a GPU that this assembler does not know. Its driver then compiles the PTX."""
+        arch, remedy = f"sm_{self.gpu.generation}", "Upgrade nvidia-cuda-nvcc-cu12, or uninstall it."
+        if f"'{arch}'".encode() not in output_of([str(ptxas), "--help"], "", arch, remedy):
+            return {}
+
+        def assembled(batch: list[str]) -> list[bytes]:
+            with tempfile.TemporaryDirectory() as folder:
+                source, output = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+                source.write_text(batch[0], encoding="utf-8")
+                command = [str(ptxas), f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin"]
+                output_of(command, "", arch, remedy, folder)
+                return [output.read_bytes()]
+
+        made = self.workshop.make_all(f"ptxas {arch}", (text.decode() for text in texts), assembled)
+        return {text.encode(): code for text, code in made.items()}
+
+    def for_amd(self, arch: str, sources: Iterable[str]) -> dict[str, bytes]:
+        """Object files, which tinygrad links as it loads them."""
+        from ...adapter import amd
+
+        command = [*self.clang, *_AMD_FLAGS, *_ALIGNED_ONLY, f"-mcpu={arch}", "-c"]
+
+        def compiled(batch: list[str]) -> list[bytes]:
+            return [clang_output(command, [_with_prelude(batch[0], self.gpu, _AMD)], arch, _AMD_REMEDY)]
+
+        made = self.workshop.make_all(arch, sources, compiled)
+        for lacking in filter(None, map(amd.what_tinygrad_lacks, made.values())):
+            raise Error(f"a kernel for {arch} needs {lacking}, which tinygrad does not give it. {_AMD_REMEDY}")
+        return made
+
+
+def _with_prelude(source: str, gpu: Gpu, for_the_machine: str) -> str:
+    return source.replace(
+        PRELUDE_GOES_HERE, f"#define GFX {gpu.generation}\n" * gpu.is_amd + TYPES + _PRELUDE + for_the_machine
+    )
+
+
+def _with_thread_limit(ptx: str, source: str) -> str:
+    """Has the assembler use the registers that one block may have, and no more. Only CUDA's own C can say this."""
+    threads = re.findall(r"#define THREADS (\d+)", source)[0]
+    return re.sub(r"(\.entry \w+\([^)]*\))", rf"\1\n.maxntid {threads}, 1, 1\n.minnctapersm 1", ptx)
+
+
+def emulations(sources: Iterable[str], gpu: Gpu, clang: Clang) -> dict[str, bytes]:
+    """Each for the start of a page."""
+    return {source: laid_out([elf])[0] for source, elf in emulating_objects(sources, gpu, clang).items()}
+
+
+def emulating_objects(sources: Iterable[str], gpu: Gpu, clang: Clang) -> dict[str, bytes]:
+    """Each starts with `run_blocks` of host.h."""
+    whole = {source: _with_prelude(source, gpu, _HOST) for source in sources}
+    code = clang.objects(list(whole.values()), *_LANGUAGE)
+    return {source: code[text] for source, text in whole.items()}

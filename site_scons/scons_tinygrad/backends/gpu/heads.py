@@ -1,0 +1,84 @@
+"""Plans the nodes that a formula can follow: reductions, products and windows."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...compiler.ir import primitives
+from ...compiler.ir.combiner import Combiner
+from ...compiler.ir.dtypes import FLOAT, HALF
+from ...compiler.ir.expression import Operand, Total
+from ...compiler.ir.graph import Value
+from ...compiler.plan.formula import Formula
+from ...compiler.plan.views import View
+from .convolving import plan_conv, plan_pool
+from .layout import GpuLayout
+from .matrices import Matrix
+from .operands import columns_of, left_source, rows_of, weights_of
+from .product import Weights, product
+from .results import Results
+from .rows import rows
+
+
+def _totalled(
+    layout: GpuLayout, output: View, formula: Formula, terms: Formula, combiner: Combiner, axes: Sequence[int]
+) -> None:
+    """The output and the formula have the axes that are combined, with one element each."""
+    shape = terms.operands[0].shape
+    total = Formula(Total(terms.expression.dtype, combiner, tuple(axes), terms.expression), terms.views)
+    for call in rows(output, formula.arranged(lambda view: view.broadcast(shape)).after(total), shape, layout.gpu):
+        layout.add(call)
+
+
+def _reduction(layout: GpuLayout, reduce: primitives.Reduce, result: Value, formula: Formula, x: Value) -> None:
+    terms = layout.formula(x)
+    _totalled(layout, layout.place(result, terms.order_for(x.shape)), formula, terms, reduce.combiner, reduce.axes)
+
+
+def _matmul(
+    layout: GpuLayout, _: primitives.MatMul, result: Value, formula: Formula, left: Value, right: Value
+) -> None:
+    output, stacks = layout.place_rows(result), result.shape[:-2]
+    if left.dtype not in (HALF, FLOAT):
+        _matmul_of_any_type(layout, output, formula, left, right)
+        return
+    columns: Matrix | Weights
+    if right.data is not None and math.prod(right.shape[:-2]) == 1:
+        columns, stack_axes = weights_of(layout, right, (), layout.weights(right).reshape(right.shape[-2:]).T[None]), 0
+    else:
+        columns, stack_axes = columns_of(layout, right, stacks), len(stacks)
+
+    def as_rows(source: Formula) -> Matrix:
+        whole = source.arranged(lambda view: view.broadcast((*stacks, *left.shape[-2:])))
+        return Matrix(whole, (stack_axes, result.rank - 1 - stack_axes, 1))
+
+    lines = as_rows(left_source(layout, left, range(left.rank), result.shape[-1], as_rows))
+    results = Results(output, formula, stack_axes)
+    layout.add(product("matmul", results, lines, columns, layout.gpu, in_halves=left.dtype == HALF))
+
+
+def _matmul_of_any_type(layout: GpuLayout, output: View, formula: Formula, left: Value, right: Value) -> None:
+    stacks, shape = output.shape[:-2], (*output.shape, left.shape[-1])
+    lines, columns = rows_of(layout, left, stacks).formula, columns_of(layout, right, stacks).formula
+    factors = [
+        lines.arranged(lambda view: view.with_axis(len(stacks) + 1).broadcast(shape)),
+        columns.arranged(lambda view: view.with_axis(len(stacks)).broadcast(shape)),
+    ]
+    terms = Formula.of(Operand(left.dtype, 0) * Operand(left.dtype, 1), factors)
+    depth = len(output.shape)
+    _totalled(
+        layout,
+        output.with_axis(depth),
+        formula.arranged(lambda view: view.with_axis(depth)),
+        terms,
+        Combiner.SUM,
+        [depth],
+    )
+
+
+PLANS: dict[Any, Callable[..., None]] = {
+    primitives.Reduce: _reduction,
+    primitives.MatMul: _matmul,
+    primitives.Conv: plan_conv,
+    primitives.Pool: plan_pool,
+}

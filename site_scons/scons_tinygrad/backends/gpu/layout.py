@@ -1,0 +1,128 @@
+"""The layout of a graph on a GPU, where a launch costs more than most arithmetic.
+
+So a value that is only an expression is not computed until it must be: a kernel that reads it may take its formula.
+Those that are computed wait for each other, to share a launch.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ...compiler.ir.dtypes import HALF
+from ...compiler.ir.graph import Graph, Value
+from ...compiler.ir.primitives import Concat, Reshape, Slice, Take, Transpose
+from ...compiler.ir.scalars import apply
+from ...compiler.plan.calls import KernelCall
+from ...compiler.plan.formula import Formula
+from ...compiler.plan.layout import Layout
+from ...compiler.plan.views import Storage, View
+from .gpu import Gpu
+from .maps import Map, map_elements
+from .ordered import scatter
+from .scalar_text import AS_STORED
+
+CHEAP = 8  # the work of a formula that may be computed several times over
+_MOST_MAPS = 8
+
+
+class GpuLayout(Layout):
+    def __init__(self, graph: Graph, gpu: Gpu, inputs: Mapping[str, View] | None = None) -> None:
+        super().__init__(graph, inputs)
+        self.gpu, self.readers, self._exported = gpu, graph.readers(), set(graph.outputs.values())
+        self._deferred: dict[Value, tuple[Formula, tuple[str, ...]]] = {}
+        self._waiting: list[tuple[Map, tuple[str, ...]]] = []
+        self._stored: dict[Hashable, View] = {}
+
+    def is_private(self, value: Value) -> bool:
+        return len(self.readers[value]) + (value in self._exported) == 1
+
+    def place_rows(self, value: Value) -> View:
+        """A product's result that is only transposed, as the heads of attention are, is laid out for that."""
+        first = self.readers[value][0].producer if self.readers[value] and self.is_private(value) else None
+        axes = first.primitive.axes if first and isinstance(first.primitive, Transpose) else ()
+        return self.place(value, axes if axes[-1:] == (value.rank - 1,) else range(value.rank))
+
+    def defer(self, value: Value, formula: Formula) -> None:
+        if formula.only_reads and not formula.operands[0].picks and formula.operands[0].dtype == value.dtype:
+            self.views[value] = formula.operands[0]
+            return
+        if value.dtype == HALF and not formula.only_reads and self._uses(value) > 1:
+            # One use may store it and another take its formula. They must agree, as in `x == MaxPool(x)`.
+            formula = replace(formula, expression=apply(AS_STORED, formula.expression))
+        self._deferred[value] = formula, self.origins
+        in_parts = formula.work <= CHEAP and all(reader.made_by((Slice, Take)) for reader in self.readers[value])
+        if not (self.is_private(value) or in_parts or formula.only_reads):
+            self.view(value)
+
+    def _uses(self, value: Value) -> int:
+        """A fused node may have it both in its head and in its expression."""
+        return sum(operand is value for reader in self.readers[value] for operand in reader.operands)
+
+    def peek(self, value: Value) -> Formula:
+        return self._deferred[value][0] if value in self._deferred else Formula.reading(self.view(value), value.dtype)
+
+    def formula(self, value: Value, *, if_only: Callable[[Formula], object] = bool) -> Formula:
+        """For the node that is being planned. One that does not suit it is computed first."""
+        if value in self._deferred and not if_only(self.peek(value)):
+            self.view(value)
+        if value in self._deferred:
+            self.origins = _joined([self._deferred[value][1], self.origins])
+        return self.peek(value)
+
+    def view(self, value: Value, order: Iterable[int] | None = None) -> View:
+        """`order` is for a value that is yet to be computed."""
+        if value in self._deferred:
+            reader, (formula, self.origins) = self.origins, self._deferred.pop(value)
+            self.write(self.place(value, list(order or formula.order_for(value.shape))), formula)
+            self.origins = reader
+        return super().view(value)
+
+    def unpacked(self, value: Value) -> View:
+        """Stored in its own type."""
+        view = self.view(value)
+        return view if view.dtype == value.dtype else self.copy(view, View.new(value.shape, value.dtype))
+
+    def move(self, value: Value, target: View) -> None:
+        formula = self.formula(value)
+        if not (formula.only_reads and formula.operands[0].is_same_memory(target)):
+            self.write(target, formula)
+
+    def stored(self, key: Hashable, arrange: Callable[[], np.ndarray]) -> View:
+        """Weights, of which the steps of a recurrent network share one copy."""
+        if key not in self._stored:
+            self._stored[key] = View.of(np.ascontiguousarray(arrange()))
+        return self._stored[key]
+
+    def write(self, target: View, formula: Formula) -> None:
+        read = (view.storage for whole in formula.views if whole for view in (whole, *(p.indices for p in whole.picks)))
+        if len(self._waiting) == _MOST_MAPS or self._awaits(read):
+            self.flush()
+        self._waiting.append(((target, formula), self.origins))
+
+    def add(self, *calls: KernelCall) -> None:
+        if self._awaits(view.storage for call in calls for view in call.operands):
+            self.flush()
+        super().add(*calls)
+
+    def put_row(self, rows: View, number: View, row: View) -> None:
+        self.add(*scatter(rows, number, row, None))
+
+    def flush(self) -> None:
+        if self._waiting:
+            maps, origins = zip(*self._waiting)
+            self.calls.append(replace(map_elements(maps, self.gpu), origins=_joined(origins)))
+            self._waiting = []
+
+    def _awaits(self, storages: Iterable[Storage]) -> bool:
+        return not {target.storage for (target, _), _ in self._waiting}.isdisjoint(storages)
+
+    def _suits(self, home: View, value: Value, inner_axes: list[int]) -> bool:
+        """Scattered stores to an output cost less than a launch that would only put them in order."""
+        is_final = any(home.storage is output.storage for output in self.outputs.values())
+        only_moves = all(reader.made_by((Concat, Reshape, Transpose)) for reader in self.readers[value])
+        return (is_final and only_moves) or super()._suits(home, value, inner_axes)
+
+
+def _joined(origins: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for names in origins for name in names))

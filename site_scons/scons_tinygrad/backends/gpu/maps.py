@@ -1,0 +1,48 @@
+"""The kernel for expressions on their own, which is also the one that copies. Several can share a launch."""
+
+import operator
+from collections.abc import Sequence
+
+from ...compiler.plan.calls import KernelCall, ceiling, label
+from ...compiler.plan.formula import Formula
+from ...compiler.plan.views import View
+from .addresses import MOST_LANES, Run, lanes_within
+from .gpu import Gpu
+from .kernel import PLAIN_THREADS, Kernel
+from .reader import Reader
+
+Map = tuple[View, Formula]
+_BUSY_THREADS = 256  # on each multiprocessor, below which a thread had better take fewer elements
+_SHORT_FORMULA = 24
+
+
+def map_elements(maps: Sequence[Map], gpu: Gpu) -> KernelCall:
+    kernel, blocks = Kernel(PLAIN_THREADS), 0
+    kernel.add("AWAIT_OPERANDS();")
+    for number, (output, formula) in enumerate(maps):
+        in_order = operator.methodcaller("permute", output.order)
+        output, formula = in_order(output), formula.arranged(in_order)
+        run = _run(output, formula, gpu)
+        first, blocks = blocks, blocks + ceiling(output.size // run.lanes, kernel.threads)
+        with kernel.block(f"if (BLOCK < {blocks})"):
+            kernel.add(
+                f"unsigned element = ((BLOCK - {first}) * THREADS + THREAD) * {run.lanes};",
+                f"if (element >= {output.size}) return;",
+            )
+            reader = Reader(kernel, f"map{number}_", formula, run)
+            reader.load()
+            kernel.store(output, run, reader.value())
+            kernel.add("return;")
+    size, work = sum(output.size for output, _ in maps), sum(output.size * formula.work for output, formula in maps)
+    return kernel.finish(label("map" if work else "copy", size), blocks, work)
+
+
+def _run(output: View, formula: Formula, gpu: Gpu) -> Run:
+    """With as many lanes as still fill the GPU, and are stored at once."""
+    lanes = lanes_within(output.size, MOST_LANES if formula.work <= _SHORT_FORMULA else MOST_LANES // 2)
+    while True:
+        run = Run(("element",), (len(output.shape),), lanes)
+        fills = output.size // lanes >= _BUSY_THREADS * gpu.multiprocessors
+        if lanes == 1 or (fills and run.is_one_access(output)):
+            return run
+        lanes //= 2

@@ -1,0 +1,53 @@
+"""Makes the operands of a matrix product from a graph's values."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from ...compiler.ir.graph import Value
+from ...compiler.plan.formula import Formula
+from ...compiler.plan.views import View
+from .layout import CHEAP, GpuLayout
+from .matrices import Matrix
+from .product import Weights
+
+# On each multiprocessor. With more elements than this to read slowly, a launch that puts them in order pays.
+_WORTH_A_LAUNCH = 16_000
+_USUAL_COLUMNS = 32  # of a block, all of which read the left operand
+
+
+def is_cheap(formula: Formula) -> bool:
+    """Enough for a kernel to compute it again for each of its blocks."""
+    return formula.work <= CHEAP and not formula.tables and not any(view.picks for view in formula.operands)
+
+
+def rows_of(layout: GpuLayout, x: Value, stacks: Sequence[int]) -> Matrix:
+    formula = layout.formula(x, if_only=is_cheap)
+    return Matrix(formula.arranged(lambda view: view.broadcast((*stacks, *x.shape[-2:]))), (len(stacks), 1, 1))
+
+
+def columns_of(layout: GpuLayout, x: Value, stacks: Sequence[int]) -> Matrix:
+    matrix, last = rows_of(layout, x, stacks), len(stacks) + 1
+    return Matrix(matrix.formula.arranged(lambda view: view.permute([*range(last - 1), last, last - 1])), matrix.axes)
+
+
+def left_source(
+    layout: GpuLayout, x: Value, order: Sequence[int], columns: int, arrange: Callable[[Formula], Matrix]
+) -> Formula:
+    """What `arrange` should make the left operand of: the value as it lies, or a copy with its axes in `order`."""
+    if not is_cheap(layout.peek(x)):
+        layout.view(x, order)
+    copy = View.new(x.shape, x.dtype, order)
+    matrix, ordered = arrange(layout.peek(x)), Formula.reading(copy, x.dtype)
+    is_quick = matrix.runs_along_depth and (matrix.formula.only_reads or not matrix.margins)
+    reads = math.prod(matrix.sizes) * max(columns // _USUAL_COLUMNS, 1)
+    if is_quick or reads <= _WORTH_A_LAUNCH * layout.gpu.multiprocessors or not arrange(ordered).runs_along_depth:
+        return layout.formula(x)
+    layout.move(x, copy)
+    return ordered
+
+
+def weights_of(layout: GpuLayout, value: Value, key: Hashable, array: np.ndarray) -> Weights:
+    """The key says how the array was made from the value."""
+    return Weights(array, lambda arrangement, arrange: layout.stored((value, key, arrangement), arrange))

@@ -1,0 +1,54 @@
+"""Expression trees as C on single elements. Halves are only stored: every step is computed in float32."""
+
+import numpy as np
+
+from ...compiler.codegen import c_text
+from ...compiler.ir import formulas, scalars
+from ...compiler.ir.dtypes import BOOL, FLOAT, HALF, Number
+from ...compiler.ir.scalars import ScalarOp
+
+# Approximations to begin with, which two more units of the last place do not harm.
+_DIVIDING_QUICKLY = (formulas.sigmoid, formulas.hyperbolic_tangent, formulas.error_function)
+# Rounds as a store would. It counts for nothing, since it often merges with a rounding that the reader needs anyway.
+AS_STORED = ScalarOp("as_stored", lambda x: x.astype(HALF), cost=0)
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    return FLOAT if dtype == HALF else dtype
+
+
+def computed_type(dtype: np.dtype) -> str:
+    return "flag" if dtype == BOOL else c_text.element_type(widened(dtype))
+
+
+def literal(value: Number, dtype: np.dtype) -> str:
+    return c_text.number(value, widened(dtype))
+
+
+class ScalarFunctions(c_text.Functions):
+    type_of, literal = staticmethod(computed_type), staticmethod(literal)
+    _within: ScalarOp | None = None  # the formula that is being defined
+
+    def _call(self, op: ScalarOp, given: list[np.dtype], dtype: np.dtype, parts: list[str]) -> str:
+        given, dtype = list(map(widened, given)), widened(dtype)
+        if op in (formulas.rounded_to_half, AS_STORED) and dtype == FLOAT:
+            return f"(f16){parts[0]}"
+        if op.formula:
+            outer, self._within = self._within, op
+            call = self._formula(op, given, parts)
+            self._within = outer
+            return f"EXPONENTIAL({parts[0]}, {call})" if op is formulas.exponential and dtype == FLOAT else call
+        if op is scalars.DIVIDE and dtype == FLOAT:
+            return f"{'quick_quotient' if self._within in _DIVIDING_QUICKLY else 'quotient_of'}({', '.join(parts)})"
+        if op in c_text.INFIX:
+            return f" {c_text.INFIX[op]} ".join(parts)
+        templates = {
+            scalars.SELECT: "{} ? {} : {}",
+            scalars.CONVERT: "{}",
+            scalars.MULTIPLY_ADD: "{} * {} + {}",  # clang fuses the two only within one statement
+            scalars.NEGATE: "-{}",
+            scalars.NOT: "!{}" if dtype == BOOL else "~{}",
+            scalars.BITCAST: f"BITCAST({computed_type(dtype)}, {computed_type(given[0])}, {{}})",
+            scalars.SQUARE_ROOT: f"__builtin_sqrt{'f' * (dtype == FLOAT)}({{}})",
+        }
+        return templates[op].format(*parts)

@@ -1,0 +1,58 @@
+"""Reads what tinygrad made of a graph back into a Program."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...adapter import capture, launches, tensors
+from ...formats.manifest import Interface
+from ...program import Buffer, Launch, Place, Program, Role
+from .tracing import Traced
+
+
+def _read_into(base: Any, memory: np.ndarray) -> None:
+    memory[:] = tensors.read(base, (base.nbytes,), np.uint8)
+
+
+def program_of(
+    traced: Traced, interface: Interface, tuning_id: Callable[[Any], str | None], nodes: Mapping[int, Sequence[str]]
+) -> Program:
+    """tinygrad forgets where a kernel came from. `nodes` has those that read each buffer of weights, by its id."""
+    buffers: dict[int, Buffer] = {}
+
+    def buffer_for(base: Any, role: Role | None = None) -> Buffer:
+        if id(base) not in buffers:
+            # Only weights, and what was computed from them alone, have memory before the first run.
+            is_known = role is not Role.INPUT and base.is_allocated()
+            fill = functools.partial(_read_into, base) if is_known else None
+            buffers[id(base)] = Buffer(role or (Role.CONSTANT if is_known else Role.SCRATCH), base.nbytes, fill)
+        return buffers[id(base)]
+
+    def ports(role: Role, held: dict[str, Any]) -> dict[str, Buffer]:
+        return {name: buffer_for(tensor.uop.base.buffer.base, role) for name, tensor in held.items()}
+
+    results = dict(zip((spec.name for spec in interface.without_empty().outputs), capture.results(traced.jit)))
+    inputs, outputs = ports(Role.INPUT, traced.arguments), ports(Role.OUTPUT, results)
+
+    def launch_of(call: launches.Launch) -> Launch:
+        operands = tuple(Place(buffer_for(buffer.base), buffer.offset) for buffer in call.buffers)
+        if call.program is None:
+            return Launch(call.name, None, operands, (call.buffers[0].nbytes, 1, 1))
+        return Launch(
+            call.name,
+            call.source,
+            operands,
+            call.work_items,
+            tuple(dict.fromkeys(name for buffer in call.buffers for name in nodes.get(id(buffer.base), ()))),
+            flops=call.flops,
+            traffic=sum(buffer.nbytes for buffer in call.buffers),
+            image_reads=call.image_reads,
+            needs_its_workgroup=call.needs_its_workgroup,
+            tuning_id=tuning_id(call.program),
+        )
+
+    return Program(
+        interface, inputs, outputs, tuple(map(launch_of, launches.of(traced.jit, list(traced.arguments.values()))))
+    )

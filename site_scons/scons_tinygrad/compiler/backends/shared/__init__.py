@@ -1,1 +1,0 @@
-"""What the back ends that write C have in common."""

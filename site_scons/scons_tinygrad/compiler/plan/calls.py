@@ -1,0 +1,27 @@
+"""A launch whose operands have no addresses yet."""
+
+from dataclasses import dataclass
+
+from .views import View
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    name: str
+    source: str
+    operands: tuple[View, ...]
+    tasks: int  # or a GPU's blocks
+    flops: int
+    origins: tuple[str, ...] = ()
+    threads: int = 1  # in each block
+    written: tuple[int, ...] = (0,)  # places among the operands
+    tuning_id: str | None = None
+    loop: tuple[int, ...] = ()  # as a KernelRecord has it
+
+
+def ceiling(count: int, each: int) -> int:
+    return -(-count // each)
+
+
+def label(kind: str, *sizes: int) -> str:
+    return "_".join([kind, *map(str, sizes)])

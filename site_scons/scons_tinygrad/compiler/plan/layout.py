@@ -1,0 +1,112 @@
+"""Where each value of a graph lives, and the list of kernel calls so far."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..ir.graph import Graph, Value
+from ..ir.primitives import Concat, Reshape
+from .calls import KernelCall
+from .formula import Formula
+from .views import View
+
+
+def channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+class Layout:
+    def __init__(self, graph: Graph, inputs: Mapping[str, View] | None = None) -> None:
+        """`inputs` are for a loop's body."""
+        self.graph = graph
+        self.calls: list[KernelCall] = []
+        self.origins: tuple[str, ...] = ()  # of the node that is being planned
+        self.inputs = inputs or {name: View.new(value.shape, value.dtype) for name, value in graph.inputs.items()}
+        for view in () if inputs else self.inputs.values():
+            view.storage.is_input = True
+        self.outputs = {name: View.new(value.shape, value.dtype) for name, value in graph.outputs.items()}
+        self.views = {value: self.inputs[name] for name, value in graph.inputs.items()}
+        # Where a value will have to end up, so that its kernel can write it there at once.
+        self._homes = {value: self.outputs[name] for name, value in graph.outputs.items()}
+        self.results: dict[Value, dict[str, View]] = {}  # of each loop
+        self._shares: dict[Value, tuple[Value, int]] = {}
+        for value in reversed(graph.computed()):
+            if value.made_by(Concat):
+                self._shares |= {part: (value, start) for part, start in zip(value.operands, starts_in(value))}
+            elif value.made_by(Reshape) and value in self._homes:
+                self._homes.setdefault(value.operands[0], self._homes[value].regroup(value.operands[0].shape))
+
+    def add(self, *calls: KernelCall) -> None:
+        self.calls += [replace(call, origins=self.origins) for call in calls]
+
+    def write(self, target: View, formula: Formula) -> None:
+        """Has a kernel compute each element of the target."""
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """Has every `write` so far in a call."""
+
+    def put_row(self, rows: View, number: View, row: View) -> None:
+        """Writes a matrix of one row to the row that a list of one names."""
+        raise NotImplementedError
+
+    def weights(self, value: Value) -> np.ndarray:
+        return value.stored()
+
+    def view(self, value: Value) -> View:
+        if value not in self.views:
+            self.views[value] = View.of(self.weights(value))
+        return self.views[value]
+
+    def place(self, value: Value, order: Sequence[int]) -> View:
+        """The view that a value is to be written to, by a kernel that would like the axes in this order."""
+        chain = [value]  # each is a part of the next
+        while chain[-1] not in self._homes and chain[-1] not in self.views and chain[-1] in self._shares:
+            chain.append(self._shares[chain[-1]][0])
+        for item in reversed(chain):
+            if item not in self.views:
+                home = self._homes.get(item) or (
+                    self.share_of(*self._shares[item], item) if item in self._shares else None
+                )
+                inner = [axis for axis in order if item.shape[axis] > 1][-1:]
+                suits = home and self._suits(home, item, inner)
+                self.views[item] = home if home and suits else View.new(item.shape, item.dtype, order)
+        return self.views[value]
+
+    def is_returned(self, value: Value) -> bool:
+        return value in self._homes
+
+    def _suits(self, home: View, value: Value, inner_axes: list[int]) -> bool:
+        return all(map(home.runs_along, inner_axes))
+
+    def share_of(self, whole: Value, start: int, part: Value) -> View:
+        axis = whole.producer.primitive.axis  # type: ignore[union-attr]
+        return self.views[whole].narrow(axis, start, part.shape[axis])
+
+    def copy(self, source: View, target: View) -> View:
+        if not source.is_same_memory(target):
+            self.write(target, Formula.reading(source, target.dtype))
+        return target
+
+    def reshaped(self, source: Formula, shape: tuple[int, ...], result: Value) -> View:
+        """For when the elements must move. The innermost axis stays so, which is fast and keeps channels last."""
+        innermost = source.order_for(shape)[-1]
+        orders = [sorted(range(result.rank), key=lambda axis: axis == inner) for inner in reversed(range(result.rank))]
+        for order in orders:
+            unshaped = View.new(result.shape, result.dtype, order).reshape(shape)
+            if unshaped and unshaped.runs_along(innermost):
+                break
+        else:
+            order = orders[0]
+        output = self.place(result, order)
+        if not output.reshape(shape):
+            output = View.new(result.shape, result.dtype, order)
+        self.write(output.regroup(shape), source)
+        return output
+
+
+def starts_in(whole: Value) -> list[int]:
+    axis = whole.producer.primitive.axis  # type: ignore[union-attr]
+    return list(itertools.accumulate((part.shape[axis] for part in whole.operands), initial=0))

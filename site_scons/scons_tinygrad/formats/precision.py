@@ -1,0 +1,31 @@
+"""The precision that an artifact really computes in."""
+
+import enum
+from collections.abc import Mapping
+
+from .manifest import Device
+
+
+class Precision(enum.StrEnum):
+    """From the finest to the coarsest."""
+
+    FP32 = "fp32"
+    FP16 = "fp16"
+    INT8 = "int8"
+
+
+class Halves(enum.Flag):
+    """Where a device rounds to half precision."""
+
+    NOWHERE = 0
+    AS_DECLARED = enum.auto()
+    IN_PRODUCTS = enum.auto()  # the operands of convolutions and matrix products, whatever the model declares
+
+
+def halves_on(device: str, flags: Mapping[str, str], precision: str | None = None) -> Halves:
+    """Half precision is slow on a CPU and optional in OpenCL, and images hold halves but are read as floats."""
+    if flags.get("IMAGE", "0") != "0":
+        return Halves.IN_PRODUCTS if flags.get("FLOAT16", "0") != "0" else Halves.NOWHERE
+    if device in (Device.CPU, Device.CL):
+        return Halves.NOWHERE
+    return Halves.AS_DECLARED | Halves.IN_PRODUCTS if precision == Precision.FP16 else Halves.AS_DECLARED
