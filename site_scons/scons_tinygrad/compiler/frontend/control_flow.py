@@ -13,11 +13,11 @@ from ..ir.graph import Graph, Value, constant
 from ..ir.interpreter import interpret
 from ..ir.ragged import Tensor, TensorList
 from ..ops.sequences import stacked
-from ..passes.unroll import MAX_TURNS as MAX_WRITTEN_OUT
+from ..passes.unroll import MAX_ITERATIONS as MAX_WRITTEN_OUT
 
 Run = Callable[[onnx.GraphProto, Sequence[Any]], list[Any]]
-# Of a turn's number and what it is given: whether another follows, what it carries on, and a row of each stack.
-Turn = Callable[[Value, list[Any]], tuple[Value, list[Any], list[Any]]]
+# Of an iteration's number and what it is given: whether another follows, what it carries on, and a row of each stack.
+Iteration = Callable[[Value, list[Any]], tuple[Value, list[Any], list[Any]]]
 
 
 def _one(x: Value) -> Value:
@@ -60,14 +60,16 @@ def _either(condition: Value, first: Any, second: Any) -> Any:
 def loop(
     run: Run, limit: Value | None = None, starts: Value | None = None, *initial: Any, body: onnx.GraphProto
 ) -> list[Any]:
-    def turn(number: Value, carried: list[Any]) -> tuple[Value, list[Any], list[Any]]:
+    def iteration(number: Value, carried: list[Any]) -> tuple[Value, list[Any], list[Any]]:
         ranks = (len(value.type.tensor_type.shape.dim) for value in body.input)
         own = [tensors.reshape(x, [1] * rank) for x, rank in zip((number.convert(INT64), constant(True)), ranks)]
         goes_on, *results = run(body, [*own, *carried])
         return _one(goes_on), results[: len(initial)], results[len(initial) :]
 
     limit = _one(limit) if limit else constant(np.iinfo(INT64).max)
-    return _turns(turn, limit, _one(starts) if starts else constant(True), list(initial), len(body.output) - 1)
+    return _iterations(
+        iteration, limit, _one(starts) if starts else constant(True), list(initial), len(body.output) - 1
+    )
 
 
 def scan(
@@ -94,11 +96,11 @@ def scan(
     if len({x.shape[0] for x in scanned}) > 1:
         raise ValueError("the lengths that it scans differ")
 
-    def turn(number: Value, carried: list[Any]) -> tuple[Value, list[Any], list[Any]]:
+    def iteration(number: Value, carried: list[Any]) -> tuple[Value, list[Any], list[Any]]:
         results = run(body, [*carried, *(loops.row_at(x, number) for x in scanned)])
         return constant(True), results[: len(initial)], results[len(initial) :]
 
-    results = _turns(turn, constant(scanned[0].shape[0]), constant(True), initial, len(body.output))
+    results = _iterations(iteration, constant(scanned[0].shape[0]), constant(True), initial, len(body.output))
     for place in (np.flatnonzero(scan_output_directions) + len(initial)).tolist():
         results[place] = tensors.cut(results[place], 0, step=-1)
     for place, axis in enumerate(scan_output_axes, start=len(initial)):
@@ -126,36 +128,36 @@ def each_item(run: Run, *inputs: Any, body: onnx.GraphProto) -> list[Any]:
     return [TensorList(tuple(result[place] for result in results)) for place in range(len(body.output))]
 
 
-def _turns(turn: Turn, limit: Value, starts: Value, initial: list[Any], results: int) -> list[Any]:
-    """What is carried out of the last turn, and then the stacks."""
+def _iterations(iteration: Iteration, limit: Value, starts: Value, initial: list[Any], results: int) -> list[Any]:
+    """What is carried out of the last iteration, and then the stacks."""
     most = max(integers.one(limit).high, 0) * integers.one(starts).high
-    if not (trial := _tried(turn, min(most, loops.MAX_TURNS), initial)):
-        return _written_out(turn, limit, starts, initial, results)
+    if not (trial := _tried(iteration, min(most, loops.MAX_ITERATIONS), initial)):
+        return _written_out(iteration, limit, starts, initial, results)
     graph, rows = trial
     known = _counted(graph, most, initial)
     most = most if known is None else known
-    if most > loops.MAX_TURNS:
+    if most > loops.MAX_ITERATIONS:
         if limit.data is None:
             raise NotConstant(limit)
-        raise Unsupported(f"may take over {loops.MAX_TURNS} turns")
+        raise Unsupported(f"may take over {loops.MAX_ITERATIONS} iterations")
     if not most:
         return [*initial, *(constant(np.zeros((0, *row.shape), row.dtype)) for row in rows)]
     if known is None or limit.data is None or starts.data is None:
-        return _until_it_ends(turn, most, limit, starts, initial)
-    finals, stacks = loops.repeat(most, initial, lambda number, carried: turn(number, carried)[1:])
+        return _until_it_ends(iteration, most, limit, starts, initial)
+    finals, stacks = loops.repeat(most, initial, lambda number, carried: iteration(number, carried)[1:])
     return [*finals, *stacks]
 
 
-def _tried(turn: Turn, count: int, initial: list[Any]) -> tuple[Graph, list[Value]] | None:
-    """One turn, if all can be alike. The graph's inputs and outputs are numbered: its own, then what it carries."""
+def _tried(iteration: Iteration, count: int, initial: list[Any]) -> tuple[Graph, list[Value]] | None:
+    """Traces one iteration, if all can be alike. Inputs and outputs are numbered: its own, then what it carries."""
     if not all(isinstance(x, Value) for x in initial):
         return None
     number, given = loops.stand_ins(max(count, 2), initial)
     try:
         with checks.collecting():
-            goes_on, carried, rows = turn(number, given)
+            goes_on, carried, rows = iteration(number, given)
     except Error:
-        return None  # it may need the turn's number as a constant
+        return None  # it may need the iteration's number as a constant
     if not all(isinstance(x, Value) for x in (*carried, *rows)):
         return None
     if [(x.shape, x.dtype) for x in carried] != [(x.shape, x.dtype) for x in given]:
@@ -164,36 +166,36 @@ def _tried(turn: Turn, count: int, initial: list[Any]) -> tuple[Graph, list[Valu
     return Graph(*sides), rows
 
 
-def _counted(turn: Graph, most: int, initial: list[Value]) -> int | None:
-    """How many turns its own condition allows, if that follows from constants, as a counter's does."""
-    if (always := turn.outputs["0"].data) is not None:
+def _counted(iteration: Graph, most: int, initial: list[Value]) -> int | None:
+    """How many iterations its own condition allows, if that follows from constants, as a counter's does."""
+    if (always := iteration.outputs["0"].data) is not None:
         return most if always else min(most, 1)
-    names, needed = {value: name for name, value in turn.inputs.items()}, {"0"}
+    names, needed = {value: name for name, value in iteration.inputs.items()}, {"0"}
     while True:
-        counter = Graph(turn.inputs, {name: turn.outputs[name] for name in needed})
+        counter = Graph(iteration.inputs, {name: iteration.outputs[name] for name in needed})
         read = {names.get(leaf, "") for leaf in counter.sources()}
         if "" in read or any(initial[int(name) - 1].data is None for name in read - {"0"}):
             return None
         if read <= needed:
             break
         needed |= read
-    counter = Graph({name: turn.inputs[name] for name in needed}, counter.outputs)
+    counter = Graph({name: iteration.inputs[name] for name in needed}, counter.outputs)
     state = {name: initial[int(name) - 1].array() for name in needed - {"0"}}
-    for number in range(min(most, loops.MAX_TURNS + 1)):
+    for number in range(min(most, loops.MAX_ITERATIONS + 1)):
         state = interpret(counter, state | {"0": np.array(number)})
         if not state["0"]:
             return number + 1
     return most
 
 
-def _until_it_ends(turn: Turn, most: int, limit: Value, starts: Value, initial: list[Value]) -> list[Tensor]:
-    """Every turn runs, and those after the end change nothing."""
+def _until_it_ends(iteration: Iteration, most: int, limit: Value, starts: Value, initial: list[Value]) -> list[Tensor]:
+    """Every iteration runs, and those after the end change nothing."""
 
     def step(number: Value, state: list[Value]) -> tuple[list[Value], list[Value]]:
         is_running, done, *given = state
         is_running &= done < limit.convert(INT64)
         with checks.only_if(is_running):
-            goes_on, carried, rows = turn(number, given)
+            goes_on, carried, rows = iteration(number, given)
         kept = [is_running.select(new, old) for new, old in zip(carried, given)]
         return [is_running & goes_on, done + is_running.convert(INT64), *kept], rows
 
@@ -201,23 +203,23 @@ def _until_it_ends(turn: Turn, most: int, limit: Value, starts: Value, initial: 
     return [*finals, *(ragged.of(rows, {0: functions.at_most(done, most)}) for rows in stacks)]
 
 
-def _written_out(turn: Turn, limit: Value, goes_on: Value, carried: list[Any], results: int) -> list[Any]:
-    """For turns that differ, as when a sequence or a tensor grows."""
+def _written_out(iteration: Iteration, limit: Value, goes_on: Value, carried: list[Any], results: int) -> list[Any]:
+    """For iterations that differ, as when a sequence or a tensor grows."""
     if limit.data is None:
         raise NotConstant(limit)
-    turns: list[list[Any]] = []
-    while len(turns) < limit.data.item():
+    iterations: list[list[Any]] = []
+    while len(iterations) < limit.data.item():
         if goes_on.data is None:
-            raise NotConstant(goes_on, "ends where the data says, and its turns differ in their shapes")
+            raise NotConstant(goes_on, "ends where the data says, and its iterations differ in their shapes")
         if not goes_on.data.item():
             break
-        if len(turns) == MAX_WRITTEN_OUT:
-            raise Unsupported(f"has over {MAX_WRITTEN_OUT} turns that differ in their shapes")
-        goes_on, carried, rows = turn(constant(len(turns)), carried)
-        turns.append(rows)
-    if not turns and results > len(carried):
-        raise Unsupported("stacks the results of no turns")
-    return [*carried, *(stacked(rows, 0) for rows in zip(*turns))]
+        if len(iterations) == MAX_WRITTEN_OUT:
+            raise Unsupported(f"has over {MAX_WRITTEN_OUT} iterations that differ in their shapes")
+        goes_on, carried, rows = iteration(constant(len(iterations)), carried)
+        iterations.append(rows)
+    if not iterations and results > len(carried):
+        raise Unsupported("stacks the results of no iterations")
+    return [*carried, *(stacked(rows, 0) for rows in zip(*iterations))]
 
 
 OPERATORS: dict[str, Callable[..., list[Any]]] = {"If": branch, "Loop": loop, "Scan": scan, "SequenceMap": each_item}

@@ -67,7 +67,7 @@ class _Search:
     def _derived(self, x: Value, depth: int) -> Bounds | None:
         if x.data is not None:
             return _between(*([x.array()] * 2 if x.size <= _MOST_ELEMENTS else (x.array().min(), x.array().max())))
-        if not x.producer:  # an input, or the number of a loop's turn
+        if not x.producer:  # an input, or the number of a loop's iteration
             return _between(integers.one(x).low, integers.one(x).high) if x.size == 1 and x.dtype.kind == "i" else None
         primitive = x.producer.primitive
         if isinstance(primitive, Rank):

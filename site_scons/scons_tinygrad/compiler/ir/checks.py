@@ -29,7 +29,7 @@ def add(checks: Iterable[tuple[Check, Value]]) -> None:
 
 @contextlib.contextmanager
 def only_if(counts: Value) -> Iterator[None]:
-    """For a branch or a turn whose results may be dropped."""
+    """For a branch or an iteration whose results may be dropped."""
     with collecting() as inner:
         yield
     add((check, fails & counts) for check, fails in inner)

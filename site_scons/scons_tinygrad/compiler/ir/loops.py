@@ -13,11 +13,11 @@ from .combiner import Combiner
 from .dtypes import BOOL, INT32, Unsupported
 from .graph import Graph, Primitive, Shape, Value, constant
 
-MAX_TURNS = 1 << 16  # with those of the loops inside it
-_WORTH_A_LOOP = 9  # turns. Fewer are written out, which saves copying what they carry
-TURN = "turn"
+MAX_ITERATIONS = 1 << 16  # with those of the loops inside it
+_WORTH_A_LOOP = 9  # iterations. Fewer are written out, which saves copying what they carry
+ITERATION = "iteration"
 
-# Of the turn's number and what is carried into it, gives what is carried on, and one row of each stack.
+# Takes the iteration's number and the carried values. Returns the next carried values, and a row of each stack.
 Step = Callable[[Value, list[Value]], tuple[list[Value], list[Value]]]
 
 
@@ -25,7 +25,7 @@ Step = Callable[[Value, list[Value]], tuple[list[Value], list[Value]]]
 class Loop(Primitive):
     """Its operands are the body's inputs, in order, and its results are read by `Result`.
 
-    An output of the body that has an input's name is carried to the next turn, as TURN is. Any other is stacked.
+    An output of the body with an input's name is carried to the next iteration, as ITERATION is. Any other is stacked.
     """
 
     body: Graph
@@ -39,11 +39,11 @@ class Loop(Primitive):
         return (), np.dtype(object)
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        known, turns = dict(zip(self.body.inputs, operands)), []
+        known, iterations = dict(zip(self.body.inputs, operands)), []
         for _ in range(self.count):
-            turns.append(interpreter.interpret(self.body, known))
-            known |= turns[-1]
-        stacks = {name: np.stack([turn[name] for turn in turns]) for name in self.stacked}
+            iterations.append(interpreter.interpret(self.body, known))
+            known |= iterations[-1]
+        stacks = {name: np.stack([iteration[name] for iteration in iterations]) for name in self.stacked}
         return np.array(known | stacks, object)
 
     @property
@@ -55,8 +55,8 @@ class Loop(Primitive):
         return [name for name in self.body.outputs if name not in self.body.inputs]
 
     @property
-    def turns(self) -> int:
-        return self.count * max((loop.turns for loop in loops_in(self.body)), default=1)
+    def iterations(self) -> int:
+        return self.count * max((loop.iterations for loop in loops_in(self.body)), default=1)
 
 
 @dataclass(frozen=True)
@@ -95,35 +95,35 @@ def in_loops_too(apply: Callable[[Graph], Graph], graph: Graph) -> Graph:
 
 
 def stand_ins(count: int, initial: Sequence[Value]) -> tuple[Value, list[Value]]:
-    """For the turn's number and for what is carried, while a body is traced."""
-    turn = integers.promise(Value((), INT32), 0, count - 1)
-    return turn, [Value(x.shape, x.dtype) if x.size else x for x in initial]
+    """Returns placeholders for the iteration's number and the carried values, with which a body is traced."""
+    iteration = integers.promise(Value((), INT32), 0, count - 1)
+    return iteration, [Value(x.shape, x.dtype) if x.size else x for x in initial]
 
 
 def stack(rows: Sequence[Value]) -> Value:
     return tensors.concat([tensors.reshape(row, (1, *row.shape)) for row in rows], 0)
 
 
-def row_at(rows: Value, turn: Value) -> Value:
-    return tensors.reshape(tensors.take(rows, {0: tensors.flatten(turn)}), rows.shape[1:])
+def row_at(rows: Value, iteration: Value) -> Value:
+    return tensors.reshape(tensors.take(rows, {0: tensors.flatten(iteration)}), rows.shape[1:])
 
 
 def repeat(count: int, initial: Sequence[Value], step: Step) -> tuple[list[Value], list[Value]]:
-    """What the last turn carries on, and the stacks. A step keeps the shapes and types of what it carries."""
+    """Returns the final carried values, and the stacks. A step keeps the shapes and types of what it carries."""
     if count < _WORTH_A_LOOP:
-        carried, turns = list(initial), []
+        carried, iterations = list(initial), []
         for number in range(count):
             carried, rows = step(constant(number, INT32), carried)
-            turns.append(rows)
-        return carried, [stack(rows) for rows in zip(*turns)]
-    turn, given = stand_ins(count, initial)
+            iterations.append(rows)
+        return carried, [stack(rows) for rows in zip(*iterations)]
+    iteration, given = stand_ins(count, initial)
     with checks.collecting() as inner:
-        carried, rows = step(turn, given)
+        carried, rows = step(iteration, given)
     finals, stacks = _looped(
         count,
         [constant(0, INT32), *initial],
-        [turn, *given],
-        [turn + 1, *carried],
+        [iteration, *given],
+        [iteration + 1, *carried],
         [*rows, *(fails for _, fails in inner)],
     )
     for (which, _), failures in zip(inner, stacks[len(rows) :]):
@@ -135,7 +135,7 @@ def _looped(
     count: int, initial: list[Value], given: list[Value], carried: list[Value], rows: list[Value]
 ) -> tuple[list[Value], list[Value]]:
     """What the body computes from outer values alone is left outside it."""
-    carried_names = [TURN, *(f"carried {place}" for place in range(1, len(given)))]
+    carried_names = [ITERATION, *(f"carried {place}" for place in range(1, len(given)))]
     row_names = [f"row {place}" for place in range(len(rows))]
     outputs = {name: x for name, x in zip([*carried_names, *row_names], [*carried, *rows]) if x.size}
     inside: dict[Value, Value] = {x: x for x in given}
@@ -152,8 +152,8 @@ def _looped(
     outputs = {name: within(x) for name, x in outputs.items()}
     inputs = {name: x for name, x in zip(carried_names, given) if x.size}
     loop = Loop(Graph(inputs | {f"outer {place}": x for place, x in enumerate(outer.values())}, outputs), count)
-    if loop.turns > MAX_TURNS:
-        raise Unsupported(f"takes {loop.turns} turns, and the limit is {MAX_TURNS}")
+    if loop.iterations > MAX_ITERATIONS:
+        raise Unsupported(f"takes {loop.iterations} iterations, and the limit is {MAX_ITERATIONS}")
     operands = [*(x for x in initial if x.size), *outer]
     known = loop.evaluate(*(x.array() for x in operands)).item() if all(x.data is not None for x in operands) else None
     whole = loop(*operands)

@@ -93,8 +93,8 @@ def _layer(
 def _run(cell: Cell, projected: Value, state: list[Value], lengths: Value | None, *, backward: bool) -> list[Value]:
     steps, lengths = projected.shape[0], lengths and tensors.reshape(lengths, (-1, 1))
 
-    def step(turn: Value, old: list[Value]) -> tuple[list[Value], list[Value]]:
-        time = steps - 1 - turn if backward else turn
+    def step(iteration: Value, old: list[Value]) -> tuple[list[Value], list[Value]]:
+        time = steps - 1 - iteration if backward else iteration
         new = cell(loops.row_at(projected, time), *old)
         if lengths is None:
             return new, new[:1]

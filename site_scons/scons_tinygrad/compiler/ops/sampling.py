@@ -56,7 +56,7 @@ def grid_sample(
     if (grid.rank, grid.shape[0], grid.shape[-1]) != (image.rank, batch, len(sides)):
         raise ValueError("its grid does not suit its image")
     count, by_rows = math.prod(grid.shape[1:-1]), channels >= _CHANNELS_OF_A_VECTOR
-    by_rows &= count * len(_TAPS[kind](constant(0.0))) ** len(sides) >= math.prod(sides)  # worth turning the image for
+    by_rows &= count * len(_TAPS[kind](constant(0.0))) ** len(sides) >= math.prod(sides)  # worth a transpose
     listed = (batch * count, 1) if by_rows else (batch, 1, count)
     points, axes = tensors.reshape(_real(grid), (*listed, len(sides))), []
     for axis, (side, stride) in enumerate(zip(sides, _strides(sides))):

@@ -57,7 +57,7 @@ def erase(sequence: TensorList, position: int = -1) -> TensorList:
 
 @operator("SequenceAt")
 def item_at(sequence: TensorList, position: Value) -> Tensor:
-    """The position may come from data, or from a loop's turn, if all the items have one shape."""
+    """The position may come from data, or from a loop's iteration, if all the items have one shape."""
     items, place = sequence.items, integers.simplified(tensors.reshape(position, ()))
     if place.data is not None:
         return items[_place(place.data.item(), len(items))]

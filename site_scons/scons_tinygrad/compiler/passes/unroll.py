@@ -5,7 +5,7 @@ from ..ir import loops, tensors
 from ..ir.graph import Graph, Value
 from ..ir.primitives import Take
 
-MAX_TURNS = 1024
+MAX_ITERATIONS = 1024
 
 
 def unroll_loops(graph: Graph) -> Graph:
@@ -17,28 +17,30 @@ def unroll_loops(graph: Graph) -> Graph:
         if isinstance(primitive, loops.Result):
             return results[value.operands[0]][primitive.name]
         if isinstance(primitive, loops.Loop):
-            if primitive.turns > MAX_TURNS:
+            if primitive.iterations > MAX_ITERATIONS:
                 raise NodesRefused(
-                    f"node {value.producer.origins[0]!r} takes {primitive.turns} turns, and with tinygrad's kernels "
-                    f"the limit is {MAX_TURNS}.",
+                    f"node {value.producer.origins[0]!r} takes {primitive.iterations} iterations, and with tinygrad's "
+                    f"kernels the limit is {MAX_ITERATIONS}.",
                     value.producer.origins,
                 )
-            results[value] = _turns(primitive, operands)
+            results[value] = _iterations(primitive, operands)
         return None
 
     return graph.rewritten(written_out) if loops.loops_in(graph) else graph
 
 
-def _turns(loop: loops.Loop, operands: list[Value]) -> dict[str, Value]:
-    body, known, turns = unroll_loops(loop.body), dict(zip(loop.body.inputs, operands)), []
+def _iterations(loop: loops.Loop, operands: list[Value]) -> dict[str, Value]:
+    body, known, iterations = unroll_loops(loop.body), dict(zip(loop.body.inputs, operands)), []
     names = {value: name for name, value in body.inputs.items()}
     for _ in range(loop.count):
-        turns.append(body.rewritten(_as_slices, lambda leaf: known[names[leaf]] if leaf in names else leaf).outputs)
-        known.update(turns[-1])
-    return known | {name: loops.stack([turn[name] for turn in turns]) for name in loop.stacked}
+        iterations.append(
+            body.rewritten(_as_slices, lambda leaf: known[names[leaf]] if leaf in names else leaf).outputs
+        )
+        known.update(iterations[-1])
+    return known | {name: loops.stack([iteration[name] for iteration in iterations]) for name in loop.stacked}
 
 
 def _as_slices(value: Value, operands: list[Value]) -> Value | None:
-    """The turn's number is now a constant."""
+    """The iteration's number is now a constant."""
     take = value.producer and value.producer.primitive
     return tensors.take(operands[0], dict(zip(take.axes, operands[1:]))) if isinstance(take, Take) else None

@@ -1,10 +1,10 @@
-"""Plans a loop: its body's calls once, then those that store a turn's rows and hand on what it carries."""
+"""Plans a loop: its body's calls once, then those that store an iteration's rows and hand on what it carries."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from ..ir.graph import Graph, Value
-from ..ir.loops import TURN, Loop
+from ..ir.loops import ITERATION, Loop
 from .layout import Layout
 from .views import View
 
@@ -12,7 +12,7 @@ from .views import View
 def plan_loop(
     layout: Layout, loop: Loop, operands: Sequence[Value], plan: Callable[[Graph, Mapping[str, View]], Layout]
 ) -> dict[str, View]:
-    """Returns its results."""
+    """Adds a loop's calls to the layout, and returns the views of its results by name."""
     given = {name: layout.view(operand) for name, operand in zip(loop.body.inputs, operands)}
     for name in loop.carried:
         given[name] = layout.copy(given[name], View.new(given[name].shape, loop.body.inputs[name].dtype))
@@ -23,7 +23,7 @@ def plan_loop(
         row = body.outputs[name]
         stacks[name] = View.new((loop.count, *row.shape), row.dtype)
         body.put_row(
-            stacks[name].regroup((loop.count, row.size)), given[TURN].regroup((1,)), row.regroup((1, row.size))
+            stacks[name].regroup((loop.count, row.size)), given[ITERATION].regroup((1,)), row.regroup((1, row.size))
         )
     for name in loop.carried:
         body.copy(body.outputs[name], given[name])

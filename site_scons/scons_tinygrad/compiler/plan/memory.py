@@ -52,7 +52,7 @@ def placed(layout: Layout, interface: Interface) -> Program:
 
 
 def _layers(layout: Layout) -> tuple[Layer, ...]:
-    """A storage is whole until its last use has ended."""
+    """Says where each of the model's tensors can be read: in the last call that uses it, when it is complete."""
     last_uses = {
         view.storage: (number, place, view.offset)
         for number, call in enumerate(layout.calls)
@@ -85,7 +85,7 @@ def _weights_in_a_row(storages: Sequence[Storage]) -> dict[Storage, Place]:
 
 
 def _lives(calls: Sequence[KernelCall]) -> dict[Storage, tuple[int, int]]:
-    """The first call and the last that need each. What a loop shares with the calls around it lasts all its turns."""
+    """Returns the first and last call that use each storage. One that crosses a loop's edge spans the loop."""
     lives: dict[Storage, tuple[int, int]] = {}
     for number, call in enumerate(calls):
         lives |= {view.storage: (lives.get(view.storage, (number,))[0], number) for view in call.operands}
@@ -99,7 +99,7 @@ def _lives(calls: Sequence[KernelCall]) -> dict[Storage, tuple[int, int]]:
 
 
 def _sharing_scratch(calls: Sequence[KernelCall], storages: set[Storage]) -> dict[Storage, Place]:
-    """Each gets the lowest gap that is free for its whole life, which keeps the working set in cache."""
+    """Gives each storage the lowest gap that is free for its whole life, which keeps the working set in cache."""
     lives = _lives(calls)
     offsets: dict[Storage, int] = {}
     live: list[Storage] = []
