@@ -145,21 +145,21 @@ def test_float32_stays_float32_unless_halves_are_asked_for(project):
 @pytest.mark.parametrize("dtype", [HALF, np.float32])
 def test_a_sample_of_all_tiles(project, dtype):
     """Each product has another depth, and so an entry of its own in the tuning record."""
-    depths, in_halves, random, record = range(264, 264 + 8 * 8, 8), dtype is HALF, np.random.default_rng(0), {}
+    depths, gpu, random, record = range(264, 264 + 8 * 8, 8), Gpu(90, 132), np.random.default_rng(0), {}
     for depth in depths:
-        found = tiles.candidates(tiles.Problem(1, 70, 43, depth, in_halves, 4, 4), Gpu(90, 132))
+        found = tiles.candidates(tiles.Problem(1, 70, 43, depth, gpu.unit_for(dtype), 4, 4), gpu)
         tile = found[random.integers(len(found))]
-        record[f"matmul{'' if in_halves else 32}_70_43_{depth}"] = tile
+        record[f"matmul{'' if dtype is HALF else 32}_70_43_{depth}"] = tile
 
     def write(net):
         x = net.x(70, max(depths))
         for depth in depths:
             net.output(net.op("MatMul", net.op("Slice", x, *map(net.constant, ([0], [depth], [1]))), net.w(depth, 43)))
 
-    entries = {name: {"tile": [tile.m, tile.n, tile.bands, tile.shares]} for name, tile in record.items()}
+    entries = {name: {"tile": list(tile)} for name, tile in record.items()}
     artifacts = {"m_tinygrad.pkl": {f"CUDA:{fake_cuda.arch()}": entries}}
     (project / "tuning.json").write_text(json.dumps({"format": 1, "artifacts": artifacts}))
-    graphs.assert_close(*built(project, write, dtype), 2e-3 if in_halves else 2e-6)
+    graphs.assert_close(*built(project, write, dtype), 2e-3 if dtype is HALF else 2e-6)
     profile = json.loads(project.command("profile", "m_tinygrad.pkl", "--json", "--runs", 1, env=fake_cuda.variables()))
     threads = {kernel["name"]: kernel["local_size"][0] for kernel in profile["kernels"] if kernel["name"] in record}
     assert threads == {name: tile.threads for name, tile in record.items()}

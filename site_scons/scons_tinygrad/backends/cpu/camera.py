@@ -21,7 +21,7 @@ def has_kernel(image: Image) -> bool:
 
 
 def fit(fitted: Fitted, output: View, frame: View, machine: Machine) -> KernelCall:
-    """`output` runs along its columns."""
+    """Converts, resizes and normalises a frame into an output whose rows are contiguous."""
     image, (across, down) = fitted.image, fitted.taps
     kernel, (channels, height, width) = Kernel(lanes_for(len(across.weights), machine.lanes)), output.shape
     rule, has_two_planes = YuvRule.of(image), bool(image.frame.uv_offset)
@@ -50,9 +50,10 @@ def fit(fitted: Fitted, output: View, frame: View, machine: Machine) -> KernelCa
     tables = *_words(image, across), across.weights, _rows(image, down), down.weights
     target = kernel.pointer(output, written=True)
     pointers = [kernel.pointer(view) for view in (frame, *map(View.of, tables))]
-    tasks = kernel.loop_over_tasks("row", height, across.weights.size * down.weights.size * _WORK_PER_PIXEL)
-    kernel.add(f"fit_row(row - TOP, {target} + row * {output.strides[1]}, {', '.join(pointers)});")
-    return kernel.finish(label("camera", *output.shape), tasks, across.weights.size * down.weights.size * 30 * channels)
+    taps = across.weights.size * down.weights.size
+    with kernel.split_into_tasks("row", height, taps * _WORK_PER_PIXEL) as row:
+        kernel.call("fit_row", row - "TOP", target + row * output.strides[1], *pointers)
+    return kernel.finish(label("camera", *output.shape), taps * 30 * channels)
 
 
 def _floats(*numbers: float) -> str:
@@ -60,7 +61,7 @@ def _floats(*numbers: float) -> str:
 
 
 def _words(image: Image, across: Taps) -> tuple[np.ndarray, np.ndarray]:
-    """Two words of a row hold all that a pixel needs of it. This gives their places, and each byte's shift."""
+    """Returns the offsets of the two words that hold all that a pixel needs of a row, and each byte's shift."""
     places = np.array([own.first + across.places // own.columns * own.step for own in components_of(image)])
     component, right = np.indices(places.shape[:2])
     word_of = (component > 0).astype(int) if image.frame.uv_offset else right * (not image.has_one_component)
@@ -69,6 +70,6 @@ def _words(image: Image, across: Taps) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _rows(image: Image, down: Taps) -> np.ndarray:
-    """For each word, where its upper and its lower row start."""
+    """Returns, for each of the two words, the offsets at which its upper and its lower row start."""
     first, *_, last = components_of(image) * 2
     return np.array([own.plane + down.places // own.rows * image.frame.stride for own in (first, last)], INT32)

@@ -1,35 +1,50 @@
 """The one register-blocked kernel behind MatMul, Gemm, and dense, pointwise and grouped convolution."""
 
+import contextlib
+import itertools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from ...compiler.codegen import c_text
+from ...compiler.codegen.expr import (
+    Call,
+    Expr,
+    Initialiser,
+    Name,
+    cast,
+    minimum,
+    offset_terms,
+    sum_of,
+)
+from ...compiler.codegen.statements import AUTO, Evaluate, Jump
 from ...compiler.ir.dtypes import FLOAT
 from ...compiler.passes.integer_products import Dot
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
-from ...compiler.plan.views import View, merged, offset_of
+from ...compiler.plan.views import View, merged
 from .clang import Machine
-from .epilogue import Epilogue
+from .epilogue import Epilogue, position_of
 from .kernel import Kernel
-from .tiling import Tile, choose_tile, count_blocks, in_stretches
+from .tiling import Loops, Tile, choose_tile, count_blocks, in_chunks
 
 _STREAMED_BYTES = 256 << 10
 _STREAMED_FOR_ONE_ROW = 1 << 20  # it does little but load, so fetching what is in the cache would halve its speed
 _PREFETCH_BYTES = 2048
+_BATCH, _PANEL, _COLUMN, _WAITING = map(Name, ("batch", "panel", "column", "waiting"))
 
 
 def pack(weights: np.ndarray, tile: Tile) -> np.ndarray:
-    """(batch, depth, columns) to (batch, panel, depth, tile columns), the order in which the kernel reads them."""
+    """Reorders (batch, depth, columns) to (batch, panel, depth, tile columns), as the kernel reads them."""
     columns = weights.shape[-1]
     starts = (min(start, columns - tile.columns) for start in range(0, columns, tile.columns))
     return np.stack([weights[..., start : start + tile.columns] for start in starts], axis=-3)
 
 
 def _in_groups(weights: np.ndarray, run: int, group: int) -> np.ndarray:
-    """Bytes of (batch, depth, columns), with `group` of the depth in each element.
+    """Packs bytes of shape (batch, depth, columns) so that each element holds `group` neighbours along the depth.
 
     The depth comes in runs. A run's last group steps back, and has zeros for what the one before it covered.
     """
@@ -42,32 +57,35 @@ def _in_groups(weights: np.ndarray, run: int, group: int) -> np.ndarray:
 
 
 class _Floats:
-    """What a kernel's inner loop does."""
+    """Writes the loads and multiply-adds of the inner loop, for float32."""
 
     group, vector = 1, "vec"
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
 
-    def weights(self, right: View, address: str) -> str:
+    def weights(self, right: View, address: Expr) -> Expr:
         return self._kernel.load(right, address, 1, FLOAT)
 
-    def add(self, total: str, row: str, weights: str) -> str:
-        return f"{total} += {row}[k] * {weights};"
+    def add(self, total: Expr, row: Expr, k: Expr, weights: Expr) -> None:
+        self._kernel.update(total, "+=", row[k] * weights)
 
 
 class _Integers(_Floats):
+    """Writes them for integers, of which one dot instruction multiplies a group."""
+
     vector = "vi32"
 
     def __init__(self, kernel: Kernel, dot: Dot) -> None:
+        super().__init__(kernel)
         self.group, step = dot.group, c_text.element_type(dot.dtype)
         kernel.include(Path(__file__).with_name("dot.h"), GROUP=dot.group, Step=step, IS_SIGNED=int(step[0] == "i"))
 
-    def weights(self, right: View, address: str) -> str:
-        return f"weights_at({address})"
+    def weights(self, right: View, address: Expr) -> Expr:
+        return Call("weights_at", address)
 
-    def add(self, total: str, row: str, weights: str) -> str:
-        return f"{total} = dot({total}, steps_at({row} + k), {weights});"
+    def add(self, total: Expr, row: Expr, k: Expr, weights: Expr) -> None:
+        self._kernel.assign(total, Call("dot", total, Call("steps_at", row + k), weights))
 
 
 def gemm(
@@ -75,20 +93,21 @@ def gemm(
 ) -> KernelCall:
     """output[batch..., rows..., column] = the sum over depth... of left[batch..., rows..., depth...] * right.
 
-    `right` is weights of shape (batch, depth, columns), or a view (batch..., depth, columns) that runs along columns.
-    If `left` holds integers, they are those of the machine's `dot`, and run along their last axis.
+    `right` is weights of shape (batch, depth, columns), or a view (batch..., depth, columns) with contiguous columns.
+    If `left` holds integers, they have the type of the machine's `dot`, and its last axis is contiguous.
     """
     product = _Product(output, left, batch_axes, formula, machine)
-    product.take(right)
-    tasks = product.open_strips()
-    product.add_up()
-    product.finish_tile()
+    product.plan_blocks(right)
+    product.write()
     name = label(kind + "_int8" * (left.dtype != FLOAT), product.batches * product.rows, product.columns, product.depth)
-    return product.kernel.finish(name, tasks, 2 * output.size * product.depth)
+    return product.kernel.finish(name, 2 * output.size * product.depth)
 
 
 class _Product:
-    """An item is a block of rows by a panel of columns. A strip is one tile of it."""
+    """Writes a product whose work items are each a block of rows by a panel of columns.
+
+    A block is a column of register tiles, its strips. A long reduction axis, the depth, is cut into chunks.
+    """
 
     def __init__(self, output: View, left: View, batch_axes: int, formula: Formula, machine: Machine) -> None:
         self.left, self.formula, self.outer_axes = left, formula, (outer := len(output.shape) - 1)
@@ -98,112 +117,133 @@ class _Product:
         self.loops = merged(left.shape[outer:], left.strides[outer:]) or [(1, 0)]
         self.tile = tile = choose_tile(self.rows, line, self.columns, machine)
         self.strips, self.panels = tile.strips(self.rows), ceiling(self.columns, tile.columns)
-        self.sums = [f"sum{row}_{vector}" for row in range(tile.rows) for vector in range(tile.vectors)]
         self.kernel = Kernel(tile.lanes)
         self.terms = _Floats(self.kernel) if left.dtype == FLOAT else _Integers(self.kernel, machine.dot)
         self.epilogue = Epilogue(self.kernel, output, formula)
 
-    def take(self, right: View | np.ndarray) -> None:
-        """The size of the right operand decides the blocks and the stretches."""
+    def plan_blocks(self, right: View | np.ndarray) -> None:
+        """Packs the right operand if it is weights, and sizes the blocks and the chunks by it."""
         tile, group, steps = self.tile, self.terms.group, self.depth
         if isinstance(right, np.ndarray):
             grouped = _in_groups(right, self.loops[-1][0], group) if group > 1 else right
             self.right, steps, self.right_step = View.of(pack(grouped, tile)), grouped.shape[1], tile.columns
-            self.right_start = f"(batch * {self.panels} + panel) * {steps * tile.columns}"
+            self.right_start = [(_BATCH * self.panels + _PANEL) * (steps * tile.columns)]
             fewest = _STREAMED_BYTES if self.rows > 1 else _STREAMED_FOR_ONE_ROW
             self.is_streamed = self.right.storage.nbytes >= fewest
         else:
             self.right, self.right_step, self.is_streamed = right, right.strides[-2], False
-            self.right_start = f"{offset_of('batch', right.shape[:-2], right.strides[:-2])} + column"
+            self.right_start = [*offset_terms(_BATCH, right.shape[:-2], right.strides[:-2]), _COLUMN]
         self.step_bytes = tile.columns * self.right.dtype.itemsize
         row_bytes = self.left.dtype.itemsize * min(self.depth, _distinct(self.left) // (self.batches * self.rows) + 1)
         weight_bytes = self.panels * steps * self.step_bytes
         self.blocks = count_blocks(tile, self.strips, row_bytes, weight_bytes, self.batches * self.panels)
-        self.block_strips, self.stretches = ceiling(self.strips, self.blocks), list[tuple[int, int]]()
+        self.block_strips, self.chunks = ceiling(self.strips, self.blocks), list[tuple[int, int]]()
         if self.block_strips > 1:
-            self.stretches, self.loops = in_stretches(self.loops, self.step_bytes, group, self.block_strips * tile.rows)
-        self.stretch_count = math.prod(size for size, _ in self.stretches)
-        self.stretch_steps = steps // self.stretch_count
+            self.chunks, self.loops = in_chunks(self.loops, self.step_bytes, group, self.block_strips * tile.rows)
+        self.chunk_count = math.prod(size for size, _ in self.chunks)
+        self.chunk_steps = steps // self.chunk_count
 
-    def open_strips(self) -> int:
-        """Returns the number of tasks. Inside, `b` and each row's `a` point at the start of a stretch."""
-        kernel, tile, blocks, panels, left = self.kernel, self.tile, self.blocks, self.panels, self.left
+    def write(self) -> None:
+        kernel, tile, blocks, panels, kind = self.kernel, self.tile, self.blocks, self.panels, self.terms.vector
         each = self.depth // self.terms.group * (4 if self.rows == 1 else 1) + self.formula.work + 4
-        work, in_a_line = self.batches * self.rows * self.columns * each, ceiling(tile.line, tile.rows)
-        tasks = kernel.loop_over_tasks("item", self.batches * blocks * panels, work)
-        stretch = offset_of("stretch", [size for size, _ in self.stretches], [apart for _, apart in self.stretches])
-        kernel.add(
-            f"long batch = item / {blocks * panels}, block = item / {panels} % {blocks}, panel = item % {panels};",
-            f"long column = MIN(panel * {tile.columns}, {self.columns - tile.columns});",
-            f"long first = block * {self.strips} / {blocks}, last = (block + 1) * {self.strips} / {blocks};",
-            f"{self.terms.vector} waiting[{self.block_strips}][{len(self.sums)}];" * bool(self.stretches),
-            "#pragma unroll 1",
-            f"for (long stretch = 0; stretch < {self.stretch_count}; stretch++)",
-            "for (long strip = first; strip < last; strip++) {",
-            f"long row = batch * {self.rows} + (unsigned)strip / {in_a_line} * {tile.line};",
-            f"row += MIN((unsigned)strip % {in_a_line} * {tile.rows}, {tile.line - tile.rows});",
-            f"__auto_type a = {kernel.pointer(left)} + {stretch};",
-            f"__auto_type b = {kernel.pointer(self.right)} + {self.right_start};",
-            f"b += stretch * {self.stretch_steps * self.right_step};",
-        )
-        for row in range(tile.rows):
-            start = offset_of(f"row + {row}", left.shape[: self.outer_axes], left.strides[: self.outer_axes])
-            pointer = f"a0 + {row * self.row_stride}" if row and tile.is_even else f"a + {start}"
-            kernel.add(f"__auto_type a{row} = {pointer};")
-        return tasks
+        work = self.batches * self.rows * self.columns * each
+        with kernel.split_into_tasks("item", self.batches * blocks * panels, work) as item:
+            kernel.let(_BATCH, item // (blocks * panels))
+            block = kernel.let("block", item // panels % blocks)
+            kernel.let(_PANEL, item % panels)
+            kernel.let(_COLUMN, minimum(_PANEL * tile.columns, self.columns - tile.columns))
+            first = kernel.let("first", block * self.strips // blocks)
+            last = kernel.let("last", (block + 1) * self.strips // blocks)
+            if self.chunks:
+                kernel.array(kind, _WAITING.text, self.block_strips, tile.rows * tile.vectors)
+            with (
+                kernel.loop("chunk", self.chunk_count, unroll=1) as chunk,
+                kernel.loop("strip", start=first, stop=last) as strip,
+            ):
+                row = self._first_row(strip)
+                sums = self._add_up(*self._pointers(row, chunk), chunk, strip - first)
+                self._finish_tile(sums, row)
 
-    def add_up(self) -> None:
+    def _first_row(self, strip: Expr) -> Expr:
+        tile, number, in_a_line = self.tile, cast("unsigned", strip), ceiling(self.tile.line, self.tile.rows)
+        row = self.kernel.let("row", _BATCH * self.rows + number // in_a_line * tile.line)
+        self.kernel.update(row, "+=", minimum(number % in_a_line * tile.rows, tile.line - tile.rows))
+        return row
+
+    def _pointers(self, first_row: Expr, chunk: Expr) -> tuple[list[Expr], Expr]:
+        """Returns pointers to the start of a chunk, in each of the tile's rows of the left operand and in the right."""
+        kernel, left, rows = self.kernel, self.left, list[Expr]()
+        skipped = offset_terms(chunk, [size for size, _ in self.chunks], [apart for _, apart in self.chunks])
+        a = kernel.let("a", sum_of(kernel.pointer(left), *skipped), AUTO)
+        b = kernel.let("b", sum_of(kernel.pointer(self.right), *self.right_start), AUTO)
+        kernel.update(b, "+=", chunk * (self.chunk_steps * self.right_step))
+        outer = left.shape[: self.outer_axes], left.strides[: self.outer_axes]
+        for row in range(self.tile.rows):
+            is_even = row and self.tile.is_even
+            start = rows[0] + row * self.row_stride if is_even else sum_of(a, *offset_terms(first_row + row, *outer))
+            rows.append(kernel.let(f"a{row}", start, AUTO))
+        return rows, b
+
+    def _add_up(self, rows: list[Expr], b: Expr, chunk: Expr, strip_in_block: Expr) -> list[Name]:
+        """Adds a chunk's products to the tile's sums, and returns those. Between chunks they wait on the stack."""
         kernel, tile, terms = self.kernel, self.tile, self.terms
-        waiting = {name: f"waiting[strip - first][{place}]" for place, name in enumerate(self.sums) if self.stretches}
-        kernel.add(*(f"{terms.vector} {name} = 0;" for name in self.sums))
-        kernel.add(*(f"if (stretch) {name} = {kept};" for name, kept in waiting.items()))
-        # The strips of a block share the fetching of the next weights, so that memory and arithmetic overlap.
+        names = (f"sum{row}_{vector}" for row in range(tile.rows) for vector in range(tile.vectors))
+        sums, waiting = [kernel.let(name, 0, terms.vector) for name in names], _WAITING[strip_in_block]
+        for place, total in enumerate(sums if self.chunks else ()):
+            with kernel.when(chunk):
+                kernel.assign(total, waiting[place])
+        # The strips of a block share the prefetching of the next weights, so that memory and arithmetic overlap.
         advance = ceiling(self.step_bytes, self.strips // self.blocks)
-        lead = f"{self.stretch_steps * self.step_bytes} + (strip - first) * {self.stretch_steps * advance}"
-        kernel.add(f"const char *ahead = (const char *)b + {lead if self.block_strips > 1 else _PREFETCH_BYTES};")
-        _open_depth(kernel, self.loops, terms.group)
-        if self.is_streamed:
-            kernel.add(*(f"__builtin_prefetch(ahead + {start}, 0, 2);" for start in range(0, advance, 64)))
-            kernel.add(f"ahead += {advance};")
-        for vector, start in enumerate(tile.starts):
-            kernel.add(f"{terms.vector} b{vector} = {terms.weights(self.right, f'b + {start}')};")
-        for row in range(tile.rows):
-            kernel.add(*(terms.add(f"sum{row}_{vector}", f"a{row}", f"b{vector}") for vector in range(tile.vectors)))
-        # Else clang shares loads among several steps, and spills sums to make room for them.
-        kernel.add('__asm__ volatile("" ::: "memory");')
-        kernel.add(f"b += {self.right_step};", "}" * len(self.loops))
-        if waiting:
-            kernel.add(f"if (stretch < {self.stretch_count - 1}) {{")
-            kernel.add(*(f"{kept} = {name};" for name, kept in waiting.items()), "continue;", "}")
+        ahead = cast("const char *", b) + _PREFETCH_BYTES
+        if self.block_strips > 1:
+            next_chunk = cast("const char *", b) + self.chunk_steps * self.step_bytes
+            ahead = next_chunk + strip_in_block * (self.chunk_steps * advance)
+        ahead = kernel.let("ahead", ahead, "const char *")
+        with _along_depth(kernel, self.loops, terms.group) as k:
+            if self.is_streamed:
+                for start in range(0, advance, 64):
+                    kernel.call("__builtin_prefetch", ahead + start, 0, 2)
+                kernel.update(ahead, "+=", advance)
+            loads = (terms.weights(self.right, b + start) for start in tile.starts)
+            weights = [kernel.let(f"b{vector}", load, terms.vector) for vector, load in enumerate(loads)]
+            for total, (row, vector) in zip(sums, itertools.product(rows, weights)):
+                terms.add(total, row, k, vector)
+            # Else clang shares loads among several steps, and spills sums to make room for them.
+            kernel.add(Evaluate('__asm__ volatile("" ::: "memory")'))
+            kernel.update(b, "+=", self.right_step)
+        if self.chunks:
+            with kernel.when(chunk < self.chunk_count - 1):
+                for place, total in enumerate(sums):
+                    kernel.assign(waiting[place], total)
+                kernel.add(Jump.CONTINUE)
+        return sums
 
-    def finish_tile(self) -> None:
-        """A long formula loops over the rows, which keeps the code, and so the compile, short."""
+    def _finish_tile(self, sums: list[Name], row: Expr) -> None:
+        """Applies the formula. A long one loops over the rows, which keeps the code, and so the compile, short."""
         tile, kind = self.tile, self.terms.vector
-        self.kernel.add(
-            f"{kind} sums[] = {{{', '.join(self.sums)}}};",
-            f"#pragma unroll {tile.rows if self.formula.work <= 4 else 1}",
-            f"for (long i = 0; i < {tile.rows}; i++) {{",
-        )
-        for vector, start in enumerate(tile.starts):
-            value = f"sums[i * {tile.vectors} + {vector}]"
-            self.kernel.add(self.epilogue.code(value, "row + i", f"column + {start}", vector=kind))
+        listed = self.kernel.array(kind, "sums", len(sums), value=Initialiser(*sums))
+        with self.kernel.loop("i", tile.rows, unroll=tile.rows if self.formula.work <= 4 else 1) as i:
+            for vector, start in enumerate(tile.starts):
+                position = position_of(row + i, _COLUMN + start)
+                self.epilogue.store_after(listed[i * tile.vectors + vector], kind, position)
 
 
-def _open_depth(kernel: Kernel, loops: list[tuple[int, int]], group: int) -> None:
-    """Inside its loops, `k` is the offset in a row of the left operand."""
+@contextlib.contextmanager
+def _along_depth(kernel: Kernel, loops: Loops, group: int) -> Iterator[Expr]:
+    """Opens the loops over the reduction axes, and gives the offset in a row of the left operand."""
     *outer, (run, stride) = loops
     assert group == 1 or (stride == 1 and run >= group)
-    for level, (size, _) in enumerate(outer):
-        kernel.add("#pragma unroll 1", f"for (long k{level} = 0; k{level} < {size}; k{level}++) {{")
-    count, place = ceiling(run, group), f"step * {group * stride}"
-    offsets = [f"k{level} * {apart}" for level, (_, apart) in enumerate(outer)]
-    kernel.add(
-        f"#pragma unroll {count if count <= 3 else 2}",
-        f"for (long step = 0; step < {count}; step++) {{",
-        f"long k = {' + '.join([*offsets, f'MIN({place}, {run - group})' if run % group else place])};",
-    )
+    count = ceiling(run, group)
+    with contextlib.ExitStack() as stack:
+        offsets = [
+            stack.enter_context(kernel.loop(f"k{level}", size, unroll=1)) * apart
+            for level, (size, apart) in enumerate(outer)
+        ]
+        with kernel.loop("step", count, unroll=count if count <= 3 else 2) as step:
+            place = step * (group * stride)
+            yield kernel.let("k", sum_of(*offsets, minimum(place, run - group) if run % group else place))
 
 
 def _distinct(view: View) -> int:
-    """The elements that a view spans: a convolution's windows overlap."""
+    """Returns how many elements a view spans, which is less than its size if a convolution's windows overlap."""
     return sum((size - 1) * abs(stride) for size, stride in zip(view.shape, view.strides)) + 1

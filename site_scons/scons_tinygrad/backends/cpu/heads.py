@@ -35,7 +35,7 @@ def _reduction(layout: CpuLayout, primitive: primitives.Reduce, result: Value, f
 def _sum_of_products(
     layout: CpuLayout, output: View, left: View, right: View, dtype: np.dtype, inner: int, formula: Formula
 ) -> None:
-    """The operands have the output's axes, and then those that are summed over. Vectors run along `inner`."""
+    """Sums products over the axes that the operands have beyond the output's. Vectors run along `inner`."""
     shape = np.broadcast_shapes(left.shape, right.shape)
     terms = Formula(Operand(dtype, 0) * Operand(dtype, 1), (left.broadcast(shape), right.broadcast(shape)))
     _combine_last_axes(layout, Combiner.SUM, output, terms, inner if shape[inner] > 1 else len(shape) - 1, formula)
@@ -84,7 +84,7 @@ def _matmul(
 
 
 def _windows(layout: CpuLayout, image: Value, window: Window, fill: Number) -> View:
-    """(batch, channel, *extent, *size), over a padded copy if there are margins."""
+    """Returns a view of shape (batch, channel, *extent, *size), over a padded copy if there are margins."""
     has_margins = any(window.before + window.after)
     pixels = layout.with_margins(image, window, fill) if has_margins else layout.unpacked(image)
     none = (0,) * len(window.size)
@@ -168,7 +168,7 @@ def _centred_conv(
 
 
 def _filters_last(layout: CpuLayout, weights: Value, groups: int) -> View:
-    """(group, filter, depth, *size), stored so that a vector of filters is one load where that can be arranged now."""
+    """Returns a view of shape (group, filter, depth, *size). If the weights are constant, filters are contiguous."""
     shape = (groups, weights.shape[0] // groups, *weights.shape[1:])
     if weights.data is None:
         return layout.view(weights).regroup(shape)

@@ -1,4 +1,4 @@
-"""The layout of a graph on a CPU."""
+"""Tracks where each value of a graph lives on a CPU, and adds the kernels that copy it to another layout."""
 
 from collections.abc import Mapping
 
@@ -39,7 +39,7 @@ class CpuLayout(Layout):
         self.add(scatter(rows, number, row, None))
 
     def unpacked(self, value: Value, inner_axis: int | None = None) -> View:
-        """Stored in its own type and, if one is named, running along an axis."""
+        """Returns a view that stores the value in its own type, contiguous along `inner_axis` if that is given."""
         source = self.view(value)
         if source.dtype == value.dtype and (inner_axis is None or source.runs_along(inner_axis)):
             return source

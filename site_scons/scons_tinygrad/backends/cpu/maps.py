@@ -4,13 +4,19 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...compiler.codegen.expr import (
+    cast,
+    minimum,
+    sum_of,
+)
+from ...compiler.codegen.statements import AUTO
 from ...compiler.ir.dtypes import INT32
 from ...compiler.ir.expression import Entry
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
 from .clang import Machine
-from .epilogue import Epilogue, Reader, position, within
+from .epilogue import Epilogue, Reader, position_of, within
 from .kernel import Kernel, lanes_for
 
 WORK_PER_ELEMENT = 8  # moving an element takes as long as this many multiply-adds
@@ -19,7 +25,7 @@ _BEYOND_THE_CACHE, _PIECE_BYTES = 8 << 20, 1 << 20
 
 
 def inner_axes(views: Sequence[View]) -> int:
-    """How many of the last axes are one evenly spaced run in every view."""
+    """Returns how many of the last axes form one evenly spaced run in every view."""
     shape = views[0].shape
     return max(
         count
@@ -50,19 +56,14 @@ def map_elements(output: View, formula: Formula, machine: Machine) -> KernelCall
     kernel = Kernel(lanes_for(columns, machine.lanes * (4 if is_byte_copy else 1)))
     epilogue = Epilogue(kernel, output, formula)
     vectors, runs = ceiling(columns, kernel.lanes), ceiling(columns, _MAX_RUN)
-    tasks = kernel.loop_over_tasks(
-        "item", output.size // columns * runs, output.size * (WORK_PER_ELEMENT + formula.work)
-    )
-    kernel.add(
-        f"long row = item / {runs}, run = item % {runs};",
-        "#pragma unroll 1",
-        f"for (long vector = run * {vectors} / {runs}; vector < (run + 1) * {vectors} / {runs}; vector++) {{",
-        f"long column = MIN(vector * {kernel.lanes}, {columns - kernel.lanes});",
-        epilogue.code("", "row", "column"),
-    )
-    return kernel.finish(
-        label("copy" if is_copy else "map", output.size // columns, columns), tasks, output.size * formula.work
-    )
+    work = output.size * (WORK_PER_ELEMENT + formula.work)
+    with kernel.split_into_tasks("item", output.size // columns * runs, work) as item:
+        row, run = kernel.let("row", item // runs), kernel.let("run", item % runs)
+        with kernel.loop("vector", start=run * vectors // runs, stop=(run + 1) * vectors // runs, unroll=1) as vector:
+            column = kernel.let("column", minimum(vector * kernel.lanes, columns - kernel.lanes))
+            epilogue.store(position_of(row, column))
+    name = label("copy" if is_copy else "map", output.size // columns, columns)
+    return kernel.finish(name, output.size * formula.work)
 
 
 def _is_one_long_run(output: View, formula: Formula) -> bool:
@@ -77,16 +78,15 @@ def _long_copy(output: View, source: View) -> KernelCall:
     kernel, size = Kernel(1), output.size * output.dtype.itemsize
     kernel.include(Path(__file__).with_name("stream.h"))
     target, origin = kernel.pointer(output, written=True), kernel.pointer(source)
-    tasks = kernel.loop_over_tasks("piece", ceiling(size, _PIECE_BYTES), output.size * WORK_PER_ELEMENT)
-    kernel.add(
-        f"long start = piece * {_PIECE_BYTES}, count = MIN({size} - start, {_PIECE_BYTES});",
-        f"stream((char *){target} + start, (const char *){origin} + start, count);",
-    )
-    return kernel.finish(label("copy", 1, output.size), tasks, 0)
+    with kernel.split_into_tasks("piece", ceiling(size, _PIECE_BYTES), output.size * WORK_PER_ELEMENT) as piece:
+        start = kernel.let("start", piece * _PIECE_BYTES)
+        count = kernel.let("count", minimum(size - start, _PIECE_BYTES))
+        kernel.call("stream", cast("char *", target) + start, cast("const char *", origin) + start, count)
+    return kernel.finish(label("copy", 1, output.size), 0)
 
 
 def _fetches_bytes(output: View, entry: Entry, formula: Formula) -> bool:
-    """As a warp does. A table of 256 has a faster way."""
+    """Returns whether the formula only gathers bytes, as an image warp does. A table of 256 has a faster way."""
     table = formula.views[entry.table]
     assert table is not None
     is_plain = table.dtype == entry.dtype == output.dtype and output.dtype.itemsize == 1 and output.runs_along(-1)
@@ -94,26 +94,23 @@ def _fetches_bytes(output: View, entry: Entry, formula: Formula) -> bool:
 
 
 def _fetch_bytes(output: View, entry: Entry, formula: Formula, machine: Machine) -> KernelCall:
-    """Lists the places in vectors, and then moves each byte alone, which is faster than through a vector's lanes."""
+    """Computes the indices in vectors, and then moves each byte alone, which beats inserting it into a vector."""
     table, columns = formula.views[entry.table], output.shape[-1]
     assert table is not None
     kernel, runs = Kernel(lanes_for(columns, machine.lanes)), ceiling(columns, _LISTED_PLACES)
     target, origin = kernel.pointer(output, written=True), kernel.pointer(table)
     places = Reader(kernel, "places_of", Formula(entry.index, formula.views).pruned())
     length, work = ceiling(columns, runs), output.size * (WORK_PER_ELEMENT + formula.work)
-    tasks = kernel.loop_over_tasks("item", output.size // columns * runs, work)
-    kernel.add(
-        f"long row = item / {runs}, run = item % {runs};",
-        f"long first = run * {columns} / {runs}, count = (run + 1) * {columns} / {runs} - first;",
-        f"i32 listed[{length}];",
-        "#pragma unroll 1",
-        f"for (long start = 0; start < count; start += {kernel.lanes}) {{",
-        f"long at = MIN(start, count - {kernel.lanes});",
-        f"vi32 place = {places.call(position('row', ['first + at']))};",
-        f"STORE(i32, listed + at, {within(table, 'place', INT32)});",
-        "}",
-        f"__auto_type to = {target} + {position('row', ['first'])(output)};",
-        "#pragma clang loop vectorize(disable) unroll_count(8)",
-        f"for (long at = 0; at < count; at++) to[at] = {origin}[listed[at] * {table.strides[0]}L];",
-    )
-    return kernel.finish(label("map", output.size // columns, columns), tasks, output.size * formula.work)
+    with kernel.split_into_tasks("item", output.size // columns * runs, work) as item:
+        row, run = kernel.let("row", item // runs), kernel.let("run", item % runs)
+        first = kernel.let("first", run * columns // runs)
+        count = kernel.let("count", (run + 1) * columns // runs - first)
+        listed = kernel.array("i32", "listed", length)
+        with kernel.loop("start", count, step=kernel.lanes, unroll=1) as start:
+            at = kernel.let("at", minimum(start, count - kernel.lanes))
+            place = kernel.let("place", places.call(position_of(row, first + at)), "vi32")
+            kernel.call("STORE", "i32", listed + at, within(table, place, INT32))
+        to = kernel.let("to", sum_of(target, *position_of(row, first)(output)), AUTO)
+        with kernel.loop("at", count, unroll=8, may_vectorise=False) as at:
+            kernel.assign(to[at], origin[listed[at] * f"{table.strides[0]}L"])
+    return kernel.finish(label("map", output.size // columns, columns), output.size * formula.work)

@@ -75,7 +75,7 @@ def _pad(layout: CpuLayout, pad: primitives.Pad, result: Value, x: Value) -> Vie
 
 
 def _is_read_in_place(layout: CpuLayout, result: Value) -> bool:
-    """Whether one expression alone needs it, and has room for its lists of indices."""
+    """Returns whether only one expression reads the result, and has room among its operands for the index lists."""
     reader, *others = layout.readers[result] or [result]
     fused = reader.producer and reader.producer.primitive
     pointers = sum(len(operand.operands) if operand.made_by(primitives.Take) else 1 for operand in reader.operands)
@@ -84,9 +84,9 @@ def _is_read_in_place(layout: CpuLayout, result: Value) -> bool:
 
 
 def _take(layout: CpuLayout, take: primitives.Take, result: Value, x: Value, *lists: Value) -> View:
-    inner = 1 if x.rank == 2 else layout.view(x).order[-1]  # a matrix is worth turning, for its rows
+    inner = 1 if x.rank == 2 else layout.view(x).order[-1]  # a matrix is worth transposing, to make its rows contiguous
     if any(map(layout.is_returned, layout.readers[result])) and result.size > x.size and x.rank - 1 not in take.axes:
-        inner = x.rank - 1  # it has to be turned for the caller, and is smaller now
+        inner = x.rank - 1  # it has to be transposed for the caller, and is smaller now
     if inner not in take.axes and x.shape[inner] >= _SHORTEST_VECTOR and _is_read_in_place(layout, result):
         picked = layout.unpacked(x, inner)
         for axis, indices in zip(take.axes, lists):

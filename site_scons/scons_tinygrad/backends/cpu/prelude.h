@@ -1,4 +1,4 @@
-// Every kernel starts with a definition of LANES, shared/types.h and this. A vector holds LANES elements.
+// Every kernel starts with a definition of LANES, codegen/types.h and this. A vector holds LANES elements.
 
 #define VECTOR_OF(type) typedef type v##type __attribute__((ext_vector_type(LANES)));
 VECTOR_OF(f16) VECTOR_OF(f32) VECTOR_OF(f64)
@@ -8,7 +8,8 @@ typedef vf32 vec;
 // A truth value has all its bits set or none. In memory it is a byte that holds 1 or 0.
 typedef vi32 mask;
 
-#define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; lane++)
+#define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
+#define EACH_LANE EACH(lane, LANES)
 #define CONVERT(vector, ...) __builtin_convertvector(__VA_ARGS__, vector)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))

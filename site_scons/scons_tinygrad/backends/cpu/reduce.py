@@ -1,23 +1,35 @@
 """The kernel that combines terms along axes. With a product for its term, it multiplies matrices of any type."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from ...compiler.codegen import c_text
-from ...compiler.ir.dtypes import DOUBLE, FLOAT
+from ...compiler.codegen.expr import (
+    Call,
+    Expr,
+    ExprLike,
+    Initialiser,
+    Name,
+    minimum,
+    offset_terms,
+)
+from ...compiler.ir.dtypes import FLOAT
 from ...compiler.ir.expression import Operand
 from ...compiler.ir.primitives import Combiner
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
-from ...compiler.plan.views import View, offset_of
+from ...compiler.plan.views import View
 from .clang import Machine
-from .epilogue import Epilogue, Reader
+from .epilogue import Epilogue, Position, Reader, position_of
 from .kernel import Kernel, lanes_for
 from .maps import WORK_PER_ELEMENT, inner_axes
 
-_STRETCH = 128  # additions in float32, after which the sum so far moves to a float64
+_CHUNK = 128  # additions in float32, after which the sum so far moves to a float64
+ROW, LINE, COLUMN = Name("row"), Name("line"), Name("column")
+OfVector = Callable[[Expr | int], Expr]  # gives a value, from the number of a vector in the current line
 
 
 def define_combine(kernel: Kernel, combiner: Combiner, first: Operand, name: str = "combine") -> str:
@@ -28,7 +40,7 @@ def define_combine(kernel: Kernel, combiner: Combiner, first: Operand, name: str
 
 
 class Sweep:
-    """A kernel that goes over rows of terms. Its vectors run along `order[-1]`: across several rows, or along one.
+    """Builds the loops over rows of terms. Vectors run along `order[-1]`: across several rows, or along one.
 
     The views that it arranges are (rows..., lines..., columns). The lines are reduced, and so may the columns be.
     """
@@ -43,73 +55,74 @@ class Sweep:
         self.shape = (*ordered[0].shape[:-joined], math.prod(ordered[0].shape[-joined:]))
         self.lines, self.columns = math.prod(self.shape[self._outer : -1]), self.shape[-1]
         self.kernel = Kernel(lanes_for(self.columns, machine.lanes))
-        # The whole vectors of a line, and the columns left for one that steps back.
+        # A line has `whole` vectors, and then `rest` columns for one more, which steps back to overlap the last.
         self.whole, self.rest = (1, 0) if self.across else divmod(self.columns, self.kernel.lanes)
 
     def arranged(self, view: View) -> View:
         return view.permute(self._order).regroup(self.shape)
 
-    def open_rows(self, work_per_term: int) -> int:
-        """Returns the number of tasks."""
-        lanes = self.kernel.lanes
-        vectors = ceiling(self.columns, lanes) if self.across else 1
+    @contextlib.contextmanager
+    def each_row(self, work_per_term: int) -> Iterator[None]:
+        """Opens the loop over a task's rows, inside which ROW and COLUMN are declared."""
+        kernel, vectors = self.kernel, ceiling(self.columns, self.kernel.lanes) if self.across else 1
         items = math.prod(self.shape[: self._outer]) * vectors
-        tasks = self.kernel.loop_over_tasks("item", items, math.prod(self.shape) * work_per_term)
-        self.kernel.add(
-            f"long row = item / {vectors};",
-            f"long column = MIN(item % {vectors} * {lanes}, {(self.columns - lanes) * self.across});",
-        )
-        return tasks
+        with kernel.split_into_tasks("item", items, math.prod(self.shape) * work_per_term) as item:
+            kernel.let(ROW, item // vectors)
+            kernel.let(COLUMN, minimum(item % vectors * kernel.lanes, (self.columns - kernel.lanes) * self.across))
+            yield
 
-    def position(self, vector: str) -> Callable[[View], str]:
-        """Of a vector of the line, by its number."""
+    def position(self, vector: Expr | int) -> Position:
+        """Locates a vector of the current line, given its number."""
         lanes, outer = self.kernel.lanes, self._outer
-        start = str(self.columns - lanes) if vector == str(self.whole) else f"{vector} * {lanes}"
+        start = COLUMN if self.across else self.columns - lanes if vector == self.whole else vector * lanes
+        return lambda view: [
+            *offset_terms(ROW, view.shape[:outer], view.strides[:outer]),
+            *offset_terms(LINE, view.shape[outer:-1], view.strides[outer:-1]),
+            start * view.strides[-1],
+        ]
 
-        def offset_in(view: View) -> str:
-            row = offset_of("row", view.shape[:outer], view.strides[:outer])
-            line = offset_of("line", view.shape[outer:-1], view.strides[outer:-1])
-            return f"{row} + {line} + ({'column' if self.across else start}) * {view.strides[-1]}"
-
-        return offset_in
-
-    def combine(self, total: str, combiner: Combiner, dtype: np.dtype, term: Callable[[str], str]) -> None:
-        """Declares `total`. `term` is given a vector's number. Along a row, all the lanes end with the result."""
+    def combine(self, name: str, combiner: Combiner, dtype: np.dtype, term: OfVector) -> Expr:
+        """Declares a variable with a row's total. If the vectors run along the row, every lane ends up with it."""
         kernel, lines, whole = self.kernel, self.lines, self.whole
-        combine = define_combine(kernel, combiner, Operand(dtype, 0), f"combine_{total}")
-        vector, start = c_text.vector_type(dtype), c_text.splat(combiner.start(dtype), dtype)
-        in_stretches = combiner is Combiner.SUM and dtype == FLOAT and lines * whole > _STRETCH
-        carry = f"earlier += CONVERT(vf64, {total}), {total} = 0;" if in_stretches else ""
-        each = max(_STRETCH // whole, 1)
-        kernel.add(
-            f"{vector} {total} = {start};",
-            "{",
-            f"{c_text.vector_type(DOUBLE)} earlier = 0;",
-            f"for (long first = 0; first < {lines}; first += {each}) {{",
-            f"for (long line = first; line < MIN(first + {each}, {lines}); line++) {{",
+        combine = define_combine(kernel, combiner, Operand(dtype, 0), f"combine_{name}")
+        kind, start = c_text.vector_type(dtype), c_text.splat(combiner.start(dtype), dtype)
+        in_chunks, each = (
+            combiner is Combiner.SUM and dtype == FLOAT and lines * whole > _CHUNK,
+            max(_CHUNK // whole, 1),
         )
-        if self.across:
-            kernel.add(f"{total} = {combine}({total}, {term('0')});")
-        else:
-            kernel.add(
-                f"for (long start = 0; start < {whole}; start += {_STRETCH}) {{",
-                "#pragma unroll 4",
-                f"for (long i = start; i < MIN(start + {_STRETCH}, {whole}); i++)",
-                f"    {total} = {combine}({total}, {term('i')});",
-                carry if whole > _STRETCH else "",
-                "}",
-            )
-        if self.rest:
-            fresh = ", ".join("-1" if lane >= kernel.lanes - self.rest else "0" for lane in range(kernel.lanes))
-            kernel.add(
-                f"const mask is_fresh = {{{fresh}}};",
-                f"{vector} overlapping = {term(str(whole))};",
-                f"{total} = {combine}({total}, {c_text.select(dtype, 'is_fresh', 'overlapping', start)});",
-            )
-        kernel.add("}", carry, "}", f"{total} = CONVERT(vf32, earlier);" if in_stretches else "", "}")
+        total = kernel.let(name, start, kind)
+
+        def add(vector: ExprLike) -> None:
+            kernel.assign(total, Call(combine, total, vector))
+
+        def end_chunk() -> None:
+            if in_chunks:
+                kernel.update(earlier, "+=", Call("CONVERT", "vf64", total))
+                kernel.assign(total, 0)
+
+        with kernel.block():
+            earlier = kernel.let("earlier", 0, "vf64")
+            with kernel.loop("first", lines, step=each) as first:
+                with kernel.loop(LINE, start=first, stop=minimum(first + each, lines)):
+                    if self.across:
+                        add(term(0))
+                    else:
+                        with kernel.loop("chunk", whole, step=_CHUNK) as chunk:
+                            with kernel.loop("i", start=chunk, stop=minimum(chunk + _CHUNK, whole), unroll=4) as i:
+                                add(term(i))
+                            if whole > _CHUNK:
+                                end_chunk()
+                    if self.rest:
+                        fresh = (-1 if lane >= kernel.lanes - self.rest else 0 for lane in range(kernel.lanes))
+                        is_fresh = kernel.let("is_fresh", Initialiser(*fresh), "const mask")
+                        overlapping = kernel.let("overlapping", term(whole), kind)
+                        add(c_text.select(dtype, is_fresh.text, overlapping.text, start))
+                end_chunk()
+            if in_chunks:
+                kernel.assign(total, Call("CONVERT", "vf32", earlier))
         for bit in range(0 if self.across else kernel.lanes.bit_length() - 1):
-            partners = ", ".join(str(lane ^ 1 << bit) for lane in range(kernel.lanes))
-            kernel.add(f"{total} = {combine}({total}, __builtin_shufflevector({total}, {total}, {partners}));")
+            add(Call("__builtin_shufflevector", total, total, *(lane ^ 1 << bit for lane in range(kernel.lanes))))
+        return total
 
 
 def reduce(
@@ -121,7 +134,7 @@ def reduce(
     formula: Formula,
     machine: Machine,
 ) -> KernelCall:
-    """The output and the formula keep the reduced axes, with one element."""
+    """Reduces the terms and applies a formula. The output and the formula keep each reduced axis, with size one."""
     sweep, dtype = Sweep(terms.operands, axes, order, machine), terms.expression.dtype
     rows = [terms.operands[0].shape[axis] for axis in sweep.kept] + [1] * (not sweep.across)
 
@@ -132,7 +145,7 @@ def reduce(
     kernel, size = sweep.kernel, math.prod(sweep.shape)
     epilogue = Epilogue(kernel, arrange(output), formula.arranged(arrange))
     reader = Reader(kernel, "term", terms.arranged(sweep.arranged))
-    tasks = sweep.open_rows(WORK_PER_ELEMENT)
-    sweep.combine("total", combiner, dtype, lambda vector: reader.call(sweep.position(vector)))
-    kernel.add(epilogue.code("total", "row", "column", vector=c_text.vector_type(dtype)))
-    return kernel.finish(label(combiner.value, output.size, size // output.size), tasks, size)
+    with sweep.each_row(WORK_PER_ELEMENT):
+        total = sweep.combine("total", combiner, dtype, lambda vector: reader.call(sweep.position(vector)))
+        epilogue.store_after(total, c_text.vector_type(dtype), position_of(ROW, COLUMN))
+    return kernel.finish(label(combiner.value, output.size, size // output.size), size)

@@ -3,6 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from ...compiler.codegen import c_text
+from ...compiler.codegen.expr import (
+    Expr,
+    sum_of,
+)
 from ...compiler.ir.expression import Expression, Operand, Total
 from ...compiler.plan.calls import KernelCall, label
 from ...compiler.plan.formula import Formula
@@ -10,7 +14,7 @@ from ...compiler.plan.views import View
 from .clang import Machine
 from .epilogue import Reader
 from .maps import WORK_PER_ELEMENT
-from .reduce import Sweep
+from .reduce import LINE, OfVector, Sweep
 
 LONGEST_FUSED_ROW = 2048
 _WORTH_KEEPING = 8  # instructions
@@ -18,52 +22,50 @@ _MOST_KEPT_BYTES = 64 << 10  # on the stack
 
 
 def rows(output: View, formula: Formula, order: Sequence[int], machine: Machine) -> KernelCall:
-    """The output and the formula's views have one shape."""
+    """Makes a pass over each row for each total, and one for the result. All the views have the same shape."""
     whole, totals = formula.expression, formula.expression.totals
     sweep = Sweep([output, *formula.operands], totals[0].axes, order, machine)
     target, kernel = sweep.arranged(output), sweep.kernel
     pointer, passes = kernel.pointer(target, written=True), _Passes(sweep, formula.arranged(sweep.arranged))
-    tasks = sweep.open_rows(WORK_PER_ELEMENT + 2 * len(totals) + formula.work)
-    for total in totals:
-        for step in passes.worth_keeping(total):
-            passes.keep(step)
-        passes.add_up(total)
-    result = passes.reader_of(whole)
+    with sweep.each_row(WORK_PER_ELEMENT + 2 * len(totals) + formula.work):
+        for total in totals:
+            for step in passes.worth_keeping(total):
+                passes.keep(step)
+            passes.add_up(total)
+        result = passes.reader_of(whole)
 
-    def store(vector: str) -> str:
-        address = f"{pointer} + {sweep.position(vector)(target)}"
-        return kernel.store(target, address, target.strides[-1], c_text.to_memory(result(vector), target.dtype))
+        def store(vector: Expr | int) -> None:
+            address = sum_of(pointer, *sweep.position(vector)(target))
+            kernel.store(target, address, target.strides[-1], c_text.to_memory(result(vector), target.dtype))
 
-    passes.for_each_vector(store)
+        passes.for_each_vector(store)
     length = sweep.lines * (1 if sweep.across else sweep.columns)
-    return kernel.finish(
-        label("rows", output.size // length, length), tasks, output.size * (formula.work + len(totals))
-    )
+    return kernel.finish(label("rows", output.size // length, length), output.size * (formula.work + len(totals)))
 
 
 class _Passes:
     def __init__(self, sweep: Sweep, formula: Formula) -> None:
         self._sweep, self._formula, self._room = sweep, formula, _MOST_KEPT_BYTES
         self._vectors = sweep.whole + bool(sweep.rest)  # of a line
-        self._known: dict[Expression, Callable[[str], str]] = {}  # the C for each, given a vector's number
+        self._known: dict[Expression, OfVector] = {}  # what earlier passes have computed
 
     def _with_what_is_known(self, expression: Expression) -> Expression:
         places = enumerate(self._known, start=len(self._formula.views))
         return expression.replaced({step: Operand(step.dtype, place) for place, step in places})
 
-    def reader_of(self, expression: Expression) -> Callable[[str], str]:
+    def reader_of(self, expression: Expression) -> OfVector:
         known = list(self._known.values())
         formula = Formula(self._with_what_is_known(expression), (*self._formula.views, *[None] * len(known)))
         reader = Reader(self._sweep.kernel, f"pass{len(known)}", formula)
-        return lambda vector: reader.call(self._sweep.position(vector), *(text(vector) for text in known))
+        return lambda vector: reader.call(self._sweep.position(vector), *(value(vector) for value in known))
 
     def add_up(self, total: Total) -> None:
         name = f"total{len(self._known)}"
-        self._sweep.combine(name, total.combiner, total.dtype, self.reader_of(total.term))
-        self._known[total] = lambda _: name
+        variable = self._sweep.combine(name, total.combiner, total.dtype, self.reader_of(total.term))
+        self._known[total] = lambda _: variable
 
     def worth_keeping(self, total: Total) -> list[Expression]:
-        """The costly parts of its terms that a later pass reads too, such as a softmax's powers."""
+        """Returns the costly parts of a total's terms that a later pass reads too, such as a softmax's exponentials."""
         own, needed = set(total.term.steps()), {self._formula.expression}
         for step in reversed(self._formula.expression.steps()):
             if step in needed and step not in own and step is not total:
@@ -72,26 +74,20 @@ class _Passes:
         return [step for step in shared if self._with_what_is_known(step).cost >= _WORTH_KEEPING]
 
     def keep(self, step: Expression) -> None:
-        name, count = f"kept{len(self._known)}", self._sweep.lines * self._vectors
-        self._room -= count * self._sweep.kernel.lanes * max(step.dtype.itemsize, 4)
+        """Computes a part of the formula for the whole row into an array, if the stack has room for it."""
+        kernel, count = self._sweep.kernel, self._sweep.lines * self._vectors
+        self._room -= count * kernel.lanes * max(step.dtype.itemsize, 4)
         if self._room < 0:
             return
-
-        def slot(vector: str) -> str:
-            return f"{name}[line * {self._vectors} + {vector}]"
-
         value = self.reader_of(step)
-        self._sweep.kernel.add(f"{c_text.vector_type(step.dtype)} {name}[{count}];")
-        self.for_each_vector(lambda vector: f"{slot(vector)} = {value(vector)};")
-        self._known[step] = slot
+        kept = kernel.array(c_text.vector_type(step.dtype), f"kept{len(self._known)}", count)
+        self._known[step] = slot = lambda vector: kept[LINE * self._vectors + vector]
+        self.for_each_vector(lambda vector: kernel.assign(slot(vector), value(vector)))
 
-    def for_each_vector(self, statement: Callable[[str], str]) -> None:
+    def for_each_vector(self, write: Callable[[Expr | int], None]) -> None:
         sweep = self._sweep
-        sweep.kernel.add(
-            "#pragma unroll 1",
-            f"for (long line = 0; line < {sweep.lines}; line++) {{",
-            "#pragma unroll 1",
-            f"for (long i = 0; i < {sweep.whole}; i++) {statement('i')}",
-            statement(str(sweep.whole)) if sweep.rest else "",
-            "}",
-        )
+        with sweep.kernel.loop(LINE, sweep.lines, unroll=1):
+            with sweep.kernel.loop("i", sweep.whole, unroll=1) as i:
+                write(i)
+            if sweep.rest:
+                write(sweep.whole)

@@ -1,7 +1,8 @@
-"""How a matrix product is cut: into tiles that fit the registers, and blocks and stretches that fit the cache."""
+"""How a matrix product is cut: into tiles that fit the registers, and blocks and chunks that fit the cache."""
 
+import functools
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...compiler.plan.calls import ceiling
 from .clang import Machine
@@ -13,17 +14,16 @@ _MOST_POINTERS, _MOST_ROWS = 8, 14
 _BLOCK_BYTES = 96 << 10  # of the left operand, which stays in the second-level cache while the weights pass
 _CACHED_WEIGHT_BYTES = 384 << 10
 _ROWS_FOR_A_FETCH, _MOST_WAITING_ROWS = 64, 128  # the work that hides the fetching of weights; and what a stack holds
-_STRETCH_BYTES = 96 << 10  # of one panel's weights
+_CHUNK_BYTES = 96 << 10  # of one panel's weights
 _FEWEST_ITEMS = 16
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
     columns: int  # fewer than vectors * lanes if the last vector overlaps
-    line: int  # the rows among which it stays. Its last place there steps back
+    line: int  # a tile stays within a run of this many rows, and the last tile of a run overlaps the one before
     is_even: bool  # those rows are evenly spaced, so one pointer serves them all
 
     @property
@@ -34,12 +34,13 @@ class Tile:
         return rows // self.line * ceiling(self.line, self.rows)
 
 
+@functools.cache
 def choose_tile(rows: int, line: int, columns: int, machine: Machine) -> Tile:
-    """`line` is how many rows in a row are evenly spaced."""
-    lanes = lanes_for(columns, machine.lanes)
+    """Returns the register tile that should take the fewest cycles. Each `line` consecutive rows are evenly spaced."""
+    lanes, registers = lanes_for(columns, machine.lanes), machine.registers
 
     def cycles(tile: Tile) -> tuple[float, int]:
-        """Two multiply-adds and two loads a cycle, and four cycles before a sum is ready for the next."""
+        """Assumes two multiply-adds and two loads a cycle, and four cycles of latency for a sum."""
         loads = tile.rows + tile.vectors
         each = max(tile.rows * tile.vectors / 2, loads / 2, 4) + 0.12 * loads + 0.05 * tile.rows * (not tile.is_even)
         return tile.strips(rows) * ceiling(columns, tile.columns) * each, -tile.rows
@@ -48,7 +49,7 @@ def choose_tile(rows: int, line: int, columns: int, machine: Machine) -> Tile:
         has_pointers = tile.is_even or tile.rows <= (
             _MOST_POINTERS if machine.name == "arm64" or tile.vectors == 1 else 6
         )
-        return has_pointers and tile.rows * tile.vectors + (tile.vectors if tile.rows > 1 else 1) < machine.registers
+        return has_pointers and tile.rows * tile.vectors + (tile.vectors if tile.rows > 1 else 1) < registers
 
     tiles = (
         Tile(height, vectors, lanes, min(columns, vectors * lanes), length, length == line)
@@ -60,7 +61,7 @@ def choose_tile(rows: int, line: int, columns: int, machine: Machine) -> Tile:
 
 
 def count_blocks(tile: Tile, strips: int, row_bytes: int, weight_bytes: int, others: int) -> int:
-    """Of rows. `others` counts the items that each block gives."""
+    """Returns how many blocks the rows are cut into. Each block gives `others` work items."""
     rows = _BLOCK_BYTES // row_bytes
     if is_streamed := weight_bytes > _CACHED_WEIGHT_BYTES:
         rows = min(max(rows, _ROWS_FOR_A_FETCH), _MOST_WAITING_ROWS)
@@ -69,9 +70,9 @@ def count_blocks(tile: Tile, strips: int, row_bytes: int, weight_bytes: int, oth
     return min(strips, max(blocks, ceiling(_FEWEST_ITEMS // (2 if is_streamed else 1), others)))
 
 
-def in_stretches(loops: Loops, step_bytes: int, group: int, rows: int) -> tuple[Loops, Loops]:
-    """The loops over stretches of the depth, and those within one. `rows` then wait with their sums between them."""
-    most = _STRETCH_BYTES * group // step_bytes
+def in_chunks(loops: Loops, step_bytes: int, group: int, rows: int) -> tuple[Loops, Loops]:
+    """Splits the reduction loops into those over chunks and those within one. `rows` keep their sums in between."""
+    most = _CHUNK_BYTES * group // step_bytes
     if rows > 2 * _MOST_WAITING_ROWS or math.prod(size for size, _ in loops) <= 2 * most:
         return [], loops
     within = 1

@@ -1,8 +1,10 @@
-"""Copies between layouts that run along different axes, a square of elements at a time, turned in registers."""
+"""Copies between layouts that run along different axes, by transposing squares of elements in registers."""
 
 from ...compiler.codegen import c_text
+from ...compiler.codegen.expr import Call, Conditional, Expr, Name, minimum, offset_terms, sum_of
+from ...compiler.codegen.statements import AUTO
 from ...compiler.plan.calls import KernelCall, ceiling, label
-from ...compiler.plan.views import View, offset_of
+from ...compiler.plan.views import View
 from .clang import Machine
 from .kernel import Kernel, lanes_for
 from .maps import WORK_PER_ELEMENT
@@ -13,7 +15,7 @@ _BAND, _STRIPE = 64, 256
 
 
 def _joined(output: View, source: View) -> tuple[View, View]:
-    """In the output's order, with the axes merged that are neighbours in both."""
+    """Returns both views in the output's memory order, after merging the axes that are adjacent in both."""
     output, source = output.permute(output.order), source.permute(output.order)
     for axis in reversed(range(1, len(output.shape))):
         shape = (*output.shape[: axis - 1], output.shape[axis - 1] * output.shape[axis], *output.shape[axis + 1 :])
@@ -42,29 +44,34 @@ def transpose(output: View, source: View, machine: Machine) -> KernelCall:
     target, origin = kernel.pointer(output, written=True), kernel.pointer(source)
     bands, stripes = ceiling(rows - rows % side, _BAND), ceiling(columns - columns % side, _STRIPE)
     items = output.size // (rows * columns) * bands * stripes
-    tasks = kernel.loop_over_tasks("item", items, output.size * WORK_PER_ELEMENT)
-    from_matrix, to_matrix = (offset_of("matrix", outer, view.strides[:-2]) for view in (source, output))
-    kernel.add(
-        f"long matrix = item / {bands * stripes}, band = item / {stripes} % {bands}, stripe = item % {stripes};",
-        f"long bottom = band == {bands - 1} ? {rows} : (band + 1) * {_BAND};",
-        f"long right = stripe == {stripes - 1} ? {columns} : (stripe + 1) * {_STRIPE};",
-        f"for (long left = stripe * {_STRIPE}; left < right; left += {side})",
-        "#pragma unroll 1",
-        f"for (long top = band * {_BAND}; top < bottom; top += {side}) {{",
-        f"long row = MIN(top, bottom - {side}), column = MIN(left, right - {side});",
-        f"__auto_type from = {origin} + {from_matrix} + row + column * {source.strides[-1]};",
-        f"__auto_type to = {target} + {to_matrix} + row * {output.strides[-2]} + column;",
-    )
-    for line in range(side):
-        loaded = kernel.load_as_stored(source, f"from + {line * source.strides[-1]}", 1)
-        kernel.add(f"{vector} line0_{line} = {loaded};")
-    # Dealing each line of the first half together with its partner in the second, log2(side) times, turns the square.
-    rounds, half = side.bit_length() - 1, side // 2
-    for turn in range(rounds):
+    with kernel.split_into_tasks("item", items, output.size * WORK_PER_ELEMENT) as item:
+        matrix = kernel.let("matrix", item // (bands * stripes))
+        band, stripe = kernel.let("band", item // stripes % bands), kernel.let("stripe", item % stripes)
+        bottom = kernel.let("bottom", Conditional(band.equals(bands - 1), rows, (band + 1) * _BAND))
+        right = kernel.let("right", Conditional(stripe.equals(stripes - 1), columns, (stripe + 1) * _STRIPE))
+        with (
+            kernel.loop("left", start=stripe * _STRIPE, stop=right, step=side) as left,
+            kernel.loop("top", start=band * _BAND, stop=bottom, step=side, unroll=1) as top,
+        ):
+            row = kernel.let("row", minimum(top, bottom - side))
+            column = kernel.let("column", minimum(left, right - side))
+            from_matrix, to_matrix = (offset_terms(matrix, outer, view.strides[:-2]) for view in (source, output))
+            start = kernel.let("from", sum_of(origin, *from_matrix, row, column * source.strides[-1]), AUTO)
+            to = kernel.let("to", sum_of(target, *to_matrix, row * output.strides[-2], column), AUTO)
+            loads = [kernel.load_as_stored(source, start + line * source.strides[-1], 1) for line in range(side)]
+            for line, transposed in enumerate(_transposed(kernel, loads, vector)):
+                kernel.store(output, to + line * output.strides[-2], 1, transposed)
+    return kernel.finish(label("transpose", output.size // columns, columns), 0)
+
+
+def _transposed(kernel: Kernel, loads: list[Expr], vector: str) -> list[Name]:
+    """Transposes a square by interleaving each line of its first half with one of its second, log2(side) times."""
+    side, half = len(loads), len(loads) // 2
+    lines = [kernel.let(f"line0_{line}", load, vector) for line, load in enumerate(loads)]
+    for stage in range(1, side.bit_length()):
+        before, lines = lines, []
         for line in range(side):
-            lanes = ", ".join(str(line % 2 * half + lane // 2 + lane % 2 * side) for lane in range(side))
-            pair = f"line{turn}_{line // 2}, line{turn}_{line // 2 + half}"
-            kernel.add(f"{vector} line{turn + 1}_{line} = __builtin_shufflevector({pair}, {lanes});")
-    for line in range(side):
-        kernel.add(kernel.store(output, f"to + {line * output.strides[-2]}", 1, f"line{rounds}_{line}"))
-    return kernel.finish(label("transpose", output.size // columns, columns), tasks, 0)
+            lanes = (line % 2 * half + lane // 2 + lane % 2 * side for lane in range(side))
+            interleaved = Call("__builtin_shufflevector", before[line // 2], before[line // 2 + half], *lanes)
+            lines.append(kernel.let(f"line{stage}_{line}", interleaved, vector))
+    return lines

@@ -1,16 +1,41 @@
 """Depthwise convolution and pooling: a sliding window over channels-last images, vectorised across channels."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from ...compiler.codegen import c_text
+from ...compiler.codegen.expr import (
+    Call,
+    Conditional,
+    Expr,
+    Initialiser,
+    Name,
+    all_of,
+    any_of,
+    cast,
+    minimum,
+    pointee,
+)
+from ...compiler.codegen.statements import AUTO, Jump
 from ...compiler.ir.dtypes import FLOAT
 from ...compiler.ir.primitives import Window
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
 from .clang import Machine
-from .epilogue import Epilogue
+from .epilogue import Epilogue, position_of
 from .kernel import Kernel, lanes_for
+
+
+class _Read(NamedTuple):
+    """Says that a tap of the window, for one pixel of a strip, reads this column of the strip's input."""
+
+    tap: int
+    pixel: int
+    column: int
 
 
 def slide(
@@ -23,100 +48,87 @@ def slide(
     machine: Machine,
     zero: View | None = None,
 ) -> KernelCall:
-    """Views are (batch, y, x, channel), and weights (y, x, channel). `kind` is depthwise, max or sum.
+    """Slides a window over views of (batch, y, x, channel), with weights of (y, x, channel).
 
-    `zero` is one number, which is taken from every pixel.
+    `kind` is depthwise, max or sum. `zero` holds one number, which is subtracted from every pixel.
     """
     batches, height, width, channels = output.shape
-    kernel = Kernel(lanes_for(channels, machine.lanes))
+    kernel, span = Kernel(lanes_for(channels, machine.lanes)), ceiling(width, ceiling(width, 8))
     epilogue = Epilogue(kernel, output, formula)
     pixels = kernel.pointer(image)
     packed = None if weights is None else View.of(weights.copy())  # dense, even if they only repeat
-    taps = kernel.pointer(packed) if packed else ""
-    kernel.add(f"f32 zero = *{kernel.pointer(zero)};" if zero else "")
-    may_meet_nan = kind == "max" and image.dtype.kind == "f"
-    span = ceiling(width, ceiling(width, 8))
-    products = output.size * window.size[0] * window.size[1]
-    tasks = kernel.loop_over_tasks("row", batches * height, 2 * products + output.size * (formula.work + 8))
-    kernel.add(
-        f"long top = row % {height} * {window.strides[0]} - {window.before[0]};",
-        f"long first = top < 0 ? ({window.dilations[0] - 1} - top) / {window.dilations[0]} : 0;",
-        f"long last = MIN({window.size[0]}, "
-        f"({image.shape[1] + window.dilations[0] - 1} - top) / {window.dilations[0]});",
-        f"for (long strip = 0; strip < {ceiling(width, span)}; strip++) {{",
-        f"long x = MIN(strip * {span}, {width - span});",
-        "#pragma unroll 1",
-        f"for (long vector = 0; vector < {ceiling(channels, kernel.lanes)}; vector++) {{",
-        f"long channel = MIN(vector * {kernel.lanes}, {channels - kernel.lanes});",
-        *(f"vec sum{pixel} = {c_text.splat(-np.inf if kind == 'max' else 0, FLOAT)};" for pixel in range(span)),
-        "mask has_nan = 0;" if may_meet_nan else "",
-    )
-    # Which taps fall inside the image is known now, so the edges get code of their own in place of tests.
-    strips_by_taps: dict[tuple[tuple[int, int, int], ...], list[int]] = {}
-    for strip in range(ceiling(width, span)):
-        left = min(strip * span, width - span) * window.strides[1] - window.before[1]
-        reads = (
-            (tap, pixel, pixel * window.strides[1] + tap * window.dilations[1])
-            for tap in range(window.size[1])
-            for pixel in range(span)
-        )
-        strips_by_taps.setdefault(tuple(read for read in reads if 0 <= left + read[2] < image.shape[2]), []).append(
-            strip
-        )
-    for inside, strips in strips_by_taps.items():
-        test = f"strip >= {strips[0]} && strip <= {strips[-1]}" if inside else "0"
-        kernel.add(
-            f"if ({test}) {{",
-            "#pragma unroll 1",
-            "for (long y = first; y < last; y++) {",
-            f"__auto_type line = {pixels} + row / {height} * {image.strides[0]} + (top + y * "
-            f"{window.dilations[0]}) * {image.strides[1]}"
-            f" + (x * {window.strides[1]} - {window.before[1]}) * {image.strides[2]} + channel;",
-        )
+    taps = kernel.pointer(packed) if packed else 0
+    offset = kernel.let("zero", pointee(kernel.pointer(zero)), "f32") if zero else None
+    may_meet_nan, has_nan = kind == "max" and image.dtype.kind == "f", Name("has_nan")
+    products, gap = output.size * window.size[0] * window.size[1], window.dilations[0]
+
+    def line_at(y: Expr) -> Expr:
+        return pixels + row // height * image.strides[0] + (top + y * gap) * image.strides[1]
+
+    def add_line(y: Expr, reads: Sequence[_Read]) -> None:
+        left = (x * window.strides[1] - window.before[1]) * image.strides[2]
+        line, factors = kernel.let("line", line_at(y) + left + channel, AUTO), {}
         if packed:
-            for tap in sorted({tap for tap, _, _ in inside}):
-                address = f"{taps} + (y * {window.size[1]} + {tap}) * {channels} + channel"
-                kernel.add(f"vec w{tap} = {kernel.load(packed, address, 1, FLOAT)};")
-        columns = sorted({column for _, _, column in inside})
-        for column in columns:
-            loaded = kernel.load(image, f"line + {column * image.strides[2]}", 1, FLOAT)
-            kernel.add(f"vec v{column} = {loaded}{' - zero' * bool(zero)};")
-            for tap, pixel, _ in (read for read in inside if read[2] == column):
-                update = {
-                    "max": f"= larger(v{column}, sum{pixel})",
-                    "sum": f"+= v{column}",
-                    "depthwise": f"+= v{column} * w{tap}",
-                }
-                kernel.add(f"sum{pixel} {update[kind]};")
-            if may_meet_nan and (place := columns.index(column)) % 2 == (len(columns) - 1) % 2:
-                other = columns[max(place - 1, 0)]  # one instruction tests two columns
-                kernel.add(f"has_nan |= (v{column} != v{column}) | (v{other} != v{other});")
-        kernel.add("}}")
-    kernel.add(f"vec sums[] = {{{', '.join(f'sum{pixel}' for pixel in range(span))}}};")
-    if may_meet_nan:
-        _restore_nans(kernel, image, pixels, window, height, span)
-    kernel.add(
-        f"#pragma unroll {span if formula.work <= 4 else 1}",
-        f"for (long i = 0; i < {span}; i++) {{",
-        epilogue.code("sums[i]", "row", "channel", "x + i"),
-    )
-    return kernel.finish(label(kind, height, width, channels, *window.size), tasks, 2 * products)
+            for tap in sorted({read.tap for read in reads}):
+                address = taps + (y * window.size[1] + tap) * channels + channel
+                factors[tap] = kernel.let(f"w{tap}", kernel.load(packed, address, 1, FLOAT), "vec")
+        by_column, values = defaultdict(list), list[Expr]()
+        for read in reads:
+            by_column[read.column].append(read)
+        for column in sorted(by_column):
+            loaded = kernel.load(image, line + column * image.strides[2], 1, FLOAT)
+            values.append(value := kernel.let(f"v{column}", loaded if offset is None else loaded - offset, "vec"))
+            for tap, pixel, _ in by_column[column]:
+                if kind == "max":
+                    kernel.assign(sums[pixel], Call("larger", value, sums[pixel]))
+                else:
+                    kernel.update(sums[pixel], "+=", value * factors[tap] if packed else value)
+            if may_meet_nan and len(values) % 2 == len(by_column) % 2:
+                other = values[-2:][0]  # one instruction tests two columns
+                kernel.update(has_nan, "|=", value.differs(value) | other.differs(other))
+
+    def restore_nans(listed: Expr) -> None:
+        """The fast maximum skips a NaN, so a strip that met one reads its windows again. All bits set are a NaN."""
+        with (
+            kernel.when(Call("__builtin_expect", Call("__builtin_reduce_or", has_nan), 0)),
+            kernel.loop("i", span, unroll=span) as i,
+            kernel.loop("y", start=first, stop=last, unroll=1) as y,
+            kernel.loop("tap", window.size[1], unroll=1) as tap,
+        ):
+            column = kernel.let("column", (x + i) * window.strides[1] + tap * window.dilations[1] - window.before[1])
+            kernel.jump_if(any_of(column < 0, column >= image.shape[2]), Jump.CONTINUE)
+            v = kernel.let("v", kernel.load(image, line_at(y) + column * image.strides[2] + channel, 1, FLOAT), "vec")
+            kernel.assign(listed[i], cast("vec", cast("mask", listed[i]) | v.differs(v)))
+
+    with kernel.split_into_tasks("row", batches * height, 2 * products + output.size * (formula.work + 8)) as row:
+        top = kernel.let("top", row % height * window.strides[0] - window.before[0])
+        first = kernel.let("first", Conditional(top < 0, (gap - 1 - top) // gap, 0))
+        last = kernel.let("last", minimum(window.size[0], (image.shape[1] + gap - 1 - top) // gap))
+        with kernel.loop("strip", ceiling(width, span)) as strip:
+            x = kernel.let("x", minimum(strip * span, width - span))
+            with kernel.each_vector("channel", channels) as channel:
+                start = c_text.splat(-np.inf if kind == "max" else 0, FLOAT)
+                sums = [kernel.let(f"sum{pixel}", start, "vec") for pixel in range(span)]
+                if may_meet_nan:
+                    kernel.let(has_nan, 0, "mask")
+                # Which taps fall inside the image is known now, so the edges get code of their own in place of tests.
+                for reads, strips in _strips_by_reads(window, span, width, image.shape[2]).items():
+                    is_among = all_of(strip >= strips[0], strip <= strips[-1]) if reads else 0
+                    with kernel.when(is_among), kernel.loop("y", start=first, stop=last, unroll=1) as y:
+                        add_line(y, reads)
+                listed = kernel.array("vec", "sums", span, value=Initialiser(*sums))
+                if may_meet_nan:
+                    restore_nans(listed)
+                with kernel.loop("i", span, unroll=span if formula.work <= 4 else 1) as i:
+                    epilogue.store_after(listed[i], "vec", position_of(row, channel, x + i))
+    return kernel.finish(label(kind, height, width, channels, *window.size), 2 * products)
 
 
-def _restore_nans(kernel: Kernel, image: View, pixels: str, window: Window, height: int, span: int) -> None:
-    """The fast maximum passes over a NaN, so a strip that met one reads its windows again. All bits set are a NaN."""
-    row = f"row / {height} * {image.strides[0]} + (top + y * {window.dilations[0]}) * {image.strides[1]}"
-    kernel.add(
-        "if (__builtin_expect(__builtin_reduce_or(has_nan), 0)) {",
-        f"#pragma unroll {span}",
-        f"for (long i = 0; i < {span}; i++)",
-        "#pragma unroll 1",
-        "for (long y = first; y < last; y++)",
-        "#pragma unroll 1",
-        f"for (long tap = 0; tap < {window.size[1]}; tap++) {{",
-        f"long column = (x + i) * {window.strides[1]} + tap * {window.dilations[1]} - {window.before[1]};",
-        f"if (column < 0 || column >= {image.shape[2]}) continue;",
-        f"vec v = {kernel.load(image, f'{pixels} + {row} + column * {image.strides[2]} + channel', 1, FLOAT)};",
-        "sums[i] = (vec)((mask)sums[i] | (v != v));",
-        "}}",
-    )
+def _strips_by_reads(window: Window, span: int, width: int, image_width: int) -> dict[tuple[_Read, ...], list[int]]:
+    """Groups the strips of `span` results in a row by which of their reads fall inside the image."""
+    stride, gap, found = window.strides[1], window.dilations[1], dict[tuple[_Read, ...], list[int]]()
+    reads = [_Read(tap, pixel, pixel * stride + tap * gap) for tap in range(window.size[1]) for pixel in range(span)]
+    for strip in range(ceiling(width, span)):
+        left = min(strip * span, width - span) * stride - window.before[1]
+        found.setdefault(tuple(read for read in reads if 0 <= left + read.column < image_width), []).append(strip)
+    return found

@@ -17,7 +17,6 @@ static const f32 AT_A = 1 / (2 * A * A * (A * A - B * B)), AT_B = 1 / (2 * B * B
 #define RESULT(found) found
 #endif
 
-#define FOR(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
 typedef struct { Vector at[6]; } Line;
 
 INLINE Line of_pixels(Line line) {
@@ -55,21 +54,7 @@ INLINE f32 total_of(vec terms) {
 INLINE int is_uneven(vec of_all, const vec of_middles[4], f32 least_share) {
     f32 least = total_of(of_all) * least_share;
     int is_even = least < __builtin_inff();
-    FOR(place, 4) is_even &= total_of(of_middles[place]) >= least;
+    EACH(place, 4) is_even &= total_of(of_middles[place]) >= least;
     return !is_even;
 }
 #endif
-
-// Along both sides of a square of six by six, which becomes one of `made` by `made`. `read` and `write` see y and x.
-#define TRANSFORM(transform, read, made, write) { \
-    Line downs[6], line; \
-    _Pragma("unroll 1") for (int x = 0; x < 6; x++) { \
-        FOR(y, 6) line.at[y] = read; \
-        downs[x] = transform(line); \
-    } \
-    _Pragma("unroll 1") for (int y = 0; y < made; y++) { \
-        FOR(x, 6) line.at[x] = downs[x].at[y]; \
-        line = transform(line); \
-        FOR(x, made) { Vector found = line.at[x]; write; } \
-    } \
-}

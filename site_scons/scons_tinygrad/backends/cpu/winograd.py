@@ -6,21 +6,36 @@ In floats, the transform spreads the rounding of a square's largest pixel over a
 square is summed directly if some window in it may be far smaller than the whole, or anything in it is not finite.
 """
 
+import contextlib
+import functools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ...compiler.codegen import c_text
+from ...compiler.codegen.expr import (
+    Call,
+    Conditional,
+    Expr,
+    Initialiser,
+    Member,
+    all_of,
+    cast,
+    minimum,
+    negation,
+    pointee,
+)
+from ...compiler.codegen.statements import AUTO
 from ...compiler.ir.dtypes import FLOAT, INT32
 from ...compiler.ir.primitives import Conv
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
 from .clang import Machine
-from .epilogue import Epilogue
+from .epilogue import Epilogue, position_of
 from .kernel import Kernel, lanes_for
 from .tiling import Tile, choose_tile
 
@@ -29,7 +44,7 @@ _FEWEST_CHANNELS = 16
 _BAND_BYTES, _MOST_BANDS = 448 << 10, 48  # a band's transforms and products stay in the second-level cache
 _FEWEST_IN_A_BAND = 32  # squares, for each band transforms the taps again
 _FEWEST_ITEMS = 8  # for threads to share
-_MOST_VECTORS = 2  # of a tile: a narrow panel leaves room for a long stretch of taps
+_MOST_VECTORS = 2  # of a tile: a narrow panel leaves room for a long chunk of taps
 _TAP_BYTES = 48 << 10  # that are transformed at once
 _STREAMED_BYTES = 256 << 10
 _SKEW = 64  # bytes after each row, so that rows fall into different sets of the cache
@@ -40,9 +55,8 @@ _WIDEST_MARGIN = 2  # with more, a window could lie wholly in it
 _WAITING_FOR_MEMORY = 4  # how much longer than its arithmetic a transform takes when other cores wrote its input
 
 
-@dataclass(frozen=True)
-class _Guard:
-    """What finds the squares of floats that are too uneven for the transform, and sums them directly."""
+class _Guard(NamedTuple):
+    """Holds what is needed to find the squares of floats that are too uneven to transform, and to sum them directly."""
 
     image: View
     before: tuple[int, ...]
@@ -75,8 +89,9 @@ def is_worthwhile(conv: Conv, weights: tuple[int, ...], result: tuple[int, ...])
 def convolve(
     output: View, image: View, weights: np.ndarray, before: tuple[int, ...], formula: Formula, machine: Machine
 ) -> Iterator[KernelCall]:
-    """Views are (batch, y, x, channel), and the image runs along its channels. Weights are (y, x, channel, filter).
+    """Yields three kernels for each band of squares: the input transform, the products and the output transform.
 
+    Views are (batch, y, x, channel), and the image's channels are contiguous. Weights are (y, x, channel, filter).
     An image of integers has the type of the machine's `dot`, and whole groups of channels.
     """
     (batches, height, width, filters), depth = output.shape, image.shape[-1]
@@ -110,7 +125,7 @@ def _band(squares: int, channels: int, dtype: np.dtype) -> View:
 
 
 def _name(part: str, band: View, *sizes: int) -> str:
-    """A build takes only those that start with "winograd" to round more."""
+    """Names a kernel. A build expects extra rounding only of kernels whose names start with "winograd"."""
     return label("int8_" * (band.dtype != FLOAT) + "winograd" + part, *sizes)
 
 
@@ -121,36 +136,67 @@ def _include_transforms(kernel: Kernel, band: View, exact_vector: str) -> None:
     )
 
 
-def _open_squares(kernel: Kernel, band: View, channels: int, first: View, result: tuple[int, ...], work: int) -> int:
-    """Inside, a square starts at `top` and `left` of picture `batch`. The last band may have squares to spare."""
+class _Square(NamedTuple):
+    """Holds the variables that say where a square is. The last band may have spare squares, past the last picture."""
+
+    item: Expr  # its number in the band
+    is_spare: Expr
+    batch: Expr
+    top: Expr
+    left: Expr
+
+
+@contextlib.contextmanager
+def _each_square(
+    kernel: Kernel, band: View, channels: int, first: View, result: tuple[int, ...], work: int
+) -> Iterator[_Square]:
     count, down, across = band.shape[0], ceiling(result[1], _SIDE), ceiling(result[2], _SIDE)
-    tasks = kernel.loop_over_tasks("item", count, count * channels * work * _WAITING_FOR_MEMORY)
-    kernel.add(
-        f"unsigned square = *{kernel.pointer(first)} + item, is_spare = square >= {result[0] * down * across};",
-        f"long batch = is_spare ? 0 : square / {down * across};",
-        f"long top = square / {across} % {down} * {_SIDE}, left = square % {across} * {_SIDE};",
-    )
-    return tasks
+    with kernel.split_into_tasks("item", count, count * channels * work * _WAITING_FOR_MEMORY) as item:
+        square = kernel.let("square", pointee(kernel.pointer(first)) + item, "unsigned")
+        is_spare = kernel.let("is_spare", square >= result[0] * down * across, "unsigned")
+        batch = kernel.let("batch", Conditional(is_spare, 0, square // (down * across)))
+        top, left = kernel.let("top", square // across % down * _SIDE), kernel.let("left", square % across * _SIDE)
+        yield _Square(item, is_spare, batch, top, left)
 
 
-def _open_channels(kernel: Kernel, channels: int) -> None:
-    kernel.add(
-        "#pragma unroll 1",
-        f"for (long vector = 0; vector < {ceiling(channels, kernel.lanes)}; vector++) {{",
-        f"long channel = MIN(vector * {kernel.lanes}, {channels - kernel.lanes});",
-    )
+class _Pixels:
+    """Locates the input pixel at y and x of a square."""
+
+    def __init__(self, kernel: Kernel, image: View, before: tuple[int, ...], square: _Square) -> None:
+        self._image, self._before, self._square = image, before, square
+        start = kernel.pointer(image) + square.batch * image.strides[0]
+        self._picture = kernel.let("picture", start, f"const {c_text.element_type(image.dtype)} *")
+
+    def _row_and_column(self, y: Expr, x: Expr) -> tuple[Expr, Expr]:
+        return self._square.top + y - self._before[0], self._square.left + x - self._before[1]
+
+    def is_inside(self, y: Expr, x: Expr) -> Expr:
+        return all_of(*(cast("u64", at) < side for at, side in zip(self._row_and_column(y, x), self._image.shape[1:])))
+
+    def address(self, y: Expr, x: Expr, *, clamped: bool = False) -> Expr:
+        (row, column), (_, height, width, _) = self._row_and_column(y, x), self._image.shape
+        if clamped:
+            row, column = minimum(row, height - 1), minimum(column, width - 1)
+        return self._picture + row * self._image.strides[1] + column * self._image.strides[2]
 
 
-def _define_pixels(kernel: Kernel, image: View, before: tuple[int, ...]) -> None:
-    """For the pixel at y and x of the square."""
-    (_, height, width, _), strides = image.shape, image.strides
-    kernel.add(
-        f"#define ROW (top + y - {before[0]})",
-        f"#define COLUMN (left + x - {before[1]})",
-        f"#define IS_INSIDE ((u64)ROW < {height} && (u64)COLUMN < {width})",
-        f"#define PIXEL_AT(row, column) (picture + (row) * {strides[1]} + (column) * {strides[2]})",
-        f"const {c_text.element_type(image.dtype)} *picture = {kernel.pointer(image)} + batch * {strides[0]};",
-    )
+@contextlib.contextmanager
+def _transformed(
+    kernel: Kernel, transform: Callable[[Expr], Expr], read: Callable[[Expr, Expr], Expr], side: int
+) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Transforms 6x6 vectors, which `read` gives by y and x, along both axes. Gives each result's y, x and value."""
+    with kernel.block():
+        downs, line = kernel.array("Line", "downs", 6), kernel.let("line", None, "Line")
+        with kernel.loop("x", 6, unroll=1, kind="int") as x:
+            with kernel.each("y", 6) as y:
+                kernel.assign(Member(line, "at")[y], read(y, x))
+            kernel.assign(downs[x], transform(line))
+        with kernel.loop("y", side, unroll=1, kind="int") as y:
+            with kernel.each("x", 6) as x:
+                kernel.assign(Member(line, "at")[x], Member(downs[x], "at")[y])
+            kernel.assign(line, transform(line))
+            with kernel.each("x", side) as x:
+                yield y, x, kernel.let("found", Member(line, "at")[x], "Vector")
 
 
 def _transform_pixels(
@@ -162,41 +208,56 @@ def _transform_pixels(
     guard: _Guard | None,
     machine: Machine,
 ) -> KernelCall:
-    (_, height, width, depth), element = image.shape, c_text.element_type(image.dtype)
+    depth, element = image.shape[-1], c_text.element_type(image.dtype)
     kernel = Kernel(lanes_for(depth, machine.lanes * 4 // image.dtype.itemsize))
     _include_transforms(kernel, band, "vi16")
     target = kernel.pointer(band, written=True)
-    tasks = _open_squares(kernel, band, depth, first, result, _WORK_PER_SQUARE)
-    _define_pixels(kernel, image, before)
-    read = f"IS_INSIDE ? LOAD({element}, PIXEL_AT(ROW, COLUMN) + channel) : (Vector)0"
-    write = f"STORE({element}, {target} + item * {band.strides[0]} + (6 * y + x) * {depth} + channel, found)"
-    if not guard:
-        _open_channels(kernel, depth)
-        kernel.add(f"TRANSFORM(of_pixels, {read}, 6, {write})")
-    else:
-        # Each window holds one of the square's four middle pixels or, at an edge, the real pixel nearest to that.
-        kernel.add(
-            "const f32 *middles[4];",
-            "FOR(place, 4) { long y = 2 + place / 2, x = 2 + place % 2;",
-            f"    middles[place] = PIXEL_AT(MIN(ROW, {height - 1}), MIN(COLUMN, {width - 1})); }}",
-            "vec of_all = 0, of_middles[4] = {};",
+
+    def read(y: Expr, x: Expr) -> Expr:
+        pixel: Expr = Conditional(
+            pixels.is_inside(y, x), Call("LOAD", element, pixels.address(y, x) + channel), "(Vector)0"
         )
-        _open_channels(kernel, depth)
-        kernel.add(
-            f"vec importance = LOAD(f32, {kernel.pointer(guard.importance)} + channel), of_rows[6] = {{}};",
-            f"TRANSFORM(of_pixels, ({{ vec pixel = {read}; of_rows[y] += pixel * pixel; pixel; }}), 6, {write})",
-            "of_all += importance * ((of_rows[0] + of_rows[1] + of_rows[2]) + (of_rows[3] + of_rows[4] + of_rows[5]));",
-            "FOR(place, 4) { vec pixel = LOAD(f32, middles[place] + channel);",
-            "    of_middles[place] += importance * pixel * pixel; }",
-            "}",
-            f"{kernel.pointer(guard.is_uneven, written=True)}[item] = ",
-            f"    is_uneven(of_all, of_middles, {1 / (_POINTS * _MOST_UNEVEN**2)}f);",
-        )
-    return kernel.finish(_name("_pixels", band, band.shape[0], depth), tasks, 0)
+        if guard:
+            pixel = kernel.let("pixel", pixel, "vec")
+            kernel.update(of_rows[y], "+=", pixel * pixel)
+        return pixel
+
+    with _each_square(kernel, band, depth, first, result, _WORK_PER_SQUARE) as square:
+        pixels = _Pixels(kernel, image, before, square)
+        if guard:
+            # Each window holds one of the square's four middle pixels or, at an edge, the real pixel nearest to that.
+            middles = kernel.array("const f32 *", "middles", 4)
+            with kernel.each("place", 4) as place:
+                middle = kernel.let("y", 2 + place // 2), kernel.let("x", 2 + place % 2)
+                kernel.assign(middles[place], pixels.address(*middle, clamped=True))
+            of_all, of_middles = (
+                kernel.let("of_all", 0, "vec"),
+                kernel.array("vec", "of_middles", 4, value=Initialiser()),
+            )
+        with kernel.each_vector("channel", depth) as channel:
+            if guard:
+                importance = kernel.let(
+                    "importance", Call("LOAD", "f32", kernel.pointer(guard.importance) + channel), "vec"
+                )
+                of_rows = kernel.array("vec", "of_rows", 6, value=Initialiser())
+            with _transformed(kernel, functools.partial(Call, "of_pixels"), read, 6) as (y, x, found):
+                kernel.call(
+                    "STORE", element, target + square.item * band.strides[0] + (6 * y + x) * depth + channel, found
+                )
+            if guard:
+                upper, lower = (of_rows[row] + of_rows[row + 1] + of_rows[row + 2] for row in (0, 3))
+                kernel.update(of_all, "+=", importance * (upper + lower))
+                with kernel.each("place", 4) as place:
+                    pixel = kernel.let("pixel", Call("LOAD", "f32", middles[place] + channel), "vec")
+                    kernel.update(of_middles[place], "+=", importance * pixel * pixel)
+        if guard:
+            is_uneven = Call("is_uneven", of_all, of_middles, f"{1 / (_POINTS * _MOST_UNEVEN**2)}f")
+            kernel.assign(kernel.pointer(guard.is_uneven, written=True)[square.item], is_uneven)
+    return kernel.finish(_name("_pixels", band, band.shape[0], depth), 0)
 
 
 def _packed(weights: np.ndarray, panels: int, tile: Tile, group: int) -> np.ndarray:
-    """To (panel, step, vector, tap, lane, channel of the group). Filters of zeros fill the last panel."""
+    """Reorders weights to (panel, step, vector, tap, lane, channel of the group). Zeros fill the last panel."""
     filled = np.pad(weights, [(0, 0)] * 3 + [(0, panels * tile.columns - weights.shape[-1])])
     return filled.reshape(9, -1, group, panels, tile.vectors, tile.lanes).transpose(3, 1, 4, 0, 5, 2).copy()
 
@@ -220,16 +281,16 @@ def _multiply(products: View, pixels: View, packed: View, filters: int, tile: Ti
         STRIPS=squares // tile.rows,
         PANELS=panels,
         STEPS=steps,
-        STRETCH=ceiling(steps, ceiling(steps * step_bytes, _TAP_BYTES)),
+        CHUNK=ceiling(steps, ceiling(steps * step_bytes, _TAP_BYTES)),
         PIXELS_APART=pixels.strides[0],
         PRODUCTS_APART=products.strides[0],
         IS_STREAMED=int(packed.storage.nbytes >= _STREAMED_BYTES),
     )
     pointers = kernel.pointer(products, written=True), kernel.pointer(pixels), kernel.pointer(packed)
-    tasks = kernel.loop_over_tasks("item", 6 // point_rows * panels, products.size * steps)
-    kernel.add(f"multiply({', '.join(pointers)}, item / {6 // point_rows}, item % {6 // point_rows} * {point_rows});")
-    name = _name("", pixels, _POINTS * squares, filters, depth)
-    return kernel.finish(name, tasks, 2 * products.size * depth)
+    parts = 6 // point_rows
+    with kernel.split_into_tasks("item", parts * panels, products.size * steps) as item:
+        kernel.call("multiply", *pointers, item // parts, item % parts * point_rows)
+    return kernel.finish(_name("", pixels, _POINTS * squares, filters, depth), 2 * products.size * depth)
 
 
 def _transform_products(
@@ -239,35 +300,43 @@ def _transform_products(
     kernel = Kernel(lanes_for(filters, machine.lanes))
     _include_transforms(kernel, band, "vu32")
     epilogue, source = Epilogue(kernel, output, formula), kernel.pointer(band, written=bool(guard))
-    tasks = _open_squares(kernel, band, filters, first, output.shape, _WORK_PER_SQUARE + _SIDE**2 * formula.work)
-    kernel.add(f"__auto_type products = {source} + item * {band.strides[0]};")
-    if guard:
-        _sum_directly_if_uneven(kernel, guard)
-    _open_channels(kernel, filters)
-    finish = epilogue.code("RESULT(found)", "batch", "channel", "left + x", "top + y", vector="__auto_type")
-    read = f"LOAD({'f32' if guard else 'u32'}, products + channel + (6 * y + x) * {band.shape[-1]})"
-    kernel.add(
-        f"#define FINISH {finish}",
-        f"TRANSFORM({'UNLESS_SUMMED' if guard else 'of_products'}, {read},",
-        f"    4, if (!is_spare && top + y < {height} && left + x < {width}) FINISH)",
-    )
-    return kernel.finish(_name("_results", band, band.shape[0], filters), tasks, 0)
+    work = _WORK_PER_SQUARE + _SIDE**2 * formula.work
+
+    def read(y: Expr, x: Expr) -> Expr:
+        return Call("LOAD", "f32" if guard else "u32", products + channel + (6 * y + x) * band.shape[-1])
+
+    def transform(line: Expr) -> Expr:
+        transformed = Call("of_products", line)
+        return Conditional(Call("__builtin_expect", is_summed, 0), line, transformed) if guard else transformed
+
+    with _each_square(kernel, band, filters, first, output.shape, work) as square:
+        products = kernel.let("products", source + square.item * band.strides[0], AUTO)
+        if guard:
+            is_summed = _sum_directly_if_uneven(kernel, guard, square, products)
+        with (
+            kernel.each_vector("channel", filters) as channel,
+            _transformed(kernel, transform, read, _SIDE) as (y, x, found),
+            kernel.when(all_of(negation(square.is_spare), square.top + y < height, square.left + x < width)),
+        ):
+            position = position_of(square.batch, channel, square.left + x, square.top + y)
+            epilogue.store_after(Call("RESULT", found), AUTO, position)
+    return kernel.finish(_name("_results", band, band.shape[0], filters), 0)
 
 
-def _sum_directly_if_uneven(kernel: Kernel, guard: _Guard) -> None:
+def _sum_directly_if_uneven(kernel: Kernel, guard: _Guard, square: _Square, products: Expr) -> Expr:
+    """Replaces an uneven square's products with its results, and returns the variable that says whether it did."""
     panels, depth, vectors, _, lanes, _ = guard.packed.shape
     assert lanes == kernel.lanes
     weight = c_text.element_type(guard.packed.dtype)
     path = Path(__file__).with_name("winograd_direct.h")
     kernel.include(path, Weight=weight, PANELS=panels, DEPTH=depth, VECTORS=vectors)
-    _define_pixels(kernel, guard.image, guard.before)
-    kernel.add(
-        f"int is_summed = {kernel.pointer(guard.is_uneven)}[item];",
-        "#define UNLESS_SUMMED(line) (__builtin_expect(is_summed, 0) ? line : of_products(line))",
-        "if (__builtin_expect(is_summed && !is_spare, 0)) {",
-        "    const f32 *pixels[36];",
-        '    _Pragma("unroll 1") for (long place = 0; place < 36; place++) { long y = place / 6, x = place % 6;',
-        f"        pixels[place] = IS_INSIDE ? PIXEL_AT(ROW, COLUMN) : {kernel.pointer(guard.margin)}; }}",
-        f"    sum_directly(products, pixels, {kernel.pointer(guard.packed)});",
-        "}",
-    )
+    pixels = _Pixels(kernel, guard.image, guard.before, square)
+    is_summed = kernel.let("is_summed", kernel.pointer(guard.is_uneven)[square.item], "int")
+    with kernel.when(Call("__builtin_expect", all_of(is_summed, negation(square.is_spare)), 0)):
+        addresses = kernel.array("const f32 *", "pixels", _POINTS)
+        with kernel.loop("place", _POINTS, unroll=1) as place:
+            y, x = kernel.let("y", place // 6), kernel.let("x", place % 6)
+            address = Conditional(pixels.is_inside(y, x), pixels.address(y, x), kernel.pointer(guard.margin))
+            kernel.assign(addresses[place], address)
+        kernel.call("sum_directly", products, addresses, kernel.pointer(guard.packed))
+    return is_summed

@@ -17,9 +17,9 @@ static __attribute__((noinline)) void sum_directly(f32 *products, const f32 *con
             #pragma unroll 1
             for (long channel = 0; channel < DEPTH; channel++) {
                 vec taps = CONVERT(vec, weights[channel * VECTORS * 9 + tap]);
-                FOR(place, 8) sums[place] += seen[place / 4 * 6 + place % 4][channel] * taps;
+                EACH(place, 8) sums[place] += seen[place / 4 * 6 + place % 4][channel] * taps;
             }
         }
-        FOR(place, 8) STORE(f32, products + ((first + place / 4 * 6 + place % 4) * PANELS * VECTORS + vector) * LANES, sums[place]);
+        EACH(place, 8) STORE(f32, products + ((first + place / 4 * 6 + place % 4) * PANELS * VECTORS + vector) * LANES, sums[place]);
     }
 }

@@ -1,6 +1,6 @@
 """Finds and plans attention: a product, a function of its rows, and a product with that."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...compiler.ir.dtypes import HALF
 from ...compiler.ir.expression import Entry
@@ -15,8 +15,7 @@ from .results import Results
 _WIDEST_VALUES = 256  # a block has 64 of their columns, and computes all its scores itself
 
 
-@dataclass(frozen=True)
-class Attention:
+class Attention(NamedTuple):
     scores: Value
     weights: Value
     result: Value
@@ -33,7 +32,7 @@ def _is_product_of_halves(value: Value) -> bool:
 
 
 def find(layout: GpuLayout, result: Value) -> Attention | None:
-    if layout.gpu.is_amd:  # the kernel is written for NVIDIA's seating
+    if layout.gpu.is_amd:  # the kernel is written for NVIDIA's fragment layout
         return None
     if not _is_product_of_halves(result) or result.shape[-1] > _WIDEST_VALUES:
         return None

@@ -45,7 +45,7 @@ class Compilers:
             whole = [_with_prelude(source, self.gpu, _NVIDIA) for source in batch]
             joined = re.sub(r"[ \t]*//.*", "", clang_output(command, whole, "NVIDIA's GPUs", _NVIDIA_REMEDY).decode())
             texts = [text.rstrip() + "\n" for text in re.split(r"(?m)^(?=\.version )", joined)[1:]]
-            return [_with_thread_limit(text, source).encode() for text, source in zip(texts, batch, strict=True)]
+            return [_with_thread_limit(text).encode() for text in texts]
 
         return self.workshop.make_all(" ".join(target), sources, compiled, largest_batch_for(self.clang))
 
@@ -67,7 +67,7 @@ class Compilers:
         return {text.encode(): code for text, code in made.items()}
 
     def for_amd(self, arch: str, sources: Iterable[str]) -> dict[str, bytes]:
-        """Object files, which tinygrad links as it loads them."""
+        """Returns object files, which tinygrad links as it loads them."""
         from ...adapter import amd
 
         command = [*self.clang, *_AMD_FLAGS, *_ALIGNED_ONLY, f"-mcpu={arch}", "-c"]
@@ -87,19 +87,18 @@ def _with_prelude(source: str, gpu: Gpu, for_the_machine: str) -> str:
     )
 
 
-def _with_thread_limit(ptx: str, source: str) -> str:
-    """Has the assembler use the registers that one block may have, and no more. Only CUDA's own C can say this."""
-    threads = re.findall(r"#define THREADS (\d+)", source)[0]
-    return re.sub(r"(\.entry \w+\([^)]*\))", rf"\1\n.maxntid {threads}, 1, 1\n.minnctapersm 1", ptx)
+def _with_thread_limit(ptx: str) -> str:
+    """Moves the directives that nvidia.h writes at file scope to behind the kernel's parameters, where they belong."""
+    return re.sub(r"(?s)\s*(\n\.maxntid [^\n]*\n[^\n]*)(.*?\.entry \w+\([^)]*\))", r"\2\1", ptx, count=1)
 
 
 def emulations(sources: Iterable[str], gpu: Gpu, clang: Clang) -> dict[str, bytes]:
-    """Each for the start of a page."""
+    """Returns code that emulates each kernel, to be loaded at the start of a page."""
     return {source: laid_out([elf])[0] for source, elf in emulating_objects(sources, gpu, clang).items()}
 
 
 def emulating_objects(sources: Iterable[str], gpu: Gpu, clang: Clang) -> dict[str, bytes]:
-    """Each starts with `run_blocks` of host.h."""
+    """Returns object files that emulate the kernels. Each starts with `run_blocks` of host.h."""
     whole = {source: _with_prelude(source, gpu, _HOST) for source in sources}
     code = clang.objects(list(whole.values()), *_LANGUAGE)
     return {source: code[text] for source, text in whole.items()}

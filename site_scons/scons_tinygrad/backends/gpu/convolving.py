@@ -15,8 +15,9 @@ from ...compiler.plan.views import View
 from .layout import GpuLayout
 from .matrices import Margin, Matrix
 from .operands import is_cheap, left_source, weights_of
-from .product import Weights, product
+from .product import product
 from .results import Results
+from .weights import Weights
 from .window import Slide, slide
 
 _SMALLEST_GROUP = 16  # of weights for each tap, below which a matrix step would mostly multiply zeros
@@ -47,17 +48,17 @@ def plan_conv(layout: GpuLayout, conv: Conv, result: Value, formula: Formula, im
         return view.regroup((batch, groups, filters, *extent)).permute([1, 0, *range(3, result.rank + 1), 2])
 
     results = Results(by_group(output), formula.arranged(by_group), 1)
-    layout.add(product("conv", results, patches(source), right, layout.gpu, in_halves=image.dtype == HALF))
+    layout.add(product("conv", results, patches(source), right, image.dtype, layout.gpu))
 
 
 def _depth_order(conv: Conv, image: Value, source: Formula) -> list[int]:
-    """The channel is 0 and the taps follow. They are walked in the order of the image's memory."""
+    """Returns the reduction axes in the image's memory order. Axis 0 is the channel, and the window's follow."""
     sizes = (image.shape[1] // conv.groups, *conv.window.size)
     return sorted((axis - 1 for axis in source.order_for(image.shape) if axis), key=lambda axis: sizes[axis] > 1)
 
 
 def _patches(conv: Conv, image: Value, source: Formula) -> Matrix:
-    """(group, batch, *extent, *the depth's axes)."""
+    """Returns the image's windows as a matrix, whose views are (group, batch, *extent, *reduction axes)."""
     window, first_tap = conv.window, image.rank + 1
     depth_axes = [
         [2, *range(first_tap, first_tap + len(window.size))][axis] for axis in _depth_order(conv, image, source)
@@ -75,13 +76,13 @@ def _patches(conv: Conv, image: Value, source: Formula) -> Matrix:
 
 
 def _places_along(image: Value, axis: int) -> View:
-    """A view in which each element's offset is its place along an axis."""
+    """Returns a view in which each element's offset is its index along an axis."""
     strides = tuple(int(other == axis) for other in range(image.rank))  # a side of one has margins to step into too
     return replace(View.new(image.shape, image.dtype), strides=strides)
 
 
 def _by_tap(layout: GpuLayout, weights: Value, groups: int) -> View:
-    """(*size, group, filter, depth), with neighbouring channels side by side if the weights are known now."""
+    """Returns a view of shape (*size, group, filter, depth). If the weights are constant, channels are contiguous."""
     shape, order = (groups, weights.shape[0] // groups, *weights.shape[1:]), [*range(3, weights.rank + 1), 0, 1, 2]
     if weights.data is None:
         return layout.view(weights).regroup(shape).permute(order)

@@ -4,68 +4,91 @@ from pathlib import Path
 
 from ...compiler.codegen import c_text
 from ...compiler.codegen import regions as shared
+from ...compiler.codegen.expr import (
+    Call,
+    Expr,
+    Initialiser,
+    any_of,
+    cast,
+    negation,
+    pointee,
+)
+from ...compiler.codegen.statements import (
+    Assign,
+    Barrier,
+    Jump,
+)
 from ...compiler.ir.detection import PoolRegions
 from ...compiler.ir.dtypes import UINT64
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.views import View
 from .addresses import at
-from .gpu import WARP
-from .kernel import PLAIN_THREADS, Kernel
+from .kernel import BLOCK, LANE, PLAIN_THREADS, THREAD, THREADS, WARP, WARP_NUMBER, Kernel
 
 _MOST_THREADS, _BOXES_FOR_A_THREAD = 512, 16
 
 
 def suppress(output: View, boxes: View, scores: View, most_overlap: View, threshold: View) -> KernelCall:
-    """A block has a class, and each thread a list of candidates. A round keeps the best, and thins every list."""
+    """Gives each block a class, and each thread a list of candidates. An iteration keeps one and thins the rest."""
     (rows, most), (_, classes, count) = output.shape, scores.shape
     warps = min(ceiling(count, _BOXES_FOR_A_THREAD * WARP), _MOST_THREADS // WARP)
     kernel = Kernel(warps * WARP, c_text.with_sizes(Path(__file__).with_name("suppress.h"), {}))
     lists = View.new((rows, ceiling(count, kernel.threads), kernel.threads), UINT64)
 
-    def entry(place: str) -> str:
-        return kernel.element(lists, at("BLOCK", place, "THREAD"), written=True)
+    def entry(place: Expr) -> Expr:
+        return kernel.element(lists, at(BLOCK, place, THREAD), written=True)
 
-    def box(merit: str) -> str:
-        ends = (kernel.element(boxes, at("batch", f"box_of({merit})", str(end))) for end in range(4))
-        return f"(Box){{{', '.join(ends)}}}"
+    def box_with(merit: Expr) -> Expr:
+        ends = (kernel.element(boxes, at(batch, Call("box_of", merit), end)) for end in range(4))
+        return cast("Box", Initialiser(*ends))
 
-    kernel.share("bests", UINT64, (2, warps))
-    kernel.add(f"int batch = BLOCK / {classes}, listed = 0, kept = 0;", "u64 best = 0;", "AWAIT_OPERANDS();")
-    kernel.add(f"f32 most_overlap = *{kernel.pointer(most_overlap)}, threshold = *{kernel.pointer(threshold)};")
-    with kernel.block(f"for (int box = THREAD; box < {count}; box += THREADS)"):
-        kernel.add(
-            f"f32 score = {kernel.element(scores, at('batch', f'BLOCK % {classes}', 'box'))};",
-            f"if (score > threshold) best = better(best, {entry('listed')} = merit_of(score, box)), listed++;",
-        )
-    with kernel.block(f"for (; kept < {most}; kept++)"):
-        kernel.add(
-            f"for (int mask = 1; mask < {WARP}; mask *= 2) best = better(best, SHUFFLE(best, mask));",
-            "if (LANE == 0) bests[kept % 2][WARP] = best;",
-            "BARRIER();",
-            "u64 winner = 0;",
-            f"EACH(warp, {warps}) winner = better(winner, bests[kept % 2][warp]);",
-            "if (!winner) break;",
-            f"if (THREAD == 0) {kernel.element(output, at('BLOCK', 'kept'), written=True)} = box_of(winner);",
-            f"Box chosen = {box('winner')};",
-            "int left = best = 0;",
-        )
-        with kernel.block("for (int place = 0; place < listed; place++)"):
-            kernel.add(
-                f"u64 merit = {entry('place')};",
-                f"if (merit == winner || overlaps(chosen, {box('merit')}, most_overlap)) continue;",
-                f"best = better(best, {entry('left')} = merit), left++;",
+    def append(length: Expr, merit: Expr) -> None:
+        kernel.assign(entry(length), merit)
+        kernel.assign(best, Call("better", best, merit))
+        kernel.update(length, "+=", 1)
+
+    bests = kernel.shared_array("bests", UINT64, 2, warps)
+    batch, listed, kept = kernel.let("batch", BLOCK // classes), kernel.let("listed", 0), kernel.let("kept", 0)
+    best = kernel.let("best", 0, "u64")
+    kernel.await_operands()
+    overlap = kernel.let("most_overlap", pointee(kernel.pointer(most_overlap)), "f32")
+    least_score = kernel.let("threshold", pointee(kernel.pointer(threshold)), "f32")
+    with kernel.loop("box", start=THREAD, stop=count, step=THREADS) as box:
+        score = kernel.let("score", kernel.element(scores, at(batch, BLOCK % classes, box)), "f32")
+        with kernel.when(score > least_score):
+            append(listed, kernel.let("merit", Call("merit_of", score, box), "u64"))
+    with kernel.loop_while(kept < most, Assign(kept, "+=", 1)):
+        with kernel.each_mask() as mask:
+            kernel.assign(best, Call("better", best, kernel.shuffle("other", best, mask)))
+        with kernel.when(LANE.equals(0)):
+            kernel.assign(bests[kept % 2][WARP_NUMBER], best)
+        kernel.add(Barrier())
+        winner = kernel.let("winner", 0, "u64")
+        with kernel.each("warp", warps) as warp:
+            kernel.assign(winner, Call("better", winner, bests[kept % 2][warp]))
+        kernel.jump_if(negation(winner), Jump.BREAK)
+        with kernel.when(THREAD.equals(0)):
+            kernel.assign(kernel.element(output, at(BLOCK, kept), written=True), Call("box_of", winner))
+        chosen, left = kernel.let("chosen", box_with(winner), "Box"), kernel.let("left", 0)
+        kernel.assign(best, 0)
+        with kernel.loop("place", listed) as place:
+            merit = kernel.let("merit", entry(place), "u64")
+            kernel.jump_if(
+                any_of(merit.equals(winner), Call("overlaps", chosen, box_with(merit), overlap)), Jump.CONTINUE
             )
-        kernel.add("listed = left;")
-    empty = kernel.element(output, at("BLOCK", "place"), written=True)
-    kernel.add(f"for (int place = kept + THREAD; place < {most}; place += THREADS) {empty} = -1;")
+            append(left, merit)
+        kernel.assign(listed, left)
+    with kernel.loop("place", start=kept + THREAD, stop=most, step=THREADS) as place:
+        kernel.assign(kernel.element(output, at(BLOCK, place), written=True), -1)
     return kernel.finish(label("suppress", rows, count, most), rows, scores.size)
 
 
 def pool_regions(pool: PoolRegions, output: View, image: View, regions: View, batches: View) -> KernelCall:
-    """`output` is a whole storage."""
+    """Gives each thread one channel of one bin. The output is a whole storage."""
     kernel, channels = Kernel(PLAIN_THREADS, shared.header(pool, image, 1)), image.shape[3]
     pointers = kernel.pointer(output, written=True), *map(kernel.pointer, (image, regions, batches))
-    blocks = kernel.one_item_each(output.size)
-    kernel.add(f"int bin = item / {channels}, channel = item % {channels};", "AWAIT_OPERANDS();")
-    kernel.add(*shared.lines(pool, image, regions, batches, pointers))
+    item, blocks = kernel.one_item_each(output.size)
+    bin, channel = kernel.let("bin", item // channels), kernel.let("channel", item % channels)
+    kernel.await_operands()
+    shared.pool_bin(kernel, pool, (image, regions, batches), pointers, bin, channel)
     return kernel.finish(label("regions", *output.shape), blocks, shared.flops(pool, output))

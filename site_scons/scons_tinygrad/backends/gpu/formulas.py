@@ -11,7 +11,7 @@ from .layout import CHEAP, GpuLayout
 
 
 def formula_of(layout: GpuLayout, result: Value, given: Mapping[Value, Formula] | None = None) -> Formula:
-    """Its views have the result's shape. `given` has formulas for operands that the same kernel computes."""
+    """Returns a formula whose views have the result's shape. `given` covers operands that the same kernel computes."""
     fused = result.producer and result.producer.primitive
     assert isinstance(fused, Fused)
     parts = [Formula.reading(None, fused.head.result(*result.operands[: fused.head_operands])[1])] if fused.head else []

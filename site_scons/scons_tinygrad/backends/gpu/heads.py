@@ -15,15 +15,16 @@ from .convolving import plan_conv, plan_pool
 from .layout import GpuLayout
 from .matrices import Matrix
 from .operands import columns_of, left_source, rows_of, weights_of
-from .product import Weights, product
+from .product import product
 from .results import Results
 from .rows import rows
+from .weights import Weights
 
 
 def _totalled(
     layout: GpuLayout, output: View, formula: Formula, terms: Formula, combiner: Combiner, axes: Sequence[int]
 ) -> None:
-    """The output and the formula have the axes that are combined, with one element each."""
+    """Reduces the terms and applies a formula. The output and the formula keep each reduced axis, with size one."""
     shape = terms.operands[0].shape
     total = Formula(Total(terms.expression.dtype, combiner, tuple(axes), terms.expression), terms.views)
     for call in rows(output, formula.arranged(lambda view: view.broadcast(shape)).after(total), shape, layout.gpu):
@@ -54,7 +55,7 @@ def _matmul(
 
     lines = as_rows(left_source(layout, left, range(left.rank), result.shape[-1], as_rows))
     results = Results(output, formula, stack_axes)
-    layout.add(product("matmul", results, lines, columns, layout.gpu, in_halves=left.dtype == HALF))
+    layout.add(product("matmul", results, lines, columns, left.dtype, layout.gpu))
 
 
 def _matmul_of_any_type(layout: GpuLayout, output: View, formula: Formula, left: Value, right: Value) -> None:

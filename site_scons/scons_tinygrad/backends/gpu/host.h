@@ -4,7 +4,7 @@
 enum { STACK_BYTES = (32 << 10) + 192, LARGEST_TILE = 64 };
 typedef VECTOR_OF(f32, 8) Floats;
 
-// A lane may put down its next share while others still read the last, so there are two of these, used in turn.
+// A lane may put down its next share while others still read the last, so there are two of these, used alternately.
 typedef struct {
     Floats rows[LARGEST_TILE][4], columns[LARGEST_TILE][4];
     u64 words[32];

@@ -1,120 +1,153 @@
-"""One kernel under construction: its operands, its memory accesses, and its text."""
+"""One kernel under construction: its operands, its memory accesses, and its statements."""
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from ...compiler.codegen.builder import Builder, Inside
 from ...compiler.codegen.c_text import element_type
+from ...compiler.codegen.expr import (
+    Call,
+    Conditional,
+    Expr,
+    ExprLike,
+    Name,
+    pointee,
+    sum_of,
+)
+from ...compiler.codegen.statements import (
+    Assign,
+    DeclareShared,
+    Jump,
+    Shuffle,
+    cooperates,
+    printed,
+)
 from ...compiler.ir.combiner import Combiner
 from ...compiler.ir.expression import Operand
 from ...compiler.plan.calls import KernelCall, ceiling
 from ...compiler.plan.views import Storage, View
-from .addresses import Run
-from .gpu import MOST_SHARED_BYTES
+from .addresses import VECTOR_LANE, Run
 from .scalar_text import ScalarFunctions, computed_type, widened
 
 PRELUDE_GOES_HERE = "#pragma prelude\n"
 PLAIN_THREADS = 128  # of a block whose threads do not work together
-_COOPERATING = ("BARRIER(", "SHUFFLE(", "MATRIX_STEP(")
+WARP = 32  # threads
+MOST_SHARED_BYTES = 48 << 10  # more must be asked for at the launch, which tinygrad does not do
+BLOCK, THREAD, THREADS, WARP_NUMBER, LANE = map(Name, ("BLOCK", "THREAD", "THREADS", "WARP", "LANE"))  # see prelude.h
 
 
-class Kernel:
+class Kernel(Builder):
     def __init__(self, threads: int, included: str = "") -> None:
         """`included` is C that the kernel calls."""
+        super().__init__("int")
         self.threads, self.functions, self._included = threads, ScalarFunctions(), included
         self._operands: dict[tuple[Storage, int], View] = {}
         self._written: set[tuple[Storage, int]] = set()
-        self._lines: list[str] = []
-        self._depth, self._shared_bytes = 1, 0
+        self._shared_bytes = 0
 
-    def add(self, *lines: str) -> None:
-        self._lines += ["    " * self._depth + line for line in lines if line]
+    def unrolled(self, name: str | Name, count: int, by: int) -> Inside[Name]:
+        return self.each(name, count) if by >= count else self.loop(name, count, unroll=by)
 
-    @contextlib.contextmanager
-    def block(self, opening: str = "") -> Iterator[None]:
-        self.add(f"{opening} {{".lstrip())
-        self._depth += 1
-        yield
-        self._depth -= 1
-        self.add("}")
+    def each_lane(self, count: int) -> Inside[Name]:
+        """Opens a loop over the lanes of a thread's vector."""
+        return self.each(VECTOR_LANE, count)
 
-    def loop(self, index: str, count: int, unrolled: int) -> contextlib.AbstractContextManager[None]:
-        if unrolled >= count:
-            return self.block(f"EACH({index}, {count})")
-        self.add(f"#pragma unroll {unrolled}")
-        return self.block(f"for (int {index} = 0; {index} < {count}; {index}++)")
+    def each_mask(self) -> Inside[Expr]:
+        """Opens a loop over the masks with which shuffles combine a whole warp."""
+        mask = Name("mask")
+        return self.loop_while(mask < WARP, Assign(mask, "*=", 2), [(mask, 1)])
 
-    def one_item_each(self, count: int) -> int:
-        """Gives each thread an `item`, and returns the blocks that it takes."""
-        self.add("int item = BLOCK * THREADS + THREAD;", f"if (item >= {count}) return;")
-        return ceiling(count, self.threads)
+    def filled(self, kind: str, name: str, *shape: int, value: ExprLike) -> Name:
+        """Declares an array in registers, and sets all its elements."""
+        array = self.array(kind, name, *shape)
+        element: Expr = array
+        with contextlib.ExitStack() as loops:
+            for axis, size in enumerate(shape):
+                element = element[loops.enter_context(self.each(f"i{axis}", size))]
+            self.assign(element, value)
+        return array
 
-    def pointer(self, view: View, *, written: bool = False) -> str:
-        """To the view's first element."""
+    def shuffle(self, name: str, value: Expr, mask: ExprLike) -> Name:
+        self.add(Shuffle(name, value, mask))
+        return Name(name)
+
+    def await_operands(self) -> None:
+        """Waits for the previous kernel. Before this, only weights may be touched."""
+        self.call("AWAIT_OPERANDS")
+
+    def one_item_each(self, count: int) -> tuple[Name, int]:
+        """Gives each thread one of `count` items. Returns the item's number, and how many blocks that takes."""
+        item = self.let("item", BLOCK * THREADS + THREAD)
+        self.jump_if(item >= count, Jump.RETURN)
+        return item, ceiling(count, self.threads)
+
+    def pointer(self, view: View, *, written: bool = False) -> Expr:
+        """Makes a view an operand of the kernel, and returns the pointer to its first element."""
         name, shift = self._parameter(view, written=written)
-        return f"({name} + {shift})" if shift else name
+        return name + shift
 
-    def _parameter(self, view: View, *, written: bool = False, from_start: bool = False) -> tuple[str, int]:
-        """With what must be added to it. tinygrad can give a kernel a part of any buffer but an input."""
+    def _parameter(self, view: View, *, written: bool = False, from_start: bool = False) -> tuple[Name, int]:
+        """Returns a parameter and the view's offset from it. tinygrad can pass a part of any buffer but an input."""
         start = 0 if from_start or view.storage.is_input else view.offset
-        self._operands.setdefault((view.storage, start), replace(view, offset=start))
+        if (key := (view.storage, start)) not in self._operands:
+            self._operands[key] = replace(view, offset=start)
         if written:
-            self._written.add((view.storage, start))
-        return f"p{list(self._operands).index((view.storage, start))}", view.offset - start
+            self._written.add(key)
+        return Name(f"p{list(self._operands).index(key)}"), view.offset - start
 
-    def offset(self, view: View, run: Run) -> str:
-        """Of the first lane, from the view's first element."""
-        first = replace(run, lanes=1)
-        picked = (f"clamped({self.element(pick.indices, first)}, {pick.count}) * {pick.stride}" for pick in view.picks)
-        return " + ".join([run.strided_offset(view), *picked])
+    def address(
+        self, view: View, run: Run, inside: Expr | None = None, *, written: bool = False, more: Expr | int = 0
+    ) -> Expr:
+        """Returns the first lane's address or, where `inside` is false, a harmless one, so a load needs no branch."""
+        name, shift = self._parameter(view, written=written, from_start=inside is not None)
+        picked = (
+            Call("clamped", self.element(pick.indices, run._replace(lanes=1)), pick.count) * pick.stride
+            for pick in view.picks
+        )
+        return name + or_zero(inside, sum_of(shift, *run.strided_terms(view), *picked, more))
 
-    def address(self, view: View, run: Run, inside: str = "", *, written: bool = False, more: str = "") -> str:
-        """Where `inside` is false, it is that of some harmless element, so that a load needs no branch."""
-        name, shift = self._parameter(view, written=written, from_start=bool(inside))
-        offset = " + ".join(filter(None, [str(shift or ""), self.offset(view, run), more]))
-        return f"{name} + ({inside} ? {offset} : 0)" if inside else f"{name} + ({offset})"
-
-    def element(self, view: View, run: Run, inside: str = "", *, written: bool = False) -> str:
-        """That of the variable `lane`, if the run has several."""
+    def element(self, view: View, run: Run, inside: Expr | None = None, *, written: bool = False) -> Expr:
+        """Returns the run's element. If it has several, this is the one at VECTOR_LANE."""
         step = run.step(view) if run.lanes > 1 else 0
         if step is None:
-            return f"*({self.address(view, run.of_each_lane(view), inside, written=written)})"
-        return f"*({self.address(view, run, inside, written=written, more=f'lane * {step}' if step else '')})"
+            return pointee(self.address(view, run.of_each_lane(view), inside, written=written))
+        return pointee(self.address(view, run, inside, written=written, more=VECTOR_LANE * step if step else 0))
 
-    def load(self, array: str, view: View, run: Run, inside: str = "") -> None:
+    def load(self, array: Expr, view: View, run: Run, inside: Expr | None = None) -> None:
         if run.is_one_access(view):
-            self.add(f"LOAD({element_type(view.dtype)}, {run.lanes}, {array}, {self.address(view, run, inside)});")
-        else:
-            self.add(f"EACH(lane, {run.lanes}) {array}[lane] = {self.element(view, run, inside)};")
+            self.call("LOAD", element_type(view.dtype), run.lanes, array, self.address(view, run, inside))
+            return
+        with self.each_lane(run.lanes) as lane:
+            self.assign(array[lane], self.element(view, run, inside))
 
-    def store(self, view: View, run: Run, value: str) -> None:
-        """`value` is an expression in `lane`."""
+    def store(self, view: View, run: Run, value: Expr) -> None:
+        """Stores a value that depends on VECTOR_LANE to each of the run's elements."""
         if run.is_one_access(view):
-            self.add(
-                f"STORE({element_type(view.dtype)}, {run.lanes}, {self.address(view, run, written=True)}, {value});"
-            )
+            self.call("STORE", element_type(view.dtype), run.lanes, self.address(view, run, written=True), value)
             return
         length = run.length(view)
-        test = f"if ({run.indices[run.along]} + lane < {length}) " if length % run.lanes else ""
-        self.add(f"EACH(lane, {run.lanes}) {test}{self.element(view, run, written=True)} = {value};")
+        with self.each_lane(run.lanes) as lane:
+            is_inside = run.indices[run.along] + lane < length
+            with self.when(is_inside) if length % run.lanes else contextlib.nullcontext():
+                self.assign(self.element(view, run, written=True), value)
 
-    def share(self, name: str, dtype: np.dtype, shape: Sequence[int]) -> None:
-        """Declares an array in the block's memory. All of them start at the same place."""
+    def shared_array(self, name: str, dtype: np.dtype, *shape: int) -> Name:
         self._shared_bytes = max(self._shared_bytes, math.prod(shape) * widened(dtype).itemsize)
         assert self._shared_bytes <= MOST_SHARED_BYTES
-        self.add(f"{computed_type(dtype)} (*{name}){''.join(f'[{size}]' for size in shape[1:])} = SHARED;")
+        self.add(DeclareShared(computed_type(dtype), name, shape))
+        return Name(name)
 
     def combining(self, combiner: Combiner, dtype: np.dtype) -> str:
-        """The name of a function of two elements."""
+        """Defines a function that combines two elements, and returns its name."""
         both = combiner.of_two(Operand(dtype, 0), Operand(dtype, 1))
         parameters = [f"{computed_type(dtype)} x{place}" for place in range(2)]
         return self.functions.define(f"{combiner.value}_of_{computed_type(dtype)}", parameters, both)
 
     def finish(self, name: str, blocks: int, flops: int, tuning_id: str | None = None) -> KernelCall:
-        body, operands = "\n".join(self._lines), tuple(self._operands.values())
+        body, operands = printed(self.body), tuple(self._operands.values())
         # Only weights are `restrict`. It lets loads move ahead of AWAIT_OPERANDS.
         parameters = (
             f"const {kind} *restrict p{place}" if view.storage.data is not None else f"{kind} *p{place}"
@@ -124,10 +157,14 @@ class Kernel:
         sizes = {
             "THREADS": self.threads,
             "SHARED_BYTES": self._shared_bytes,
-            "COOPERATES": int(any(word in body for word in _COOPERATING)),
+            "COOPERATES": int(cooperates(self.body)),
             "EACH_OF(list)": ", ".join(f"list[{place}]" for place in range(len(operands))),
         }
         source = "".join(f"#define {word} {size}\n" for word, size in sizes.items()) + PRELUDE_GOES_HERE
-        source += f"{self._included}{self.functions}\n\nKERNEL({name}, {', '.join(parameters)}) {{\n{body}\n}}\n"
+        source += f"{self._included}{self.functions}\n\nKERNEL({name}, {', '.join(parameters)}) {{\n{body}}}\n"
         written = tuple(place for place, key in enumerate(self._operands) if key in self._written)
         return KernelCall(name, source, operands, blocks, flops, (), self.threads, written, tuning_id)
+
+
+def or_zero(inside: Expr | None, value: Expr, zero: ExprLike = 0) -> Expr:
+    return value if inside is None else Conditional(inside, value, zero)

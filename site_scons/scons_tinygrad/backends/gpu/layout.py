@@ -38,7 +38,7 @@ class GpuLayout(Layout):
         return len(self.readers[value]) + (value in self._exported) == 1
 
     def place_rows(self, value: Value) -> View:
-        """A product's result that is only transposed, as the heads of attention are, is laid out for that."""
+        """Places a product's result. One that is only transposed, as attention's heads are, is laid out for that."""
         first = self.readers[value][0].producer if self.readers[value] and self.is_private(value) else None
         axes = first.primitive.axes if first and isinstance(first.primitive, Transpose) else ()
         return self.place(value, axes if axes[-1:] == (value.rank - 1,) else range(value.rank))
@@ -56,14 +56,14 @@ class GpuLayout(Layout):
             self.view(value)
 
     def _uses(self, value: Value) -> int:
-        """A fused node may have it both in its head and in its expression."""
+        """Counts a value's uses. A fused node may use it twice: in its head and in its expression."""
         return sum(operand is value for reader in self.readers[value] for operand in reader.operands)
 
     def peek(self, value: Value) -> Formula:
         return self._deferred[value][0] if value in self._deferred else Formula.reading(self.view(value), value.dtype)
 
     def formula(self, value: Value, *, if_only: Callable[[Formula], object] = bool) -> Formula:
-        """For the node that is being planned. One that does not suit it is computed first."""
+        """Returns a value's formula for the current node to inline. One that `if_only` rejects is computed first."""
         if value in self._deferred and not if_only(self.peek(value)):
             self.view(value)
         if value in self._deferred:
@@ -71,7 +71,7 @@ class GpuLayout(Layout):
         return self.peek(value)
 
     def view(self, value: Value, order: Iterable[int] | None = None) -> View:
-        """`order` is for a value that is yet to be computed."""
+        """Returns where a value is in memory. A deferred one is computed now, with its axes in `order`."""
         if value in self._deferred:
             reader, (formula, self.origins) = self.origins, self._deferred.pop(value)
             self.write(self.place(value, list(order or formula.order_for(value.shape))), formula)
@@ -79,7 +79,7 @@ class GpuLayout(Layout):
         return super().view(value)
 
     def unpacked(self, value: Value) -> View:
-        """Stored in its own type."""
+        """Returns a view that stores the value in its own type."""
         view = self.view(value)
         return view if view.dtype == value.dtype else self.copy(view, View.new(value.shape, value.dtype))
 
@@ -89,7 +89,7 @@ class GpuLayout(Layout):
             self.write(target, formula)
 
     def stored(self, key: Hashable, arrange: Callable[[], np.ndarray]) -> View:
-        """Weights, of which the steps of a recurrent network share one copy."""
+        """Stores weights once for each key, so that the steps of a recurrent network share a copy."""
         if key not in self._stored:
             self._stored[key] = View.of(np.ascontiguousarray(arrange()))
         return self._stored[key]

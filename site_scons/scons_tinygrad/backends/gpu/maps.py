@@ -3,45 +3,50 @@
 import operator
 from collections.abc import Sequence
 
+from ...compiler.codegen.expr import (
+    Name,
+)
+from ...compiler.codegen.statements import (
+    Jump,
+)
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
 from .addresses import MOST_LANES, Run, lanes_within
 from .gpu import Gpu
-from .kernel import PLAIN_THREADS, Kernel
+from .kernel import BLOCK, PLAIN_THREADS, THREAD, THREADS, Kernel
 from .reader import Reader
 
 Map = tuple[View, Formula]
 _BUSY_THREADS = 256  # on each multiprocessor, below which a thread had better take fewer elements
 _SHORT_FORMULA = 24
+_ELEMENT = Name("element")
 
 
 def map_elements(maps: Sequence[Map], gpu: Gpu) -> KernelCall:
     kernel, blocks = Kernel(PLAIN_THREADS), 0
-    kernel.add("AWAIT_OPERANDS();")
+    kernel.await_operands()
     for number, (output, formula) in enumerate(maps):
         in_order = operator.methodcaller("permute", output.order)
         output, formula = in_order(output), formula.arranged(in_order)
         run = _run(output, formula, gpu)
         first, blocks = blocks, blocks + ceiling(output.size // run.lanes, kernel.threads)
-        with kernel.block(f"if (BLOCK < {blocks})"):
-            kernel.add(
-                f"unsigned element = ((BLOCK - {first}) * THREADS + THREAD) * {run.lanes};",
-                f"if (element >= {output.size}) return;",
-            )
+        with kernel.when(BLOCK < blocks):
+            element = kernel.let(_ELEMENT, ((BLOCK - first) * THREADS + THREAD) * run.lanes, "unsigned")
+            kernel.jump_if(element >= output.size, Jump.RETURN)
             reader = Reader(kernel, f"map{number}_", formula, run)
             reader.load()
             kernel.store(output, run, reader.value())
-            kernel.add("return;")
+            kernel.add(Jump.RETURN)
     size, work = sum(output.size for output, _ in maps), sum(output.size * formula.work for output, formula in maps)
     return kernel.finish(label("map" if work else "copy", size), blocks, work)
 
 
 def _run(output: View, formula: Formula, gpu: Gpu) -> Run:
-    """With as many lanes as still fill the GPU, and are stored at once."""
+    """Returns the widest run that is stored in one access and still leaves enough threads to fill the GPU."""
     lanes = lanes_within(output.size, MOST_LANES if formula.work <= _SHORT_FORMULA else MOST_LANES // 2)
     while True:
-        run = Run(("element",), (len(output.shape),), lanes)
+        run = Run((_ELEMENT,), (len(output.shape),), lanes)
         fills = output.size // lanes >= _BUSY_THREADS * gpu.multiprocessors
         if lanes == 1 or (fills and run.is_one_access(output)):
             return run

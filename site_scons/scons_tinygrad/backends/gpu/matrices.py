@@ -1,28 +1,40 @@
 """The operands of a matrix product, and the code with which a lane reads its share of one."""
 
 import math
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from ...compiler.codegen.expr import (
+    Call,
+    Expr,
+    Name,
+    cast,
+    joined,
+    minimum,
+    sum_of,
+)
 from ...compiler.ir.dtypes import HALF
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
-from .addresses import Run, lanes_within
-from .kernel import Kernel
+from .addresses import VECTOR_LANE, Run, lanes_within
+from .fragments import FRAGMENT, FragmentLayout
+from .kernel import Kernel, or_zero
 from .reader import Reader
-from .seating import FRAGMENT, Seating
+from .results import BATCH
+
+FIRST_DEPTH = Name("first_depth")  # of a lane's elements in the current step
+NO_FRAGMENT = cast("Fragment", 0)
+_LINE, _DEPTH = Name("line"), Name("depth")
 
 
-@dataclass(frozen=True)
-class Margin:
-    """A padded axis of an image. The view's offsets are the places along it, and outside it the matrix holds zeros."""
+class Margin(NamedTuple):
+    """Describes a padded axis of an image. Each offset in `places` is an index along it; past `side` are zeros."""
 
     places: View
     side: int
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """A stack of lines: the rows of a left operand, or the columns of a right one."""
+class Matrix(NamedTuple):
+    """Views an operand as a stack of lines along the depth: the rows of a left operand, or the columns of a right."""
 
     formula: Formula
     axes: tuple[int, int, int]  # how many of its views' axes count the stack, the lines and the depth
@@ -33,10 +45,10 @@ class Matrix:
         return tuple(math.prod(shape) for _, shape, _ in self.run(1).groups(self.formula.operands[0]))
 
     def run(self, lanes: int, along: int = -1) -> Run:
-        return Run(("batch", "line", "depth"), self.axes, lanes, along)
+        return Run((BATCH, _LINE, _DEPTH), self.axes, lanes, along)
 
     def lanes_along_depth(self, most: int) -> int:
-        """So many that are all inside or all outside."""
+        """Returns the widest load along the depth that cannot straddle the padding."""
         if not self.margins:
             return lanes_within(self.sizes[2], most)
         is_crossed = any(margin.places.strides[-1] for margin in self.margins)
@@ -49,105 +61,92 @@ class Matrix:
 
     @property
     def is_plain(self) -> bool:
-        """Whether a fragment is one load, and no more."""
+        """Returns whether a fragment is a single load, with nothing to compute."""
         if not self.formula.only_reads or self.lanes_along_depth(FRAGMENT) < FRAGMENT:
             return False
         (view,) = self.formula.operands
         return view.dtype == HALF and self.run(FRAGMENT).is_one_access(view)
 
 
-def _declare_inside(kernel: Kernel, matrix: Matrix, reach: int) -> str:
-    """`reach` is the depth up to which the kernel reads."""
-    tests = [f"depth < {matrix.sizes[2]}"] * (reach > matrix.sizes[2])
-    for margin in matrix.margins:
-        tests.append(
-            f"(unsigned)({margin.places.offset} + {matrix.run(1).strided_offset(margin.places)}) < {margin.side}"
-        )
-    kernel.add(f"flag inside = {' & '.join(tests)};" if tests else "")
-    return "inside" if tests else ""
+class MatrixReader(NamedTuple):
+    """Writes the code with which a lane reads its share of a matrix, from FIRST_DEPTH on."""
 
+    kernel: Kernel
+    name: str
+    matrix: Matrix
+    reach: int  # the depth up to which the kernel reads. What is past the matrix counts as zeros
+    layout: FragmentLayout
 
-def _or_zero(inside: str, value: str, zero: str = "0") -> str:
-    return f"{inside} ? {value} : {zero}" if inside else value
+    def _locate(self, line: Expr, depth: Expr, lines: int = 1) -> Expr | None:
+        """Declares the indices of the matrix's run. Returns whether they are inside it, or None if they must be."""
+        matrix, (_, all_lines, whole_depth) = self.matrix, self.matrix.sizes
+        self.kernel.let(_LINE, minimum(line, (all_lines - 1) // lines * lines))
+        self.kernel.let(_DEPTH, depth)
+        tests = [_DEPTH < whole_depth] if self.reach > whole_depth else []
+        for places, side in matrix.margins:
+            tests.append(cast("unsigned", sum_of(places.offset, *matrix.run(1).strided_terms(places))) < side)
+        return self.kernel.let("inside", joined("&", *tests), "flag") if tests else None
 
-
-def read_along_depth(
-    kernel: Kernel, name: str, matrix: Matrix, array: str, count: int, line: str, reach: int, depth: str = "first_depth"
-) -> None:
-    """Fills an array with a line's `count` elements from a depth on."""
-    lanes = matrix.lanes_along_depth(count)
-    with kernel.block(f"EACH(part, {count // lanes})"):
-        kernel.add(f"int line = MIN({line}, {matrix.sizes[1] - 1}), depth = {depth} + part * {lanes};")
-        inside = _declare_inside(kernel, matrix, reach)
-        reader = Reader(kernel, name, matrix.formula, matrix.run(lanes))
+    def _read(self, target: Expr, run: Run, inside: Expr | None) -> None:
+        reader = Reader(self.kernel, self.name, self.matrix.formula, run)
         reader.load(inside=inside)
-        kernel.add(f"EACH(lane, {lanes}) {array}[part * {lanes} + lane] = {_or_zero(inside, reader.value())};")
+        with self.kernel.each_lane(run.lanes):
+            self.kernel.assign(target, or_zero(inside, reader.value()))
 
+    def along_depth(self, array: Expr, count: int, line: Expr, depth: Expr = FIRST_DEPTH) -> None:
+        """Fills an array with `count` elements of a line."""
+        lanes = self.matrix.lanes_along_depth(count)
+        with self.kernel.each("part", count // lanes) as part:
+            inside = self._locate(line, depth + part * lanes)
+            self._read(array[part * lanes + VECTOR_LANE], self.matrix.run(lanes), inside)
 
-def read_across_lines(
-    kernel: Kernel, name: str, matrix: Matrix, array: str, lines: int, count: int, line: str, reach: int
-) -> None:
-    """The same from `first_depth` on, for lines that lie side by side, from a multiple of their number on."""
-    with kernel.block(f"EACH(part, {count})"):
-        kernel.add(f"int line = MIN({line}, {(matrix.sizes[1] - 1) // lines * lines}), depth = first_depth + part;")
-        inside = _declare_inside(kernel, matrix, reach)
-        reader = Reader(kernel, name, matrix.formula, replace(matrix.run(lines), along=1))
-        reader.load(inside=inside)
-        kernel.add(f"EACH(lane, {lines}) {array}[lane][part] = {_or_zero(inside, reader.value())};")
+    def across_lines(self, array: Expr, lines: int, count: int, line: Expr) -> None:
+        """Fills an array with `count` elements of each of several adjacent lines. `line` is a multiple of `lines`."""
+        with self.kernel.each("part", count) as part:
+            inside = self._locate(line, FIRST_DEPTH + part, lines)
+            self._read(array[VECTOR_LANE][part], self.matrix.run(lines, along=1), inside)
 
+    def _fragment_address(self, line: Expr, depth: Expr) -> tuple[Expr, Expr | None]:
+        inside = self._locate(line, depth)
+        return self.kernel.address(self.matrix.formula.operands[0], self.matrix.run(FRAGMENT), inside), inside
 
-def _read_fragment(kernel: Kernel, name: str, matrix: Matrix, fragment: str, line: str, depth: str, reach: int) -> None:
-    if matrix.is_plain:
-        address, inside = _locate_fragment(kernel, matrix, line, depth, reach)
-        kernel.add(
-            f"Fragment loaded = LOAD_FRAGMENT({address});", f"{fragment} = {_or_zero(inside, 'loaded', '(Fragment)0')};"
-        )
-    else:
-        kernel.add(f"f16 elements[{FRAGMENT}];")
-        read_along_depth(kernel, name, matrix, "elements", FRAGMENT, line, reach, depth)
-        kernel.add(f"{fragment} = FRAGMENT_OF(elements);")
+    def _fragment(self, target: Expr, line: Expr, depth: Expr) -> None:
+        if self.matrix.is_plain:
+            address, inside = self._fragment_address(line, depth)
+            loaded = self.kernel.let("loaded", Call("LOAD_FRAGMENT", address), "Fragment")
+            self.kernel.assign(target, or_zero(inside, loaded, NO_FRAGMENT))
+        else:
+            elements = self.kernel.array("f16", "elements", FRAGMENT)
+            self.along_depth(elements, FRAGMENT, line, depth)
+            self.kernel.assign(target, Call("FRAGMENT_OF", elements))
 
+    def _row_and_depth(self, first_row: Expr, fragment: Expr) -> tuple[Expr, Expr]:
+        line, depth = self.layout.line_and_depth(fragment, FIRST_DEPTH)
+        return first_row + self.layout.groups * line + self.layout.group, depth
 
-def _locate_fragment(kernel: Kernel, matrix: Matrix, line: str, depth: str, reach: int) -> tuple[str, str]:
-    kernel.add(f"int line = MIN({line}, {matrix.sizes[1] - 1}), depth = {depth};")
-    inside = _declare_inside(kernel, matrix, reach)
-    return kernel.address(matrix.formula.operands[0], matrix.run(FRAGMENT), inside), inside
+    def left_fragments(self, array: Expr, m: int, first_row: Expr) -> None:
+        """Reads a lane's share of the left operand of a matrix step."""
+        with self.kernel.each("i", 2 * m) as i:
+            self._fragment(array[i], *self._row_and_depth(first_row, i))
 
+    def locate_left_fragments(self, addresses: Expr, are_inside: Expr, m: int, first_row: Expr) -> None:
+        """Only finds where those fragments are in a plain matrix, which touches no memory."""
+        with self.kernel.each("i", 2 * m) as i:
+            address, inside = self._fragment_address(*self._row_and_depth(first_row, i))
+            self.kernel.assign(addresses[i], address)
+            self.kernel.assign(are_inside[i], 1 if inside is None else inside)
 
-def _row_and_depth(first_row: str, seating: Seating) -> tuple[str, str]:
-    """Of a lane's fragment `i` of the left operand."""
-    line, depth = seating.line_and_depth("i")
-    return f"{first_row} + {seating.seats} * {line} + {seating.seat}", depth
-
-
-def read_left(
-    kernel: Kernel, name: str, matrix: Matrix, array: str, m: int, first_row: str, reach: int, seating: Seating
-) -> None:
-    """A lane's share of the left operand of a matrix step."""
-    with kernel.block(f"EACH(i, {2 * m})"):
-        _read_fragment(kernel, name, matrix, f"{array}[i]", *_row_and_depth(first_row, seating), reach)
-
-
-def locate_left(
-    kernel: Kernel, matrix: Matrix, slot: str, m: int, first_row: str, reach: int, seating: Seating
-) -> None:
-    """The first half of `read_left`, for a plain matrix. It touches no memory, and fills `places` and `are_inside`."""
-    with kernel.block(f"EACH(i, {2 * m})"):
-        address, inside = _locate_fragment(kernel, matrix, *_row_and_depth(first_row, seating), reach)
-        kernel.add(f"places[{slot}][i] = {address};", f"are_inside[{slot}][i] = {inside or 1};")
-
-
-def read_right(
-    kernel: Kernel, name: str, matrix: Matrix, array: str, n: int, first_column: str, reach: int, seating: Seating
-) -> None:
-    lines, (line, depth) = n // seating.fragments, seating.line_and_depth("j")
-    own_column = f"{first_column} + {lines} * ({seating.seat})"
-    if matrix.runs_along_depth:
-        with kernel.block(f"EACH(j, {n})"):
-            _read_fragment(kernel, name, matrix, f"{array}[j]", f"{own_column} + {line}", depth, reach)
-        return
-    with kernel.block():
-        count = FRAGMENT * seating.fragments
-        kernel.add(f"f16 elements[{lines}][{count}];")
-        read_across_lines(kernel, name, matrix, "elements", lines, count, own_column, reach)
-        kernel.add(f"EACH(j, {n}) {array}[j] = FRAGMENT_OF(elements[{line}] + j % {seating.fragments} * {FRAGMENT});")
+    def right_fragments(self, array: Expr, n: int, first_column: Expr) -> None:
+        """Reads a lane's share of the right operand of a matrix step."""
+        kernel, fragments, j = self.kernel, self.layout.fragments, Name("j")
+        lines, (line, depth) = n // fragments, self.layout.line_and_depth(j, FIRST_DEPTH)
+        own_column = first_column + lines * self.layout.group
+        if self.matrix.runs_along_depth:
+            with kernel.each(j, n):
+                self._fragment(array[j], own_column + line, depth)
+            return
+        with kernel.block():
+            elements = kernel.array("f16", "elements", lines, FRAGMENT * fragments)
+            self.across_lines(elements, lines, FRAGMENT * fragments, own_column)
+            with kernel.each(j, n):
+                kernel.assign(array[j], Call("FRAGMENT_OF", elements[line] + j % fragments * FRAGMENT))

@@ -1,5 +1,11 @@
 // What prelude.h describes, on an NVIDIA GPU.
 
+// Has the assembler use the registers that one block may have, and no more. Only CUDA's own C can put these directives
+// on a kernel, so compilers.py moves them there.
+#define QUOTED(text) #text
+#define THREAD_LIMIT(threads) ".maxntid " QUOTED(threads) ", 1, 1\n.minnctapersm 1"
+asm(THREAD_LIMIT(THREADS));
+
 #define KERNEL(name, ...) __attribute__((nvptx_kernel)) void name(__VA_ARGS__)
 #define BLOCK ((unsigned)__nvvm_read_ptx_sreg_ctaid_x())
 #define THREAD ((unsigned)__nvvm_read_ptx_sreg_tid_x() % THREADS)

@@ -10,7 +10,7 @@ from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
 from .layout import CHEAP, GpuLayout
 from .matrices import Matrix
-from .product import Weights
+from .weights import Weights
 
 # On each multiprocessor. With more elements than this to read slowly, a launch that puts them in order pays.
 _WORTH_A_LAUNCH = 16_000
@@ -18,7 +18,7 @@ _USUAL_COLUMNS = 32  # of a block, all of which read the left operand
 
 
 def is_cheap(formula: Formula) -> bool:
-    """Enough for a kernel to compute it again for each of its blocks."""
+    """Returns whether a kernel can afford to compute the formula again in each of its blocks."""
     return formula.work <= CHEAP and not formula.tables and not any(view.picks for view in formula.operands)
 
 
@@ -35,7 +35,7 @@ def columns_of(layout: GpuLayout, x: Value, stacks: Sequence[int]) -> Matrix:
 def left_source(
     layout: GpuLayout, x: Value, order: Sequence[int], columns: int, arrange: Callable[[Formula], Matrix]
 ) -> Formula:
-    """What `arrange` should make the left operand of: the value as it lies, or a copy with its axes in `order`."""
+    """Returns what `arrange` should make the left operand from: the value in place, or a copy with axes in `order`."""
     if not is_cheap(layout.peek(x)):
         layout.view(x, order)
     copy = View.new(x.shape, x.dtype, order)
@@ -49,5 +49,5 @@ def left_source(
 
 
 def weights_of(layout: GpuLayout, value: Value, key: Hashable, array: np.ndarray) -> Weights:
-    """The key says how the array was made from the value."""
-    return Weights(array, lambda arrangement, arrange: layout.stored((value, key, arrangement), arrange))
+    """Returns weights that are stored once for each encoding. The key says how the array was made from the value."""
+    return Weights(array, lambda encoding, encode: layout.stored((value, key, encoding), encode))

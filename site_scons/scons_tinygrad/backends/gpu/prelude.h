@@ -1,7 +1,8 @@
-// Every kernel starts with its launch's sizes, shared/types.h, this, and nvidia.h, amd.h or host.h. Those give the same things:
+// Every kernel starts with its launch's sizes, codegen/types.h, this, and nvidia.h, amd.h or host.h. Those give the same things:
 //
 //   KERNEL(name, ...)      starts the definition of the kernel
 //   BLOCK, THREAD          which block of the launch this is, and which thread of the block
+//   EACH(index, count)     a loop that a GPU unrolls in full
 //   SHARED                 SHARED_BYTES of memory that belong to the block
 //   BARRIER()              waits for all the threads of the block
 //   SHUFFLE(x, mask)       the x of the lane whose number differs from this one's by the bits of the mask
@@ -12,7 +13,7 @@
 // All the lanes of a warp must reach the same shuffles and matrix steps, and all the threads of a block the same barriers.
 //
 // In a matrix step a warp adds the product of 16 m rows and 8 n columns to its sums. A lane has Fragments left[2 m] and
-// right[n], and Sums sums[m][n]. What they hold, and how deep a step is, depends on the GPU: see seating.py.
+// right[n], and Sums sums[m][n]. What they hold, and how deep a step is, depends on the GPU: see fragments.py.
 //
 // On NVIDIA's it is 32 deep. With g = LANE / 4 and q = LANE % 4, a lane holds the eight halves from depth 8 q on of row
 // 8 i + g in left[i], and of column n g + j in right[j]. Its sums[i][j][2 h + e] is that of row 16 i + 8 h + g and

@@ -1,167 +1,177 @@
 """The kernel behind MatMul and dense and grouped convolution: on tensor cores for halves, and plain for float32.
 
-Lanes read their operands straight from memory, with no stop in the block's own. At a batch of one a product is over
+Lanes read their operands straight from global memory, not through shared memory. At a batch of one a product is over
 before a pipeline would have filled, and what counts is how many loads are under way at once.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from ...compiler.ir.dtypes import FLOAT
+from ...compiler.codegen.expr import (
+    Call,
+    Conditional,
+    Expr,
+    Name,
+    minimum,
+)
+from ...compiler.codegen.statements import (
+    MatrixStep,
+)
+from ...compiler.ir.dtypes import HALF
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
-from ...compiler.plan.views import View
 from . import tiles
+from .fragments import FLOAT_UNITS, FRAGMENT, MMA, MatrixUnit
 from .gpu import Gpu
 from .kernel import Kernel
-from .matrices import Matrix, locate_left, read_across_lines, read_along_depth, read_left, read_right
-from .results import Finish, Results, declare_tile
-from .seating import FRAGMENT, MMA, Seating
+from .matrices import FIRST_DEPTH, NO_FRAGMENT, Matrix, MatrixReader
+from .results import BAND, BATCH, FIRST_COLUMN, FIRST_ROW, SPLIT, SUMS, Finish, Results, declare_tile
 from .tiles import Problem, Tile
+from .weights import DepthMajor, InFragments, Weights
+
+_STEP = Name("step")  # counts along the whole depth
 
 
-@dataclass(frozen=True)
-class Weights:
-    array: np.ndarray  # (stack, columns, depth...)
-    stored: Callable[[Hashable, Callable[[], np.ndarray]], View]  # keeps one copy of each arrangement
-
-    def padded(self, columns: int, depth: int) -> np.ndarray:
-        """To multiples of these."""
-        matrices = self.array.reshape(*self.array.shape[:2], -1)
-        return np.pad(matrices, ((0, 0), (0, -matrices.shape[1] % columns), (0, -matrices.shape[2] % depth)))
-
-    def in_fragments(self, n: int, seating: Seating) -> np.ndarray:
-        """(stack, tile, step, a lane's column, its fragment, seat, part, half), the order in which warps read them."""
-        padded, seats, fragments = self.padded(8 * n, seating.step_depth), seating.seats, seating.fragments
-        depth = padded.shape[2] // seating.step_depth, seating.packed_places // seats, fragments, FRAGMENT
-        return padded.reshape(len(padded), -1, seats, n // fragments, *depth).transpose(0, 1, 4, 3, 6, 2, 5, 7)
-
-
-@dataclass(frozen=True)
-class _Round:
-    """The steps whose operands a warp loads at once."""
+class _Round(NamedTuple):
+    """Writes one iteration of a warp's main loop, which loads several steps' operands and then multiplies them."""
 
     kernel: Kernel
     problem: Problem
     tile: Tile
+    number: Expr
     rounds: int
-    turns: int
+    load_steps: int
     finish: Finish
 
     @property
     def reach(self) -> int:
-        """The depth that the block's warps cover, which may be more than there is."""
-        return self.tile.shares * self.rounds * self.turns * self.problem.step_depth
+        """Returns the depth that the block's warps cover, which may be more than the operands have."""
+        return self.tile.splits * self.rounds * self.load_steps * self.problem.unit.step_depth
 
     @property
-    def first_row(self) -> str:
-        return f"first_row + band * {16 * self.tile.m}"
+    def first_row(self) -> Expr:
+        return FIRST_ROW + BAND * (16 * self.tile.m)
+
+    def reader(self, name: str, matrix: Matrix) -> MatrixReader:
+        return MatrixReader(self.kernel, name, matrix, self.reach, self.problem.unit.layout)
 
     @contextlib.contextmanager
-    def each_turn(self) -> Iterator[None]:
-        with self.kernel.block(f"EACH(turn, {self.turns})"):
-            own = f" + {self.problem.seating.first_depth}" * self.problem.in_halves
-            step = f"(share * {self.rounds} + round) * {self.turns} + turn"
-            self.kernel.add(f"int step = {step}, first_depth = {self.problem.step_depth} * step{own};")
-            yield
+    def each_load_step(self, own_depth: Expr | int = 0) -> Iterator[Expr]:
+        """Opens a loop over the round's steps. `own_depth` is where a lane's elements start within a step."""
+        with self.kernel.each("load_step", self.load_steps) as load_step:
+            self.kernel.let(_STEP, (SPLIT * self.rounds + self.number) * self.load_steps + load_step)
+            self.kernel.let(FIRST_DEPTH, self.problem.unit.step_depth * _STEP + own_depth)
+            yield load_step
 
     def await_operands(self) -> None:
-        """As late as can be: what comes before it is done while the last kernel still runs."""
-        self.kernel.add("AWAIT_OPERANDS();")
-        with self.kernel.block("if (round == 0)"):
+        """Belongs as late as possible, since what comes before it is done while the previous kernel still runs."""
+        self.kernel.await_operands()
+        with self.kernel.when(self.number.equals(0)):
             self.finish.load()
 
 
 def product(
-    kind: str, results: Results, left: Matrix, right: Matrix | Weights, gpu: Gpu, *, in_halves: bool
+    kind: str, results: Results, left: Matrix, right: Matrix | Weights, dtype: np.dtype, gpu: Gpu
 ) -> KernelCall:
-    (batches, rows, columns), depth = results.sizes, left.sizes[2]
-    seating = gpu.seating if in_halves else MMA
-    problem = Problem(
-        batches, rows, columns, depth, in_halves, _cost(left, in_halves), results.formula.work + 4, seating
-    )
-    name = label(kind if in_halves else f"{kind}32", *[batches] * (batches > 1), rows, columns, depth)
+    """Multiplies operands of `dtype`, which is float16 or float32. The sums are always float32."""
+    (batches, rows, columns), depth, unit = results.sizes, left.sizes[2], gpu.unit_for(dtype)
+    problem = Problem(batches, rows, columns, depth, unit, _cost(left, unit), results.formula.work + 4)
+    name = label(kind + unit.suffix, *[batches] * (batches > 1), rows, columns, depth)
     tile: Tile = gpu.choose(name, tiles.candidates(problem, gpu))
     kernel = Kernel(tile.threads)
     blocks = declare_tile(kernel, results, tile)
-    if isinstance(right, Weights) and in_halves:
-        _declare_weights(kernel, right, problem, tile)
-    finish = Finish(kernel, results, tile, seating)
-    rounds, turns = tile.rounds_and_turns(problem)
-    with kernel.loop("round", rounds, 1):
-        walk = _Round(kernel, problem, tile, rounds, turns, finish)
-        if in_halves:
-            _with_tensor_cores(walk, left, right if isinstance(right, Matrix) else None)
+    operand = _stored(kernel, right, problem, tile) if isinstance(right, Weights) else right
+    finish = Finish(kernel, results, tile, unit.layout)
+    rounds, load_steps = tile.rounds_and_load_steps(problem)
+    with kernel.unrolled("round", rounds, 1) as number:
+        this_round = _Round(kernel, problem, tile, number, rounds, load_steps, finish)
+        if unit is FLOAT_UNITS:
+            assert isinstance(operand, Matrix)
+            _with_floats(this_round, left, operand)
         else:
-            _with_floats(walk, left, right if isinstance(right, Matrix) else _by_depth(right))
+            _with_tensor_cores(this_round, left, operand)
     finish.write()
     return kernel.finish(name, blocks, 2 * batches * rows * columns * depth, name)
 
 
-def _cost(left: Matrix, in_halves: bool) -> int:
-    count, testing = FRAGMENT if in_halves else 4, 8 * bool(left.margins)
-    if in_halves and left.is_plain:
+def _cost(left: Matrix, unit: MatrixUnit) -> int:
+    """Estimates the instructions that a lane takes to read its share of one row in one step."""
+    count, testing = unit.load_width, 8 * bool(left.margins)
+    if unit.dtype == HALF and left.is_plain:
         return 4 + testing
     loads = count // left.lanes_along_depth(count) if left.runs_along_depth else count
-    return loads * (4 * len(left.formula.operands) + testing) + count * (left.formula.work + in_halves)
+    return loads * (4 * len(left.formula.operands) + testing) + count * (left.formula.work + unit.conversion_cost)
 
 
-def _declare_weights(kernel: Kernel, weights: Weights, problem: Problem, tile: Tile) -> None:
-    view = weights.stored(("fragments", tile.n), lambda: weights.in_fragments(tile.n, problem.seating))
-    each, across = problem.steps * problem.step_depth * tile.columns, ceiling(problem.columns, tile.columns)
-    kernel.add(
-        f"const f16 *weights = {kernel.pointer(view)} + (batch * {across} + first_column / {tile.columns}) * {each}l;"
+def _stored(kernel: Kernel, weights: Weights, problem: Problem, tile: Tile) -> Matrix | Expr:
+    """Encodes weights for the problem's unit. Returns a matrix, or a pointer to the block's packed fragments."""
+    unit = problem.unit
+    if unit is FLOAT_UNITS:
+        view = weights.encoded(DepthMajor(unit.load_width))
+        return Matrix(Formula.reading(view.permute((0, 2, 1)), unit.dtype), (1, 1, 1))
+    packed = kernel.pointer(weights.encoded(InFragments(tile.n, unit.layout)))
+    panel = BATCH * ceiling(problem.columns, tile.columns) + FIRST_COLUMN // tile.columns
+    return kernel.let("weights", packed + panel * f"{problem.steps * unit.step_depth * tile.columns}l", "const f16 *")
+
+
+def _with_tensor_cores(this_round: _Round, left: Matrix, right: Matrix | Expr) -> None:
+    kernel, problem, (m, n, *_), load_steps = (
+        this_round.kernel,
+        this_round.problem,
+        this_round.tile,
+        this_round.load_steps,
     )
-
-
-def _by_depth(weights: Weights) -> Matrix:
-    view = weights.stored("by depth", lambda: weights.padded(4, 1).transpose(0, 2, 1))
-    return Matrix(Formula.reading(view.permute((0, 2, 1)), FLOAT), (1, 1, 1))
-
-
-def _with_tensor_cores(walk: _Round, left: Matrix, right: Matrix | None) -> None:
-    """Without a right operand, it reads the packed weights."""
-    kernel, m, n, turns, steps = walk.kernel, walk.tile.m, walk.tile.n, walk.turns, walk.problem.steps
-    seating = walk.problem.seating
-    kernel.add(f"Fragment left[{turns}][{2 * m}], right[{turns}][{n}];")
-    if not right:
-        with walk.each_turn():
-            place = f"(MIN(step, {steps - 1}) * {n} + j) * {seating.packed_places} + {seating.packed_place}"
-            kernel.add(f"EACH(j, {n}) right[turn][j] = LOAD_FRAGMENT(weights + ({place}) * {FRAGMENT});")
-            if walk.reach > seating.step_depth * steps:
-                kernel.add(f"EACH(j, {n}) right[turn][j] = step < {steps} ? right[turn][j] : (Fragment)0;")
-    if left.is_plain:
-        kernel.add(f"const f16 *places[{turns}][{2 * m}];", f"flag are_inside[{turns}][{2 * m}];")
-        with walk.each_turn():
-            locate_left(kernel, left, "turn", m, walk.first_row, walk.reach, seating)
-    walk.await_operands()
-    with walk.each_turn():
-        if left.is_plain:
-            kernel.add(
-                f"EACH(i, {2 * m}) left[turn][i] = LOAD_FRAGMENT(places[turn][i]);",
-                f"EACH(i, {2 * m}) left[turn][i] = are_inside[turn][i] ? left[turn][i] : (Fragment)0;",
-            )
+    layout, rows = problem.unit.layout, this_round.reader("left", left)
+    lefts, rights = (
+        kernel.array("Fragment", "left", load_steps, 2 * m),
+        kernel.array("Fragment", "right", load_steps, n),
+    )
+    if isinstance(right, Expr):
+        with this_round.each_load_step(layout.first_depth) as slot:
+            with kernel.each("j", n) as j:
+                index = (minimum(_STEP, problem.steps - 1) * n + j) * layout.packed_count + layout.packed_index
+                kernel.assign(rights[slot][j], Call("LOAD_FRAGMENT", right + index * FRAGMENT))
+            if this_round.reach > layout.step_depth * problem.steps:
+                with kernel.each("j", n) as j:
+                    kernel.assign(rights[slot][j], Conditional(_STEP < problem.steps, rights[slot][j], NO_FRAGMENT))
+    if is_plain := left.is_plain:
+        addresses = kernel.array("const f16 *", "addresses", load_steps, 2 * m)
+        are_inside = kernel.array("flag", "are_inside", load_steps, 2 * m)
+        with this_round.each_load_step(layout.first_depth) as slot:
+            rows.locate_left_fragments(addresses[slot], are_inside[slot], m, this_round.first_row)
+    this_round.await_operands()
+    with this_round.each_load_step(layout.first_depth) as slot:
+        if is_plain:
+            with kernel.each("i", 2 * m) as i:
+                kernel.assign(lefts[slot][i], Call("LOAD_FRAGMENT", addresses[slot][i]))
+            with kernel.each("i", 2 * m) as i:
+                kernel.assign(lefts[slot][i], Conditional(are_inside[slot][i], lefts[slot][i], NO_FRAGMENT))
         else:
-            read_left(kernel, "left", left, "left[turn]", m, walk.first_row, walk.reach, seating)
-        if right:
-            read_right(kernel, "right", right, "right[turn]", n, "first_column", walk.reach, seating)
-    kernel.add(f"EACH(turn, {turns}) MATRIX_STEP({m}, {n}, sums, left[turn], right[turn]);")
+            rows.left_fragments(lefts[slot], m, this_round.first_row)
+        if isinstance(right, Matrix):
+            this_round.reader("right", right).right_fragments(rights[slot], n, FIRST_COLUMN)
+    with kernel.each("load_step", load_steps) as slot:
+        kernel.add(MatrixStep(m, n, SUMS, lefts[slot], rights[slot]))
 
 
-def _with_floats(walk: _Round, left: Matrix, right: Matrix) -> None:
-    """A lane has the sums that it would have on NVIDIA's tensor cores, and reads all that they need itself."""
-    kernel, m, n, turns, deep = walk.kernel, walk.tile.m, walk.tile.n, walk.turns, walk.problem.step_depth
-    kernel.add(f"f32 left[{turns}][{2 * m}][{deep}], right[{turns}][{2 * n}][{deep}];")
-    walk.await_operands()
-    with walk.each_turn():
-        own_column, own_row = f"first_column + LANE % 4 * {2 * n}", f"{walk.first_row} + 8 * i + LANE / 4"
-        read_across_lines(kernel, "right", right, "right[turn]", 2 * n, deep, own_column, walk.reach)
-        with kernel.block(f"EACH(i, {2 * m})"):
-            read_along_depth(kernel, "left", left, "left[turn][i]", deep, own_row, walk.reach)
-    kernel.add(
-        f"EACH(turn, {turns}) EACH(k, {deep}) EACH(i, {2 * m}) EACH(j, {2 * n})",
-        f"    sums[i / 2][j % {n}][i % 2 * 2 + j / {n}] += left[turn][i][k] * right[turn][j][k];",
-    )
+def _with_floats(this_round: _Round, left: Matrix, right: Matrix) -> None:
+    """Has each lane read all that its own sums need, and multiply it alone."""
+    kernel, (m, n, *_), load_steps = this_round.kernel, this_round.tile, this_round.load_steps
+    depth = this_round.problem.unit.step_depth
+    lefts = kernel.array("f32", "left", load_steps, 2 * m, depth)
+    rights = kernel.array("f32", "right", load_steps, 2 * n, depth)
+    this_round.await_operands()
+    with this_round.each_load_step() as slot:
+        this_round.reader("right", right).across_lines(rights[slot], 2 * n, depth, FIRST_COLUMN + MMA.member * (2 * n))
+        with kernel.each("i", 2 * m) as i:
+            this_round.reader("left", left).along_depth(lefts[slot][i], depth, this_round.first_row + 8 * i + MMA.group)
+    with (
+        kernel.each("load_step", load_steps) as slot,
+        kernel.each("k", depth) as k,
+        kernel.each("i", 2 * m) as i,
+        kernel.each("j", 2 * n) as j,
+    ):
+        kernel.update(MMA.sum_at(SUMS, i, j, n), "+=", lefts[slot][i][k] * rights[slot][j][k])

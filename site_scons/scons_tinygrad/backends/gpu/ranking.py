@@ -3,8 +3,21 @@
 No thread waits for another: each has one element, and finds its place by counting those that come before it.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from ...compiler.codegen.expr import (
+    Conditional,
+    Expr,
+    Name,
+    all_of,
+    cast,
+    minimum,
+)
+from ...compiler.codegen.statements import (
+    AUTO,
+    Assign,
+    Jump,
+)
 from ...compiler.ir.dtypes import INT32
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.views import View
@@ -14,13 +27,12 @@ from .kernel import PLAIN_THREADS, Kernel
 _FIRST_SPAN, _LONGEST_SINGLE_SPAN, _WAYS = 128, 512, 8
 
 
-@dataclass(frozen=True)
-class _Lists:
-    """(row, list, rank). The last of them needs no keys."""
+class _Lists(NamedTuple):
+    """Holds sorted lists, in views of shape (row, list, rank). The final list of a row needs no keys."""
 
     keys: View | None
     places: View
-    span: int  # of the columns that each is from
+    span: int  # how many columns each list covers
 
     @staticmethod
     def of(output: View, source: View, span: int) -> "_Lists":
@@ -30,11 +42,12 @@ class _Lists:
         shape = rows, ceiling(columns, span), min(wanted, span)
         return _Lists(View.new(shape, source.dtype), View.new(shape, INT32), span)
 
-    def put(self, kernel: Kernel, number: str) -> None:
-        with kernel.block(f"if (before < {self.places.shape[2]})"):
-            for view, value in ((self.keys, "own"), (self.places, "place")):
+    def put(self, kernel: Kernel, row: Expr, number: Expr, rank: Expr, key: Expr, place: Expr) -> None:
+        """Stores an element at its rank in a list, if the list is long enough."""
+        with kernel.when(rank < self.places.shape[2]):
+            for view, value in ((self.keys, key), (self.places, place)):
                 if view:
-                    kernel.add(f"{kernel.element(view, at('row', number, 'before'), written=True)} = {value};")
+                    kernel.assign(kernel.element(view, at(row, number, rank), written=True), value)
 
 
 def rank(output: View, source: View) -> list[KernelCall]:
@@ -49,44 +62,53 @@ def rank(output: View, source: View) -> list[KernelCall]:
 
 def _sort_spans(lists: _Lists, source: View) -> KernelCall:
     kernel, (rows, columns), span, wanted = Kernel(PLAIN_THREADS), source.shape, lists.span, lists.places.shape[2]
-    blocks = kernel.one_item_each(source.size)
-    kernel.add(
-        f"int row = item / {columns}, place = item % {columns}, before = 0;",
-        f"int list = place / {span}, end = MIN((list + 1) * {span}, {columns});",
-        "AWAIT_OPERANDS();",
-        f"__auto_type own = {kernel.element(source, at('row', 'place'))};",
-    )
-    with kernel.block(f"for (int first = list * {span}; first < end && before < {wanted}; first += 16) EACH(next, 16)"):
-        kernel.add(
-            "int other = first + next;",
-            f"__auto_type key = {kernel.element(source, at('row', 'MIN(other, end - 1)'))};",
-            "before += other < end & (key < own | key == own & other < place);",
-        )
-    lists.put(kernel, "list")
+    item, blocks = kernel.one_item_each(source.size)
+    row, place = kernel.let("row", item // columns), kernel.let("place", item % columns)
+    before, number = kernel.let("before", 0), kernel.let("list", place // span)
+    end, first = kernel.let("end", minimum((number + 1) * span, columns)), Name("first")
+    kernel.await_operands()
+    own = kernel.let("own", kernel.element(source, at(row, place)), AUTO)
+    with (
+        kernel.loop_while(all_of(first < end, before < wanted), Assign(first, "+=", 16), [(first, number * span)]),
+        kernel.each("next", 16) as further,
+    ):
+        other = kernel.let("other", first + further)
+        key = kernel.let("key", kernel.element(source, at(row, minimum(other, end - 1))), AUTO)
+        kernel.update(before, "+=", (other < end) & _comes_first(key, own, other < place))
+    lists.put(kernel, row, number, before, own, place)
     return kernel.finish(label("rank", rows, columns, wanted), blocks, source.size * span)
 
 
+def _comes_first(key: Expr, own: Expr, wins_a_tie: Expr) -> Expr:
+    return (key < own) | key.equals(own) & wins_a_tie
+
+
 def _merge(merged: _Lists, lists: _Lists, columns: int) -> KernelCall:
-    """An element searches the other lists of its group, all at once. It loses a tie with those of an earlier list."""
+    """Has each element bisect all the other lists of its group at once. An earlier list wins a tie."""
     assert lists.keys is not None
     kernel, (rows, count, room) = Kernel(PLAIN_THREADS), lists.places.shape
-    blocks, ways = kernel.one_item_each(lists.places.size), min(_WAYS, count)
-    kernel.add(
-        f"#define LENGTH(list) MIN({room}, {columns} - (i64)(list) * {lists.span})",
-        f"int row = item / {count * room}, list = item / {room} % {count}, rank = item % {room};",
-        "if (rank >= LENGTH(list)) return;",
-        "AWAIT_OPERANDS();",
-        f"__auto_type own = {kernel.element(lists.keys, at('row', 'list', 'rank'))};",
-        f"int place = {kernel.element(lists.places, at('row', 'list', 'rank'))}, passed[{ways}], before = rank;",
-        f"EACH(way, {ways}) passed[way] = 0;",
-    )
-    with kernel.block(f"for (int step = {1 << room.bit_length() - 1}; step; step /= 2) EACH(way, {ways})"):
-        kernel.add(
-            f"int other = list / {_WAYS} * {_WAYS} + way, last = passed[way] + step - 1;",
-            "flag is_there = other != list & last < LENGTH(other);",
-            f"__auto_type key = {kernel.element(lists.keys, at('row', 'other', 'last'), 'is_there')};",
-            "passed[way] += is_there & (key < own | key == own & other < list) ? step : 0;",
-        )
-    kernel.add(f"EACH(way, {ways}) before += passed[way];")
-    merged.put(kernel, f"list / {_WAYS}")
+    (item, blocks), ways, step = kernel.one_item_each(lists.places.size), min(_WAYS, count), Name("step")
+
+    def length_of(number: Expr) -> Expr:
+        return minimum(room, columns - cast("i64", number) * lists.span)
+
+    row, number = kernel.let("row", item // (count * room)), kernel.let("list", item // room % count)
+    rank = kernel.let("rank", item % room)
+    kernel.jump_if(rank >= length_of(number), Jump.RETURN)
+    kernel.await_operands()
+    own = kernel.let("own", kernel.element(lists.keys, at(row, number, rank)), AUTO)
+    place = kernel.let("place", kernel.element(lists.places, at(row, number, rank)))
+    before = kernel.let("before", rank)
+    passed = kernel.filled("int", "passed", ways, value=0)
+    with (
+        kernel.loop_while(step, Assign(step, "/=", 2), [(step, 1 << room.bit_length() - 1)]),
+        kernel.each("way", ways) as way,
+    ):
+        other, last = kernel.let("other", number // _WAYS * _WAYS + way), kernel.let("last", passed[way] + step - 1)
+        is_there = kernel.let("is_there", other.differs(number) & (last < length_of(other)), "flag")
+        key = kernel.let("key", kernel.element(lists.keys, at(row, other, last), is_there), AUTO)
+        kernel.update(passed[way], "+=", Conditional(is_there & _comes_first(key, own, other < number), step, 0))
+    with kernel.each("way", ways) as way:
+        kernel.update(before, "+=", passed[way])
+    merged.put(kernel, row, number // _WAYS, before, own, place)
     return kernel.finish(label("merge", rows, count, room), blocks, lists.places.size * ways * room.bit_length())

@@ -4,9 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 
 from ...compiler.codegen.c_text import element_type
+from ...compiler.codegen.expr import (
+    Call,
+    Expr,
+)
 from ...compiler.ir.expression import Entry, Expression, Operand
 from ...compiler.plan.formula import Formula
-from .addresses import Run
+from .addresses import VECTOR_LANE, Run
 from .kernel import Kernel
 from .scalar_text import computed_type
 
@@ -17,33 +21,44 @@ class Reader:
     def __init__(self, kernel: Kernel, name: str, formula: Formula, run: Run, slots: int = 1) -> None:
         self._kernel, self._name, self._formula, self._run = kernel, name, formula, run
         tables = formula.tables
-        self._views = {place: view for place, view in enumerate(formula.views) if view and place not in tables}
-        for place, view in self._views.items():
-            kernel.add(f"{element_type(view.dtype)} {name}{place}[{slots}][{run.lanes}];")
+        self._registers = {
+            place: (view, kernel.array(element_type(view.dtype), f"{name}{place}", slots, run.lanes))
+            for place, view in enumerate(formula.views)
+            if view and place not in tables
+        }
 
-    def load(self, slot: str = "0", inside: str = "") -> None:
-        for place, view in self._views.items():
-            self._kernel.load(f"{self._name}{place}[{slot}]", view, self._run, inside)
+    def load(self, slot: Expr | int = 0, inside: Expr | None = None) -> None:
+        for view, registers in self._registers.values():
+            self._kernel.load(registers[slot], view, self._run, inside)
 
-    def value(self, slot: str = "0", produced: str = "") -> str:
-        """An expression in `lane`."""
-        return self.part(self._name, self._formula.expression, slot, produced, {})
+    def value(self, slot: Expr | int = 0, produced: Expr | None = None) -> Expr:
+        """Returns the formula's value at VECTOR_LANE. `produced` replaces the view that is None."""
+        return self.part(self._name, self._formula.expression, slot, {}, produced)
 
-    def part(self, name: str, expression: Expression, slot: str, produced: str, known: Mapping[Expression, str]) -> str:
-        """The same for a part of the formula, some of whose steps are in variables already."""
+    def part(
+        self,
+        name: str,
+        expression: Expression,
+        slot: Expr | int,
+        known: Mapping[Expression, Expr],
+        produced: Expr | None = None,
+    ) -> Expr:
+        """Returns the value of a part of the formula, whose `known` steps are in variables already."""
         views = self._formula.views
         stand_ins = {step: Operand(step.dtype, place) for place, step in enumerate(known, start=len(views))}
         expression = expression.replaced(stand_ins)
-        texts = [f"{self._name}{place}[{slot}][lane]" if view else produced for place, view in enumerate(views)]
-        texts += known.values()
+        values = {place: registers[slot][VECTOR_LANE] for place, (_, registers) in self._registers.items()}
+        values |= enumerate(known.values(), start=len(views))
+        if produced is not None:
+            values |= {place: produced for place, view in enumerate(views) if view is None}
         arguments = {}
         for step in expression.steps():
             if isinstance(step, Operand):
-                arguments[f"{computed_type(step.dtype)} x{step.place}"] = texts[step.place]
+                arguments[f"{computed_type(step.dtype)} x{step.place}"] = values[step.place]
             elif isinstance(step, Entry) and (table := views[step.table]):
                 arguments[f"const {element_type(table.dtype)} *x{step.table}"] = self._kernel.pointer(table)
         function = self._kernel.functions.define(f"{name}_of", list(arguments), expression, self._entry)
-        return f"{function}({', '.join(arguments.values())})"
+        return Call(function, *arguments.values())
 
     def _entry(self, entry: Entry, index: str) -> str:
         table = self._formula.views[entry.table]
@@ -52,7 +67,7 @@ class Reader:
 
 
 class Sweep:
-    """A thread's turns at a formula. If they are few, their operands are all loaded at once, and kept."""
+    """Has a thread apply a formula in a loop. If the iterations are few, their operands are loaded once, and kept."""
 
     def __init__(
         self,
@@ -60,25 +75,26 @@ class Sweep:
         name: str,
         formula: Formula,
         run: Run,
-        turns: int,
+        iterations: int,
         most_kept: int,
-        locate: Callable[[], None],
+        locate: Callable[[Expr], None],
     ) -> None:
-        """`locate` declares the run's indices for the variable `turn`."""
-        self._kernel, self._turns, self._locate, self._keeps = kernel, turns, locate, turns <= most_kept
-        self.reader = Reader(kernel, name, formula, run, turns if self._keeps else 1)
-        self.slot = "turn" if self._keeps else "0"
+        """`locate` declares the run's indices, given the iteration."""
+        self._kernel, self._iterations, self._locate, self._keeps = kernel, iterations, locate, iterations <= most_kept
+        self.reader = Reader(kernel, name, formula, run, iterations if self._keeps else 1)
 
     def preload(self) -> None:
         if self._keeps:
-            with self._kernel.loop("turn", self._turns, self._turns):
-                self._locate()
-                self.reader.load("turn")
+            with self._kernel.each("iteration", self._iterations) as iteration:
+                self._locate(iteration)
+                self.reader.load(iteration)
 
     @contextlib.contextmanager
-    def each_turn(self, unrolled: int) -> Iterator[None]:
-        with self._kernel.loop("turn", self._turns, self._turns if self._keeps else unrolled):
-            self._locate()
+    def each_iteration(self, unroll: int) -> Iterator[Expr | int]:
+        """Opens the loop, and gives the reader's slot that holds the iteration's operands."""
+        count = self._iterations
+        with self._kernel.unrolled("iteration", count, count if self._keeps else unroll) as iteration:
+            self._locate(iteration)
             if not self._keeps:
                 self.reader.load()
-            yield
+            yield iteration if self._keeps else 0

@@ -2,10 +2,19 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from ...compiler.codegen.expr import (
+    Call,
+    Conditional,
+    Expr,
+    Name,
+    cast,
+    joined,
+    minimum,
+)
 from ...compiler.ir import functions
 from ...compiler.ir.combiner import Combiner
 from ...compiler.ir.dtypes import DOUBLE
@@ -14,7 +23,7 @@ from ...compiler.ir.primitives import Window
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
-from .addresses import Run
+from .addresses import VECTOR_LANE, Run
 from .gpu import Gpu
 from .kernel import PLAIN_THREADS, Kernel
 from .reader import Reader
@@ -23,18 +32,17 @@ from .scalar_text import computed_type, literal
 _WIDEST_UNROLLED = 15
 _LONGEST_FLOAT_SUM = 4096
 _MOST_UNROLLED_STEPS = 512
+_PICTURE, _LINE, _FIRST_X, _CHANNEL = map(Name, ("picture", "line", "first_x", "channel"))  # of a thread's strip
 
 
-@dataclass(frozen=True)
-class Strip:
-    """What one thread computes."""
+class Strip(NamedTuple):
+    """Says how many results one thread computes."""
 
     channels: int
     pixels: int  # side by side, so that they share loads
 
 
-@dataclass(frozen=True)
-class Slide:
+class Slide(NamedTuple):
     output: View  # (batch, *extent, channel)
     formula: Formula  # likewise
     image: Formula  # (batch, *sides, group, filter, depth), the same for all the filters of a group
@@ -52,7 +60,7 @@ class Slide:
 
     @property
     def taps_at_once(self) -> int:
-        """Along the last axis."""
+        """Returns how many taps along the last axis are unrolled."""
         return self.window.size[-1] if self.window.size[-1] <= _WIDEST_UNROLLED else 1
 
     def columns_for(self, pixels: int) -> int:
@@ -60,12 +68,12 @@ class Slide:
 
 
 def _strips(task: Slide, gpu: Gpu) -> list[Strip]:
-    """From the most promising on."""
+    """Returns the strips that fit, the most promising first."""
     *_, width, channels = task.output.shape
     can_share = task.window.dilations[-1] == 1 and task.window.strides[-1] < task.taps_at_once
 
     def cycles(strip: Strip) -> float:
-        """Of the busiest multiprocessor, as fitted to times on an H200."""
+        """Estimates the cycles of the busiest multiprocessor, as fitted to times on an H200."""
         threads = task.output.size // width // strip.channels * ceiling(width, strip.pixels)
         blocks, results = ceiling(threads, PLAIN_THREADS * gpu.multiprocessors), strip.pixels * strip.channels
         loads = (
@@ -89,28 +97,25 @@ def slide(task: Slide, gpu: Gpu) -> KernelCall:
     name = label(kind, task.output.size // channels, channels, *task.window.size, task.window.strides[-1])
     strip: Strip = gpu.choose(name, _strips(task, gpu))
     kernel, vectors, strips = Kernel(PLAIN_THREADS), channels // strip.channels, ceiling(width, strip.pixels)
-    blocks = kernel.one_item_each(task.output.size // (width * channels) * strips * vectors)
+    item, blocks = kernel.one_item_each(task.output.size // (width * channels) * strips * vectors)
     dtype = task.image.expression.dtype
     dtype = DOUBLE if dtype.kind == "f" and task.terms > _LONGEST_FLOAT_SUM else dtype
-    kernel.add(
-        f"int channel = item % {vectors} * {strip.channels}, first_x = item / {vectors} % {strips} * {strip.pixels};",
-        f"int line = item / {vectors * strips}, picture = line / {math.prod(outer)};",
-        f"{computed_type(dtype)} sums[{strip.pixels}][{strip.channels}];",
-        f"EACH(pixel, {strip.pixels}) EACH(lane, {strip.channels}) sums[pixel][lane] = {_start(task, dtype)};",
-        "AWAIT_OPERANDS();",
-    )
-    run = Run(("line", "x", "channel"), (len(outer) + 1, 1, 1), strip.channels)
-    finish, locate = (
-        Reader(kernel, "finish", task.formula, run, strip.pixels),
-        f"int x = MIN(first_x + pixel, {width - 1});",
-    )
-    with kernel.block(f"EACH(pixel, {strip.pixels})"):
-        kernel.add(locate)
-        finish.load("pixel")
-    _add_terms(kernel, task, strip, dtype)
-    with kernel.block(f"EACH(pixel, {strip.pixels}) if (first_x + pixel < {width})"):
-        kernel.add(locate)
-        kernel.store(task.output, run, finish.value("pixel", "sums[pixel][lane]"))
+    kernel.let(_CHANNEL, item % vectors * strip.channels)
+    kernel.let(_FIRST_X, item // vectors % strips * strip.pixels)
+    kernel.let(_LINE, item // (vectors * strips))
+    kernel.let(_PICTURE, _LINE // math.prod(outer))
+    sums = kernel.filled(computed_type(dtype), "sums", strip.pixels, strip.channels, value=_start(task, dtype))
+    kernel.await_operands()
+    x = Name("x")
+    run = Run((_LINE, x, _CHANNEL), (len(outer) + 1, 1, 1), strip.channels)
+    finish = Reader(kernel, "finish", task.formula, run, strip.pixels)
+    with kernel.each("pixel", strip.pixels) as pixel:
+        kernel.let(x, minimum(_FIRST_X + pixel, width - 1))
+        finish.load(pixel)
+    _add_terms(kernel, task, strip, sums, dtype)
+    with kernel.each("pixel", strip.pixels) as pixel, kernel.when(_FIRST_X + pixel < width):
+        kernel.let(x, minimum(_FIRST_X + pixel, width - 1))
+        kernel.store(task.output, run, finish.value(pixel, sums[pixel][VECTOR_LANE]))
     return kernel.finish(name, blocks, 2 * task.output.size * task.terms, name)
 
 
@@ -118,45 +123,44 @@ def _start(task: Slide, dtype: np.dtype) -> str:
     return literal(task.combiner.start(dtype), dtype)
 
 
-def _add_terms(kernel: Kernel, task: Slide, strip: Strip, dtype: np.dtype) -> None:
+def _add_terms(kernel: Kernel, task: Slide, strip: Strip, sums: Expr, dtype: np.dtype) -> None:
     window, (_, *outer, _, _), at_once = task.window, task.output.shape, task.taps_at_once
-    sides, last = task.image.operands[0].shape[1:-3], len(outer)
+    sides, width = task.image.operands[0].shape[1:-3], task.columns_for(strip.pixels)
     is_short = task.terms * strip.pixels * strip.channels <= _MOST_UNROLLED_STEPS
+    counts = {"depth": task.depth} | {f"tap{axis}": size for axis, size in enumerate(window.size[:-1])}
     with contextlib.ExitStack() as loops:
-        for index, count in (
-            ("depth", task.depth),
-            *((f"tap{axis}", size) for axis, size in enumerate(window.size[:-1])),
-        ):
-            loops.enter_context(kernel.loop(index, count, count if is_short else 1))
-        loops.enter_context(kernel.loop("first_tap", window.size[-1] // at_once, 1))
+        depth, *taps = (
+            loops.enter_context(kernel.unrolled(name, count, count if is_short else 1))
+            for name, count in counts.items()
+        )
+        first_tap = loops.enter_context(kernel.unrolled("first_tap", window.size[-1] // at_once, 1))
+        places = [Name(f"at{axis}") for axis in range(len(window.size))]
         for axis, size in enumerate(outer):
-            place = f"line / {math.prod(outer[axis + 1 :])} % {size} * {window.strides[axis]}"
-            kernel.add(f"int at{axis} = {place} + tap{axis} * {window.dilations[axis]} - {window.before[axis]};")
-        places, columns = [f"at{axis}" for axis in range(last + 1)], task.columns_for(strip.pixels)
-        run = Run(("picture", *places, "channel", "depth"), (1, *[1] * len(places), 2, 1), strip.channels, -2)
+            start = _LINE // math.prod(outer[axis + 1 :]) % size * window.strides[axis]
+            kernel.let(places[axis], start + taps[axis] * window.dilations[axis] - window.before[axis])
+        run = Run((_PICTURE, *places, _CHANNEL, depth), (1, *[1] * len(places), 2, 1), strip.channels, -2)
         image = Reader(kernel, "image", task.image, run)
-        kernel.add(f"{computed_type(dtype)} columns[{columns}][{strip.channels}];")
-        with kernel.block(f"EACH(column, {columns})"):
-            across = f"(first_tap + column) * {window.dilations[-1]} - {window.before[-1]}"
-            inside = " & ".join(f"(unsigned){place} < {side}" for place, side in zip(places, sides))
-            kernel.add(f"int at{last} = first_x * {window.strides[-1]} + {across};", f"flag inside = {inside};")
-            image.load(inside="inside")
-            pixel = f"inside ? {image.value()} : {_start(task, dtype)}"
-            kernel.add(f"EACH(lane, {strip.channels}) columns[column][lane] = {pixel};")
-        with kernel.block(f"EACH(tap, {at_once})"):
-            arguments = ["sums[pixel][lane]", f"columns[pixel * {window.strides[-1]} + tap][lane]"]
+        columns = kernel.array(computed_type(dtype), "columns", width, strip.channels)
+        with kernel.each("column", width) as column:
+            across = _FIRST_X * window.strides[-1] + (first_tap + column) * window.dilations[-1] - window.before[-1]
+            kernel.let(places[-1], across)
+            tests = (cast("unsigned", place) < side for place, side in zip(places, sides))
+            inside = kernel.let("inside", joined("&", *tests), "flag")
+            image.load(inside=inside)
+            with kernel.each_lane(strip.channels) as lane:
+                kernel.assign(columns[column][lane], Conditional(inside, image.value(), _start(task, dtype)))
+        with kernel.each("tap", at_once) as tap:
+            factors = []
             if task.weights:
-                taps = (*(f"tap{axis}" for axis in range(last)), "first_tap + tap")
-                run = Run((*taps, "channel", "depth"), run.axes[1:], strip.channels, -2)
+                run = Run((*taps, first_tap + tap, _CHANNEL, depth), run.axes[1:], strip.channels, -2)
                 weights = Reader(kernel, "weight", Formula.reading(task.weights, dtype), run)
                 weights.load()
-                arguments.append(weights.value())
-            parameters = [f"{computed_type(dtype)} x{place}" for place in range(len(arguments))]
+                factors.append(weights.value())
+            parameters = [f"{computed_type(dtype)} x{place}" for place in range(2 + len(factors))]
             function = kernel.functions.define("with_term", parameters, _with_term(task, dtype))
-            kernel.add(
-                f"EACH(pixel, {strip.pixels}) EACH(lane, {strip.channels})",
-                f"    sums[pixel][lane] = {function}({', '.join(arguments)});",
-            )
+            with kernel.each("pixel", strip.pixels) as pixel, kernel.each_lane(strip.channels) as lane:
+                seen = columns[pixel * window.strides[-1] + tap][lane]
+                kernel.assign(sums[pixel][lane], Call(function, sums[pixel][lane], seen, *factors))
 
 
 def _with_term(task: Slide, dtype: np.dtype) -> Expression:

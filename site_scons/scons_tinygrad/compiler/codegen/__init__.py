@@ -1,1 +1,1 @@
-"""What the back ends share in writing C: expressions, and the types that kernels compute in."""
+"""What the back ends share in writing C: a kernel's expressions and statements as data, and their printers."""

@@ -1,5 +1,7 @@
-"""Expression trees as C on vectors, with one named variable for each step."""
+"""Prints types, numbers and the graph's elementwise expressions as C on vectors, with a variable for each step."""
 
+import copy
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +12,8 @@ from ..ir import dtypes, formulas, scalars
 from ..ir.dtypes import BOOL, Number
 from ..ir.expression import Call, Entry, Expression, Literal, Operand, formula_of
 from ..ir.scalars import ScalarOp
+from . import expr
+from .expr import Expr
 
 TYPES = Path(__file__).with_name("types.h").read_text(encoding="utf-8")
 INFIX = {
@@ -27,13 +31,16 @@ INFIX = {
     scalars.SHIFT_LEFT: "<<",
     scalars.SHIFT_RIGHT: ">>",
 }
+# The functions that each formula needs, by name. Most of a model's kernels repeat the same few activations.
+_printed_formulas: dict[tuple[object, ...], dict[str, str]] = {}
 
 
 def with_sizes(path: Path, sizes: Mapping[str, object]) -> str:
-    """The text of a header, after the definitions that it asks for."""
+    """Returns the text of a header, after a `#define` for each of its parameters."""
     return "".join(f"#define {name} {size}\n" for name, size in sizes.items()) + path.read_text(encoding="utf-8")
 
 
+@functools.cache
 def element_type(dtype: np.dtype) -> str:
     return "u8" if dtype == BOOL else f"{dtype.kind}{dtypes.bits(dtype)}"
 
@@ -43,7 +50,7 @@ def vector_type(dtype: np.dtype) -> str:
 
 
 def number(value: Number, dtype: np.dtype) -> str:
-    """As it is in memory."""
+    """Returns a C literal of the type that such an element has in memory."""
     if dtype.kind != "f":
         return (
             f"({element_type(dtype)}){int(value) % (1 << 64):#x}ul"
@@ -65,18 +72,19 @@ def select(dtype: np.dtype, condition: str, if_true: str, if_false: str) -> str:
     return f"SELECT({vector_type(dtype)}, {bits}, {condition}, {if_true}, {if_false})"
 
 
-def from_memory(vector: str, stored: np.dtype, dtype: np.dtype) -> str:
+def from_memory(vector: Expr, stored: np.dtype, dtype: np.dtype) -> Expr:
+    """Converts a vector that was loaded as `stored` to the form in which a kernel computes with `dtype`."""
     if dtype == BOOL:
-        return f"CONVERT(mask, {vector} != 0)"
-    return vector if stored == dtype else f"CONVERT({vector_type(dtype)}, {vector})"
+        return expr.Call("CONVERT", "mask", vector.differs(0))
+    return vector if stored == dtype else expr.Call("CONVERT", vector_type(dtype), vector)
 
 
-def to_memory(vector: str, dtype: np.dtype) -> str:
-    return f"CONVERT(vu8, {vector} & 1)" if dtype == BOOL else vector
+def to_memory(vector: Expr, dtype: np.dtype) -> Expr:
+    return expr.Call("CONVERT", "vu8", vector & 1) if dtype == BOOL else vector
 
 
 class Functions:
-    """The inline functions of one kernel: those for its expressions, and for the formulas that they call."""
+    """Collects a kernel's inline functions: those for its expressions, and for the formulas that they call."""
 
     type_of, literal = staticmethod(vector_type), staticmethod(splat)
 
@@ -93,7 +101,10 @@ class Functions:
         expression: Expression,
         entry: Callable[[Entry, str], str] | None = None,
     ) -> str:
-        """`parameters` declares x0, x1 and so on. `entry` writes a look-up at the indices in a variable."""
+        """Adds a function that computes an expression, and returns its name.
+
+        `parameters` declares x0, x1 and so on. `entry` prints a table look-up, given the variable with its indices.
+        """
         lines: list[str] = []
 
         def visit(step: Expression, parts: list[str]) -> str:
@@ -116,10 +127,15 @@ class Functions:
         return name
 
     def _formula(self, op: ScalarOp, given: list[np.dtype], parts: list[str]) -> str:
-        name = f"{op.name}_{element_type(given[0])}"
-        if name not in self._texts:
+        name, key = f"{op.name}_{element_type(given[0])}", (type(self), op, *given)
+        if key not in _printed_formulas:
+            alone = copy.copy(self)
+            alone._texts = {}
             parameters = [f"{self.type_of(kind)} x{place}" for place, kind in enumerate(given)]
-            self.define(name, parameters, formula_of(op, tuple(given)))
+            alone.define(name, parameters, formula_of(op, tuple(given)))
+            _printed_formulas[key] = alone._texts
+        for function, text in _printed_formulas[key].items():
+            self._texts.setdefault(function, text)
         return f"{name}({', '.join(parts)})"
 
     def _call(self, op: ScalarOp, given: list[np.dtype], dtype: np.dtype, parts: list[str]) -> str:

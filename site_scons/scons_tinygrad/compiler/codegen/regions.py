@@ -1,11 +1,15 @@
 """What the kernels for RoiAlign share."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..ir.combiner import Combiner
 from ..ir.detection import PoolRegions
 from ..plan.views import View
 from . import c_text
+from .builder import Builder
+from .expr import Call, Expr
+from .statements import AUTO
 
 
 def header(pool: PoolRegions, image: View, channels: int) -> str:
@@ -19,20 +23,18 @@ def header(pool: PoolRegions, image: View, channels: int) -> str:
     return c_text.with_sizes(Path(__file__).with_name("regions.h"), sizes)
 
 
-def lines(pool: PoolRegions, image: View, regions: View, batches: View, pointers: tuple[str, ...]) -> list[str]:
-    """They pool the variable `bin` from `channel` on. `pointers` are to the result, and then to the three operands."""
-    (target, pixels, places, numbers), (rows, columns) = pointers, pool.bins
-    top, left, height, width = (
-        f"{places}[region * {regions.strides[0]} + {end * regions.strides[1]}]" for end in range(4)
-    )
-    return [
-        f"int region = bin / {rows * columns};",
-        f"int batch = within({numbers}[region * {batches.strides[0]}], 0, {image.shape[0] - 1});",
-        f"Samples down = samples_of({top}, {height}, bin / {columns} % {rows}, ROWS);",
-        f"Samples across = samples_of({left}, {width}, bin % {columns}, COLUMNS);",
-        f"__auto_type plane = {pixels} + batch * {image.strides[0]} + channel * {image.strides[3]};",
-        f"pool_bin({target} + bin * {image.shape[3]} + channel, plane, down, across);",
-    ]
+def pool_bin(
+    kernel: Builder, pool: PoolRegions, views: Sequence[View], pointers: Sequence[Expr], bin: Expr, channel: Expr
+) -> None:
+    """Pools one bin, from a channel on. `views` are the three operands, and `pointers` has the result before them."""
+    (image, regions, batches), (target, pixels, corners, numbers), (rows, columns) = views, pointers, pool.bins
+    region = kernel.let("region", bin // (rows * columns), "int")
+    top, left, height, width = (corners[region * regions.strides[0] + end * regions.strides[1]] for end in range(4))
+    batch = kernel.let("batch", Call("within", numbers[region * batches.strides[0]], 0, image.shape[0] - 1), "int")
+    down = kernel.let("down", Call("samples_of", top, height, bin // columns % rows, "ROWS"), "Samples")
+    across = kernel.let("across", Call("samples_of", left, width, bin % columns, "COLUMNS"), "Samples")
+    plane = kernel.let("plane", pixels + batch * image.strides[0] + channel * image.strides[3], AUTO)
+    kernel.call("pool_bin", target + bin * image.shape[3] + channel, plane, down, across)
 
 
 def flops(pool: PoolRegions, output: View) -> int:

@@ -32,8 +32,12 @@ class Expression(Arithmetic):
     def literal(cls, number: Number, dtype: np.dtype) -> Expression:
         return Literal(dtype, number)
 
-    def steps(self) -> list[Expression]:
-        """Each part once, after its own parts."""
+    def steps(self) -> tuple[Expression, ...]:
+        """Returns each part once, after its own parts."""
+        return self._steps
+
+    @functools.cached_property
+    def _steps(self) -> tuple[Expression, ...]:
         done: dict[Expression, None] = {}
         waiting: list[Expression] = [self]
         while waiting:
@@ -42,7 +46,7 @@ class Expression(Arithmetic):
                 waiting += reversed(missing)
             else:
                 done[waiting.pop()] = None
-        return list(done)
+        return tuple(done)
 
     def fold(self, visit: Callable[[Expression, list[T]], T]) -> T:
         """Visits each step with the results for its parts."""
@@ -59,7 +63,7 @@ class Expression(Arithmetic):
         """Each after those that it needs."""
         return [step for step in self.steps() if isinstance(step, Total)]
 
-    @property
+    @functools.cached_property
     def cost(self) -> int:
         return sum(step.op.cost if isinstance(step, Call) else isinstance(step, Entry) for step in self.steps())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -41,7 +42,7 @@ class Primitive:
     folds = True  # on constants
 
     def levels_of(self, *operands: Value) -> Levels | None:
-        """Of its result on constants."""
+        """Returns the folded result's integers, zero point and scale, or None."""
         if not (self.only_moves and operands[0].levels):
             return None
         return operands[0].levels.moved(lambda part: self.evaluate(part, *(other.data for other in operands[1:])))
@@ -105,7 +106,9 @@ class Value(Arithmetic):
     def made_by(self, kind: Any) -> bool:
         """By a class of primitive, or by a scalar operation."""
         primitive = self.producer and self.producer.primitive
-        return primitive == Elementwise(kind, self.dtype) if isinstance(kind, ScalarOp) else isinstance(primitive, kind)
+        if isinstance(kind, ScalarOp):
+            return isinstance(primitive, Elementwise) and primitive.op is kind
+        return isinstance(primitive, kind)
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -181,13 +184,17 @@ Rule = Callable[[Value, list[Value]], Value | None]
 
 @dataclass(frozen=True)
 class Graph:
-    """Its nodes are whatever its outputs need."""
+    """Its nodes are whatever its outputs need. It never changes: a pass makes another."""
 
     inputs: dict[str, Value]
     outputs: dict[str, Value]
 
     def computed(self) -> list[Value]:
-        """The nodes' results, each after its operands."""
+        """Returns the nodes' results, each after its operands."""
+        return list(self._computed)
+
+    @functools.cached_property
+    def _computed(self) -> list[Value]:
         seen, waiting = set(), list(self.outputs.values())
         while waiting:
             value = waiting.pop()

@@ -1,4 +1,4 @@
-"""A launch whose operands have no addresses yet."""
+"""A kernel's launch as it is planned, before its operands have addresses."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""An expression with the views that it reads."""
+"""A formula is an elementwise expression together with the views that it reads."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ class Formula:
 
     @staticmethod
     def of(expression: Expression, operands: Sequence["Formula"]) -> "Formula":
-        """Each operand's formula stands in its place. That of a table only reads a view."""
+        """Inlines each operand's formula into an expression. The formula of a table must only read a view."""
         places: dict[tuple[View | None, bool], int] = {}
 
         def place_of(view: View | None, *, is_table: bool) -> int:
@@ -44,7 +44,7 @@ class Formula:
         return Formula(expression.fold(inlined), tuple(view for view, _ in places))
 
     def after(self, produced: "Formula") -> "Formula":
-        """With another formula in place of what the kernel produces."""
+        """Returns this formula with another inlined in place of what the kernel produces."""
         types = {step.place: step.dtype for step in self.expression.steps() if isinstance(step, Operand)}
         own = (
             Formula.reading(view, types.get(place, view.dtype)) if view else produced
@@ -53,7 +53,7 @@ class Formula:
         return Formula.of(self.expression, list(own))
 
     def pruned(self) -> "Formula":
-        """Without the views that it does not read."""
+        """Returns this formula without the views that it does not read."""
         return Formula.of(Operand(self.expression.dtype, 0), [self])
 
     @property
@@ -62,7 +62,7 @@ class Formula:
 
     @property
     def operands(self) -> list[View]:
-        """Those that have the result's shape."""
+        """Returns the views that are read element by element, which leaves out tables."""
         tables = self.tables
         return [view for place, view in enumerate(self.views) if view and place not in tables]
 
@@ -72,11 +72,11 @@ class Formula:
 
     @property
     def work(self) -> int:
-        """Roughly, in instructions for each element or vector."""
+        """Estimates the instructions for each element or vector."""
         return self.expression.cost
 
     def order_for(self, shape: Sequence[int]) -> Sequence[int]:
-        """A result is best laid out like an operand that fills it."""
+        """Returns the best order of axes for the result, which is that of an operand that is not broadcast."""
         full = [view for view in self.operands if all(step or size == 1 for size, step in zip(shape, view.steps))]
         return max(full, key=lambda view: view.storage.data is None).order if full else range(len(shape))
 

@@ -19,7 +19,7 @@ def channels_last(rank: int) -> list[int]:
 
 class Layout:
     def __init__(self, graph: Graph, inputs: Mapping[str, View] | None = None) -> None:
-        """`inputs` are for a loop's body."""
+        """If the graph is a loop's body, `inputs` says where its inputs are."""
         self.graph = graph
         self.calls: list[KernelCall] = []
         self.origins: tuple[str, ...] = ()  # of the node that is being planned
@@ -46,10 +46,10 @@ class Layout:
         raise NotImplementedError
 
     def flush(self) -> None:
-        """Has every `write` so far in a call."""
+        """Adds the calls for every `write` that has been held back."""
 
     def put_row(self, rows: View, number: View, row: View) -> None:
-        """Writes a matrix of one row to the row that a list of one names."""
+        """Copies a matrix of one row into `rows`, at the index that `number` holds."""
         raise NotImplementedError
 
     def weights(self, value: Value) -> np.ndarray:
@@ -61,7 +61,7 @@ class Layout:
         return self.views[value]
 
     def place(self, value: Value, order: Sequence[int]) -> View:
-        """The view that a value is to be written to, by a kernel that would like the axes in this order."""
+        """Returns the view that a value is to be written to, by a kernel that would like the axes in this order."""
         chain = [value]  # each is a part of the next
         while chain[-1] not in self._homes and chain[-1] not in self.views and chain[-1] in self._shares:
             chain.append(self._shares[chain[-1]][0])
@@ -91,7 +91,7 @@ class Layout:
         return target
 
     def reshaped(self, source: Formula, shape: tuple[int, ...], result: Value) -> View:
-        """For when the elements must move. The innermost axis stays so, which is fast and keeps channels last."""
+        """Reshapes by copying. The innermost axis stays innermost, which is fast and keeps channels last."""
         innermost = source.order_for(shape)[-1]
         orders = [sorted(range(result.rank), key=lambda axis: axis == inner) for inner in reversed(range(result.rank))]
         for order in orders:

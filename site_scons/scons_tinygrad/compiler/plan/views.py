@@ -23,7 +23,7 @@ class Storage:
 
 @dataclass(frozen=True)
 class Pick:
-    """A part of an element's offset that is read from a list. An index out of range names the nearer end."""
+    """Adds a term to each element's offset that is gathered from a list of indices, clamped to `count`."""
 
     indices: "View"  # of the shape of the view that it belongs to
     count: int
@@ -40,7 +40,7 @@ class View:
 
     @staticmethod
     def new(shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> "View":
-        """`order` lists the axes from the outermost to the innermost."""
+        """Makes a dense view of new storage. `order` lists the axes from the outermost to the innermost."""
         strides, step = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis], step = step, step * shape[axis]
@@ -48,7 +48,7 @@ class View:
 
     @staticmethod
     def of(array: np.ndarray) -> "View":
-        """What numpy only repeats is stored once."""
+        """Makes a view of constant data. An axis that numpy only broadcasts is stored once."""
         distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
         view = View.new(distinct.shape, array.dtype)
         view.storage.data = np.asarray(distinct)
@@ -64,7 +64,7 @@ class View:
 
     @property
     def steps(self) -> list[int]:
-        """Roughly how far apart neighbours lie along each axis."""
+        """Estimates how far apart neighbours lie along each axis, counting gathers."""
         return [
             abs(stride) + sum(abs(pick.stride) for pick in self.picks if pick.indices.strides[axis])
             for axis, stride in enumerate(self.strides)
@@ -72,7 +72,7 @@ class View:
 
     @property
     def order(self) -> list[int]:
-        """Axes of one element, and repeated ones, count as outermost."""
+        """Returns the axes from the outermost to the innermost. Broadcast axes and those of size one come first."""
         steps = self.steps
         return sorted(range(len(steps)), key=lambda axis: -(steps[axis] * (self.shape[axis] > 1) or math.inf))
 
@@ -80,7 +80,7 @@ class View:
         return self.shape[axis] == 1 or self.strides[axis] == 1
 
     def is_same_memory(self, other: "View") -> bool:
-        """The stride of an axis of one element means nothing."""
+        """Returns whether both views visit the same addresses in the same order."""
         ours, theirs = (
             (view.storage, view.offset, view.picks, merged(view.shape, view.strides)) for view in (self, other)
         )
@@ -89,7 +89,7 @@ class View:
     def _arranged(
         self, shape: Sequence[int], strides: Sequence[int], alike: Callable[["View"], "View"], shift: int = 0
     ) -> "View":
-        """`alike` does the same to the picks' indices."""
+        """Returns another view of the same storage. `alike` rearranges the picks' indices to match."""
         picks = tuple(replace(pick, indices=alike(pick.indices)) for pick in self.picks)
         return View(self.storage, tuple(shape), tuple(strides), self.offset + shift, picks)
 
@@ -112,7 +112,7 @@ class View:
         )
 
     def windows(self, window: Window) -> "View":
-        """Of an image: (batch, channel, *extent, *size). Margins lie outside it, and must not be read."""
+        """Views an image as (batch, channel, *extent, *size). The padding lies outside it, and must not be read."""
         apart = (np.multiply(self.strides[2:], steps).tolist() for steps in (window.strides, window.dilations))
         shape, start = (
             (*self.shape[:2], *window.extent(self.shape), *window.size),
@@ -124,7 +124,7 @@ class View:
         return self.shape[axis] == 1 or not any(pick.indices.strides[axis] for pick in self.picks)
 
     def take(self, axis: int, indices: "View") -> "View":
-        """Along an axis, the elements that a list names."""
+        """Returns a view that gathers along an axis, at a list of indices."""
         repeated = self.narrow(axis, 0, indices.size, 0)
         if self.shape[axis] == 1 or not self.strides[axis]:
             return repeated
@@ -132,7 +132,7 @@ class View:
         return replace(repeated, picks=(*repeated.picks, Pick(lined_up, self.shape[axis], self.strides[axis])))
 
     def reshape(self, shape: Sequence[int]) -> "View | None":
-        """None if the elements would have to move."""
+        """Returns a view with another shape, or None if the elements would have to move."""
         if not all(pick.indices.reshape(shape) for pick in self.picks):
             return None
         runs, strides = merged(self.shape, self.strides), []
@@ -147,14 +147,14 @@ class View:
         return self._arranged(shape, strides[::-1], lambda view: view.regroup(shape))
 
     def regroup(self, shape: Sequence[int]) -> "View":
-        """A reshape that is known to move nothing, such as one that divides axes, or adds and drops those of one."""
+        """Reshapes in a way that is known to move nothing, such as splitting axes, or adding those of size one."""
         view = self.reshape(shape)
         assert view is not None
         return view
 
 
 def merged(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
-    """(size, stride) of the fewest axes that visit the same addresses in the same order."""
+    """Returns the size and stride of the fewest axes that visit the same addresses in the same order."""
     runs: list[tuple[int, int]] = []
     for size, stride in zip(shape, strides):
         if runs and runs[-1][1] == size * stride:
@@ -162,17 +162,3 @@ def merged(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]
         elif size > 1:
             runs.append((size, stride))
     return runs
-
-
-def offset_of(index: str, shape: Sequence[int], strides: Sequence[int], integer: str = "long") -> str:
-    """C for the offset of the element with a flat index."""
-    terms, inner, total = [], 1, math.prod(shape)
-    for size, stride in reversed(merged(shape, strides)):
-        term = f"({index})" if inner == 1 else f"(unsigned)({index}) / {inner}"
-        inner *= size
-        if stride:
-            place = term if inner == total else f"(unsigned){term.removeprefix('(unsigned)')} % {size}"
-            terms.append(
-                f"({integer}){place if place == f'({index})' else f'({place})'}" + f" * {stride}" * (stride != 1)
-            )
-    return " + ".join(terms) or "0"

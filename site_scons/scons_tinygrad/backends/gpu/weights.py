@@ -1,0 +1,44 @@
+"""The constant right operand of a matrix product, and the encodings in which kernels read it."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...compiler.plan.views import View
+from .fragments import FRAGMENT, FragmentLayout
+
+
+class InFragments(NamedTuple):
+    """Orders weights as warps load them: (stack, tile, step, a lane's column, its fragment, group, member, element)."""
+
+    n: int  # of the tile
+    layout: FragmentLayout
+
+    def encode(self, matrices: np.ndarray) -> np.ndarray:
+        layout, padded = self.layout, _padded(matrices, 8 * self.n, self.layout.step_depth)
+        columns = layout.groups, self.n // layout.fragments
+        depth = padded.shape[2] // layout.step_depth, layout.packed_count // layout.groups, layout.fragments, FRAGMENT
+        return padded.reshape(len(padded), -1, *columns, *depth).transpose(0, 1, 4, 3, 6, 2, 5, 7)
+
+
+class DepthMajor(NamedTuple):
+    """Orders weights as (stack, depth, column), with rows that are padded to whole loads."""
+
+    load_width: int
+
+    def encode(self, matrices: np.ndarray) -> np.ndarray:
+        return _padded(matrices, self.load_width, 1).transpose(0, 2, 1)
+
+
+class Weights(NamedTuple):
+    array: np.ndarray  # (stack, columns, depth...)
+    store: Callable[[Hashable, Callable[[], np.ndarray]], View]  # keeps one copy for each key
+
+    def encoded(self, encoding: InFragments | DepthMajor) -> View:
+        return self.store(encoding, lambda: encoding.encode(self.array.reshape(*self.array.shape[:2], -1)))
+
+
+def _padded(matrices: np.ndarray, columns: int, depth: int) -> np.ndarray:
+    """Pads (stack, columns, depth) with zeros, to multiples of these sizes."""
+    return np.pad(matrices, ((0, 0), (0, -matrices.shape[1] % columns), (0, -matrices.shape[2] % depth)))
