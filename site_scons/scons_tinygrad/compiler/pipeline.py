@@ -1,9 +1,10 @@
-"""The passes that every back end's graph has been through."""
+"""Runs passes, and lists those that every back end's graph goes through first."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ..formats.precision import Halves
+from . import dumping
 from .ir.graph import Graph
 from .ir.loops import in_loops_too
 from .passes.boundary import set_boundary
@@ -12,19 +13,27 @@ from .passes.halves import narrow_products, widen_halves
 from .passes.keep_levels import keep_levels
 from .passes.long_products import split_long_products
 
+Pass = Callable[[Graph], Graph]  # a named function, or a `functools.partial` of one
 
-def passes(halves: Halves) -> list[Callable[[Graph], Graph]]:
-    """An Adreno's images hold the products' operands as halves with no pass of ours."""
+
+def run(listed: Iterable[Pass], graph: Graph) -> Graph:
+    for apply in listed:
+        graph = apply(graph)
+        dumping.graph(getattr(apply, "__name__", None) or apply.func.__name__, graph)  # type: ignore[attr-defined]
+    return graph
+
+
+def passes(halves: Halves) -> list[Pass]:
+    """Lists the common passes. An Adreno needs none to narrow its products' operands, since its images hold halves."""
     widening = [] if Halves.AS_DECLARED in halves else [widen_halves]
     narrowing = [narrow_products] if Halves.AS_DECLARED | Halves.IN_PRODUCTS in halves else []
     # Where products read halves, the weights are stored as those.
     shrinking = [] if Halves.IN_PRODUCTS in halves else [keep_levels]
     inner = (*shrinking, fold_scales, split_long_products, *narrowing)
-    keeping_types = (functools.partial(in_loops_too, apply) for apply in inner)
+    keeping_types = (functools.wraps(apply)(functools.partial(in_loops_too, apply)) for apply in inner)
     return [set_boundary, *widening, *keeping_types]
 
 
 def optimised(graph: Graph, halves: Halves) -> Graph:
-    for apply in passes(halves):
-        graph = apply(graph)
-    return graph
+    dumping.graph("imported", graph)
+    return run(passes(halves), graph)

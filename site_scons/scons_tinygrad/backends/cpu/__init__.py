@@ -1,7 +1,9 @@
 """The CPU back end: every kernel is C, specialised by shape and by the target's vector width."""
 
 from dataclasses import replace
+from functools import partial
 
+from ...compiler import pipeline
 from ...compiler.ir.graph import Graph, Shape
 from ...compiler.ir.loops import in_loops_too, loop_of
 from ...compiler.ir.primitives import Conv
@@ -21,17 +23,24 @@ from .rows import LONGEST_FUSED_ROW
 
 
 def compile_graph(graph: Graph, interface: Interface, machine: Machine) -> Program:
-    graph = spell_out_pictures(graph, camera.has_kernel)
+    graph = pipeline.run([partial(spell_out_pictures, has_kernel=camera.has_kernel)], graph)
     if any(map(loop_of, compared_exactly(graph))):  # a loop's body is lowered alone, and cannot see what follows it
         machine = replace(machine, may_use_winograd=False)
-    return memory.placed(planner.plan(in_loops_too(lambda part: lowered(part, machine), graph), machine), interface)
+    return memory.placed(planner.plan(in_loops_too(partial(lowered, machine=machine), graph), machine), interface)
 
 
 def lowered(graph: Graph, machine: Machine) -> Graph:
     def is_worth_winograd(conv: Conv, weights: Shape, result: Shape) -> bool:
         return machine.may_use_winograd and winograd.is_worthwhile(conv, weights, result)
 
-    if integer_products.has_any(graph):
-        graph = tabulate(graph, machine.dot.dtype if machine.dot.dtype.itemsize == 1 else None, machine.cost_of_look_up)
-        graph = integer_products.integer_products(graph, machine.dot, is_worth_winograd)
-    return fuse(allow_winograd(sink_views(graph), is_worth_winograd), LONGEST_FUSED_ROW)
+    byte = machine.dot.dtype if machine.dot.dtype.itemsize == 1 else None
+    for_integers: list[pipeline.Pass] = [
+        partial(tabulate, wanted=byte, cost_of_look_up=machine.cost_of_look_up),
+        partial(integer_products.integer_products, dot=machine.dot, is_worth_winograd=is_worth_winograd),
+    ]
+    for_all: list[pipeline.Pass] = [
+        sink_views,
+        partial(allow_winograd, is_worthwhile=is_worth_winograd),
+        partial(fuse, longest_row=LONGEST_FUSED_ROW),
+    ]
+    return pipeline.run(for_integers + for_all if integer_products.has_any(graph) else for_all, graph)

@@ -1,5 +1,8 @@
-"""The CUDA back end: every kernel is C over a small prelude, specialised by shape and by the size of the GPU."""
+"""The GPU back end: every kernel is C over a small prelude, specialised by shape and by the size of the GPU."""
 
+from functools import partial
+
+from ...compiler import pipeline
 from ...compiler.ir.graph import Graph
 from ...compiler.ir.loops import in_loops_too
 from ...compiler.passes.fuse import fuse
@@ -13,8 +16,9 @@ from . import planner
 from .gpu import Gpu
 from .rows import LONGEST_FUSED_ROW
 
+_PASSES: list[pipeline.Pass] = [dissolve_pads, sink_views, partial(fuse, longest_row=LONGEST_FUSED_ROW)]
+
 
 def compile_graph(graph: Graph, interface: Interface, gpu: Gpu) -> Program:
-    graph = spell_out_pictures(graph)
-    fused = in_loops_too(lambda part: fuse(sink_views(dissolve_pads(part)), LONGEST_FUSED_ROW), graph)
+    fused = in_loops_too(partial(pipeline.run, _PASSES), pipeline.run([spell_out_pictures], graph))
     return memory.placed(planner.plan(fused, gpu), interface)

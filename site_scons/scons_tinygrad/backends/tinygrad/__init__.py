@@ -11,6 +11,7 @@ from ...adapter.assemblers import keep_floats_in
 from ...adapter.float_algebra import keep_float_arithmetic
 from ...adapter.gates import keep_inner_gates
 from ...adapter.remembering import simplifications
+from ...compiler import pipeline
 from ...compiler.ir.graph import Graph
 from ...compiler.passes.halves import round_natively
 from ...compiler.passes.pictures import spell_out_pictures
@@ -35,8 +36,8 @@ def _writer(graph: Graph, device: str, *, stores_halves: bool) -> Writer:
     keep_inner_gates()
     keep_float_arithmetic()
     keep_floats_in(tensors.renderer_of(device))
-    graph = spell_out_pictures(graph)
-    return Writer(round_natively(spell_out_detection(unroll_loops(graph))), device, stores_halves=stores_halves)
+    graph = pipeline.run([spell_out_pictures, unroll_loops, spell_out_detection, round_natively], graph)
+    return Writer(graph, device, stores_halves=stores_halves)
 
 
 def compile_graph(graph: Graph, interface: Interface, target: Target, *, by_keyword: bool) -> tuple[Program, Traced]:
