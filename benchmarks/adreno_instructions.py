@@ -90,5 +90,5 @@ def kernels_in(path):
 
 
 if __name__ == "__main__":
-    stand_in.install("QCOM", None, lambda: 1)
+    stand_in.install("QCOM")
     print(json.dumps([asdict(kernel) for kernel in kernels_in(Path(sys.argv[1]))]))

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -20,18 +21,20 @@ import onnx
 import SCons.Node.FS
 
 import scons_tinygrad
-from scons_tinygrad import profiles
+from scons_tinygrad import events, profiles
 from scons_tinygrad.formats.manifest import Kind
 from scons_tinygrad.host import cores
 from scons_tinygrad.job import EVENT_PREFIX, Job, Request
 from scons_tinygrad.tool import process, recipe, settings
 from scons_tinygrad.tool.project import Project
-from scons_tinygrad.worker import fallback, phases
+from scons_tinygrad.worker import phases
+from scons_tinygrad.worker.board import Board
+from scons_tinygrad.worker.phases import Outcome, Status
 
 COMPILER_MODULES = (
     "compiler.frontend.onnx_model",
-    "package.jit",
-    "backends.tinygrad",
+    "backends.cpu.backend",
+    "backends.tinygrad.backend",
     "verify.reference.model",
 )
 
@@ -66,14 +69,18 @@ def status_of(function, log):
     return os.waitstatus_to_exitcode(os.waitpid(forked(function, log), 0)[1])
 
 
-def builds(job, log):
-    for phase in phases.of(job):
-        status = status_of(lambda phase=phase: phases.run(phase, job), log)
-        if status == phases.WINOGRAD_FAILED:
-            return builds(fallback.without_winograd(job), log)
-        if status:
-            return False
-    return True
+def builds(job):
+    if job.tinygrad_setup:  # whose phases cannot share a process
+        outcome = phases.run_all(job)
+    else:
+        board = Board()
+        outcomes = (phases.run(phase, job, board) for phase in phases.of(job))
+        outcome = next((outcome for outcome in outcomes if outcome.status is not Status.DONE), Outcome(Status.DONE))
+    if outcome.status is Status.WINOGRAD_FAILED:
+        return builds(job.without_winograd())
+    if outcome.status is not Status.DONE:
+        events.send(error=outcome.message)
+        sys.exit(1)
 
 
 def as_array(value):
@@ -111,7 +118,9 @@ def run_case(case, template, folder):
     onnx.save(case.model, folder / "m.onnx")
     request = dataclasses.replace(template.request, onnx=folder / "m.onnx")
     job = dataclasses.replace(template, request=request, output=folder / "m.pkl")
-    right = builds(job, log) and not status_of(lambda: compare(case, job.output, request.precision), log)
+    right = not status_of(lambda: builds(job), log) and not status_of(
+        lambda: compare(case, job.output, request.precision), log
+    )
     errors = re.findall(f'{EVENT_PREFIX}({{"error".*)', log.read_text())
     verdict = "right" if right else "refused" if errors else "wrong"
     detail = json.loads(errors[0])["error"] if errors else "" if right else log.read_text().splitlines()[-1]

@@ -106,7 +106,7 @@ def time_the_monorepo(work):
         def step():
             frame, big_frame = next(pairs)
             warp.tensors(frame=frame, M=road, big_frame=big_frame, big_M=wide)
-            warp._engine.wait()
+            warp._engine._uploads.wait()
 
         return 1e3 * timing.median_seconds(step)
 

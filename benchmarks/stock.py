@@ -90,7 +90,7 @@ if __name__ == "__main__":
     if Device.DEFAULT == "QCOM":
         from scons_tinygrad.adapter import stand_in
 
-        stand_in.install("QCOM", None, lambda: 1)
+        stand_in.install("QCOM")
     built = (
         model(arguments[0], json.loads(arguments[1]))
         if what == "model"

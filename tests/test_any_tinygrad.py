@@ -1,6 +1,7 @@
 """A tinygrad that is bumped, that has changed under us, or that a device brings without our other needs."""
 
 import importlib.metadata
+import importlib.util
 import json
 import re
 import shutil
@@ -10,7 +11,7 @@ import venv
 import pytest
 
 from scons_tinygrad.host import toolchain
-from support import graphs, needs, openpilot
+from support import devices, graphs, needs, openpilot, renamed_tinygrad
 from support.project import flip_byte
 
 NO_REFERENCE = """
@@ -18,63 +19,164 @@ NO_REFERENCE = """
     if "scons_tinygrad.worker" in sys.orig_argv:
         sys.modules["onnxruntime"] = None
 """
+NO_TINYGRAD = """
+import sys
+sys.modules["tinygrad"] = None
+"""
+LOADS_RIGHT = """
+import scons_tinygrad
+from support import graphs
+graphs.assert_matches(scons_tinygrad.load("m_tinygrad.pkl"), "m.onnx")
+"""
+PLAIN = "env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)"
+# This stands for the helpers that a checkout has had since September, with a container that only they can read.
+OWN_CONTAINER = """
+import pathlib, pickle
+def dump_pickle(value, path):
+    pathlib.Path(path).write_bytes(b"theirs" + pickle.dumps(value))
+def load_pickle(path, *, out_of_band=False):
+    return pickle.loads(pathlib.Path(path).read_bytes().removeprefix(b"theirs"))
+"""
+
+
+def rename(root, old, new):
+    for file in root.rglob("*.py"):
+        if old in (text := file.read_text()):
+            file.write_text(text.replace(old, new))
 
 
 def append(path, code):
     path.write_text(f"{path.read_text()}\n{code}\n")
 
 
-def test_a_bump_or_an_edit_of_ours_compiles_no_kernel(project):
+def using(root, project):
+    """The variables with which a build, and a program that loads its artifacts, use that tinygrad."""
+    compiler = toolchain.clang_script(toolchain.find_clang(None), project.path)
+    return {"TINYGRAD_ROOT": root, "PYTHONPATH": root, "DEV": "CPU", "CC": compiler}
+
+
+@pytest.fixture(scope="module")
+def renamed(tmp_path_factory):
+    return renamed_tinygrad.write(tmp_path_factory.mktemp("renamed"))
+
+
+def test_a_bump_leaves_a_program_alone_and_an_edit_of_ours_compiles_no_kernel(project):
     project.declare("env.TinygradModel('m.onnx')", m=graphs.small_vision())
     shutil.copytree(needs.ROOT / "site_scons/scons_tinygrad", project / "site_scons/scons_tinygrad")
     tinygrad = project.copy_tinygrad()
-    project.scons()
-    vectors, no_reference = project.manifest()["vectors"], project.hook(NO_REFERENCE)
+    project.scons(env=project.hook(NO_TINYGRAD))
+    append(tinygrad / "tensor.py", "raise ImportError")
+    assert not project.scons().compiles and project.manifest()["tinygrad"] is None
+    assert devices.run(project, NO_TINYGRAD + LOADS_RIGHT) == ""
 
+    append(project / "site_scons/scons_tinygrad/formats/bundle.py", "# edited")
+    assert project.scons().compiles and project.event()["kernel_misses"] == 0
+
+
+def test_a_bump_needs_no_reference_where_tinygrad_writes_the_kernels(project):
+    tinygrad = project.declare(PLAIN, m=graphs.dense()).copy_tinygrad()
+    project.scons()
+    vectors = project.manifest()["vectors"]
     append(tinygrad / "tensor.py", "# bumped")
-    assert project.scons(env=no_reference).compiles == ["m_tinygrad.pkl [cpu]: tinygrad: tensor.py"]
-    assert project.event()["kernel_misses"] == 0 < project.event()["kernel_hits"]
+    assert project.scons(env=project.hook(NO_REFERENCE)).compiles == ["m_tinygrad.pkl [cpu]: tinygrad: tensor.py"]
     assert project.manifest()["vectors"] == vectors and "onnxruntime" in project.manifest()["verification"]["reference"]
 
     append(tinygrad / "tensor.py", "# bumped again")
     flip_byte(*project.path.glob("build/tinygrad/m_tinygrad.pkl/reference/*/*"))
     assert project.scons().compiles and project.manifest()["vectors"] == vectors
 
-    append(project / "site_scons/scons_tinygrad/formats/bundle.py", "# edited")
-    assert project.scons().compiles and project.event()["kernel_misses"] == 0
+
+@pytest.mark.parametrize("version", ["renamed", "0.12.0", "0.13.0"])
+def test_one_program_opens_with_any_tinygrad(project, request, version):
+    root = request.getfixturevalue(version) if version == "renamed" else needs.test_tool(f"tinygrad-{version}")
+    project.declare("env.TinygradModel('m.onnx')", m=graphs.with_state()).scons()
+    code = """
+        import pickle, sys, numpy as np, scons_tinygrad
+        from support import graphs
+        from tinygrad import Tensor
+        model = scons_tinygrad.load("m_tinygrad.pkl")
+        frames = [graphs.inputs_for(model, seed)["x_img"] for seed in range(3)]
+        expected = graphs.steps_with_state("m.onnx", frames)
+        sys.modules.update({name: None for name in sys.modules if name.startswith("scons_tinygrad")})
+        jit = pickle.load(open("m_tinygrad.pkl.data-0001-of-0001", "rb"))
+        state = {name: Tensor(np.zeros((1, 4, 4, 4), "f")) for name in "ab"}
+        for frame, wanted in zip(frames, expected):
+            for results in (model.tensors(x_img=Tensor(frame)), bare := jit(x_img=Tensor(frame), **state)):
+                graphs.assert_close({name: (y + 0).numpy() for name, y in results.items()}, wanted)
+            state = {name: bare[f"next_{name}"] for name in "ab"}
+    """
+    assert devices.run(project, code, env=using(root, project)) == ""
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "lost", "has_ours"),
-    [
-        ("custom_kernel", "kernel_of_your_own", "our kernels", False),
-        ("lower_and_compile", "compile_all", "the kernel cache and tuning", True),
-    ],
-)
-def test_a_fast_path_that_a_tinygrad_breaks_is_left_in_one_line(project, old, new, lost, has_ours):
-    project.declare("env.TinygradModel('m.onnx')", m=graphs.dense())
-    for file in project.copy_tinygrad().rglob("*.py"):
-        if old in (text := file.read_text()):
-            file.write_text(text.replace(old, new))
-    _compiling, note, _splitting = project.scons().output.splitlines()
-    assert note.endswith(f"does not work with {lost}; building without.")
-    assert bool(project.manifest()["stats"]["c_kernels"]) == has_ours
-    verdict = project.command("verify", "m_tinygrad.pkl", "--onnx", "m.onnx")
-    assert verdict.startswith("ok")
+def test_a_renamed_tinygrad_writes_kernels_and_two_models_share_no_weights(project, renamed):
+    declaration = f"{PLAIN}; env.TinygradModel('other.onnx', TINYGRAD_OPTIMIZE=0, budget={{'kernels': 9}})"
+    env = using(renamed, project)
+    output = project.declare(declaration, m=graphs.dense(0), other=graphs.dense(1)).scons("-j2", env=env).output
+    assert output.count("and our mends to its arithmetic; building without.") == 1 and "budget is not checked" in output
+    assert project.manifest()["extras"] == "none" and "onnxruntime" in project.manifest()["verification"]["reference"]
+    code = """
+        import scons_tinygrad
+        from support import graphs
+        models = {name: scons_tinygrad.load(f"{name}_tinygrad.pkl") for name in ("m", "other")}
+        for name, model in models.items():
+            graphs.assert_matches(model, f"{name}.onnx")
+    """
+    assert devices.run(project, code, env=env) == ""
+    refusal = project.refusal("profile=cross-qcom" if importlib.util.find_spec("tinymesa") else "profile=null", env=env)
+    assert "The newest tinygrad that works is 0.14.0" in refusal
+    assert project.declare("env.TinygradModel('m.onnx')").scons("profile=cross-arm64", env=env).compiles
+
+
+@pytest.mark.parametrize("optimize", [1, 0])
+@pytest.mark.parametrize("contract", ["2026-02", "2026-07"])
+def test_the_daemons_run_on_a_renamed_tinygrad(project, renamed, contract, optimize):
+    env = using(renamed, project)
+    openpilot.declare(project, contract).scons("-j2", env=env | {"TINYGRAD_OPTIMIZE": optimize})
+    openpilot.assert_daemons_agree(project, contract, env=env)
+
+
+@pytest.mark.parametrize("has_writer", [False, True])
+def test_september_without_the_internals(project, has_writer):
+    """Its daemon uses some of them itself, so here only those go that the kernel cache needs."""
+    root = project.copy_tinygrad().parent
+    rename(root, "do_to_program", "lower_one_kernel")
+    if has_writer:
+        (root / "examples/openpilot").mkdir(parents=True)
+        (root / "examples/openpilot/helpers.py").write_text(OWN_CONTAINER)
+    env = using(root, project)
+    openpilot.declare(project, "2026-09").scons("-j2", env=env | {"TINYGRAD_OPTIMIZE": 0})
+    assert project.manifest(target := "models/driving_tinygrad.pkl")["extras"] == "arithmetic"
+    assert (project / target).read_bytes().startswith(b"theirs") == has_writer
+    openpilot.assert_daemons_agree(project, "2026-09", env=env)
+    assert project.command("verify", target, env=env).startswith("ok")
+
+
+def test_internals_that_crash_are_left_in_one_line(project):
+    project.declare(PLAIN, m=graphs.dense())
+    crashing = """
+        import os, signal, sys
+        def crash(event, arguments):
+            if event == "import" and arguments[0] == "scons_tinygrad.adapter.lowering":
+                os.kill(os.getpid(), signal.SIGSEGV)
+        sys.addaudithook(crash)
+    """
+    output = project.scons(
+        env=project.hook(crashing) | {"TINYGRAD_TUNE": 1, "TINYGRAD_CACHE": project / "cache"}
+    ).output
+    notes = [line.partition("does not work with ")[2] for line in output.splitlines() if "scons-tinygrad:" in line]
+    assert notes == ["tuning; building without.", "the kernel cache, tuning and counts of kernels; building without."]
+    assert project.command("verify", "m_tinygrad.pkl", "--onnx", "m.onnx").startswith("ok")
 
 
 def test_the_doctor_tries_a_checkout(project):
     root = needs.test_tool("tinygrad-0.12.0")
-    output = project.command("doctor", "--tinygrad", root, "--json", status=1)
-    found, complaint = json.JSONDecoder().raw_decode(output)[0], output.splitlines()[-1]
-    builds = {name: (trial["ok"], trial["detail"].partition(";")[0][:40]) for name, trial in found["builds"].items()}
-    assert builds == {
-        "cpu": (True, "our kernels"),
-        "warps": (True, "our kernels"),
+    found = json.loads(project.command("doctor", "--tinygrad", root, "--json", status=1).rpartition("}")[0] + "}")
+    builds = {name: (trial["ok"], trial["detail"].partition(";")[0]) for name, trial in found["builds"].items()}
+    assert {name: builds[name] for name in ("cpu", "warps", "cross-arm64", "optimize=0")} == {
+        **dict.fromkeys(("cpu", "warps", "cross-arm64"), (True, "our kernels")),
         "optimize=0": (True, "tinygrad's kernels"),
-        "openpilot's in-place calls": (False, "contract 2026-09 needs a later tinygrad "),
     }
-    assert "July 2026" in found["profiles"]["cross-arm64"]["detail"] and "does not build openpilot's" in complaint
+    assert builds["openpilot's in-place calls"][0] and "The newest tinygrad that works" in builds["null"][1]
     assert "holds no tinygrad" in project.command("doctor", "--tinygrad", ".", status=1)
 
 
@@ -100,7 +202,7 @@ def test_an_old_tinygrad_may_be_handed_its_own_queue_back(project, optimize):
 
 
 def test_in_place_calls_on_the_tinygrad_of_may(project):
-    env = {"TINYGRAD_ROOT": needs.test_tool("tinygrad-0.13.0")}
+    env = {"TINYGRAD_ROOT": needs.test_tool("tinygrad-0.13.0"), "TINYGRAD_OPTIMIZE": 0}
     openpilot.declare(project, "2026-09").scons(target := "models/driving_tinygrad.pkl", env=env)
     assert project.manifest(target)["verification"]["checked_on_target"]
 

@@ -1,7 +1,7 @@
 """Building for NVIDIA's GPUs, and running there. Without one, a fake driver stands in."""
 
+import io
 import json
-import pickletools
 import re
 import zlib
 
@@ -10,6 +10,7 @@ import pytest
 
 from scons_tinygrad.formats import warp as warps
 from scons_tinygrad.formats.frames import frame_of
+from scons_tinygrad.runtime.binding import ProgramFile
 from scons_tinygrad.runtime.cuda import frames
 from support import fake_cuda, graphs, needs
 from support import warps as exact_warps
@@ -17,7 +18,7 @@ from support import warps as exact_warps
 only_fake = pytest.mark.skipif(fake_cuda.is_real(), reason="needs the fake driver's counters")
 MODEL = "env.TinygradModel('m.onnx')"
 LOADED = """
-        import numpy as np, pytest, scons_tinygrad
+        import numpy as np, pytest, scons_tinygrad, tinygrad
         from support import fake_cuda, graphs
         model = scons_tinygrad.load("m_tinygrad.pkl")
 """
@@ -31,12 +32,15 @@ def with_state(module_project):
 
 def unpacked(project):
     """The PTX and the machine code in the pickle."""
-    data = (project / project.manifest()["chunks"][0]["name"]).read_bytes()
-    packed = (argument for op, argument, _ in pickletools.genops(data) if op.name.endswith("BINBYTES"))
-    codes = [zlib.decompress(item) for item in packed if item.startswith(b"\x78\xda")]
-    return [code.decode() for code in codes if b".entry" in code[:400]], [
-        code for code in codes if code.startswith(b"\x7fELF")
-    ]
+    manifest = project.manifest()
+    data = np.fromfile(project / manifest["chunks"][0]["name"], np.uint8, offset=manifest["program"][0])
+    file = ProgramFile(data)
+    stream, texts, machine_code = io.BytesIO(zlib.decompress(file.section(file.header["kernels"]))[16:]), [], []
+    while stream.read(8):
+        _, ptx, code = (stream.read(8 * int.from_bytes(stream.read(8), "little")) for _ in range(3))
+        texts.append(ptx.rstrip(b"\0").decode())
+        machine_code += [code] * code.startswith(b"\x7fELF")
+    return texts, machine_code
 
 
 @pytest.mark.xdist_group("cuda")
@@ -161,6 +165,25 @@ def test_a_step_is_one_graph_in_the_primary_context(with_state):
     )
     copies_of_state, edges = 2, with_state.manifest()["stats"]["kernels"] - 1
     assert list(map(int, output.split())) == [1, 0, copies_of_state, 0, edges]
+
+
+@pytest.mark.xdist_group("cuda")
+@pytest.mark.parametrize("first", ["model.tensors(inputs)", "import tinygrad; tinygrad.Device['CUDA']"])
+def test_tinygrad_may_come_after_the_load(with_state, first):
+    """If it opens the GPU by itself, it does so in a context of its own."""
+    code = f"""
+        import sys, scons_tinygrad
+        from support import graphs
+        model = scons_tinygrad.load("m_tinygrad.pkl")
+        inputs = graphs.inputs_for(model)
+        graphs.assert_follows_state(model, "m.onnx")
+        assert "tinygrad" not in sys.modules
+        {first}
+        from tinygrad import Tensor
+        results = model.tensors({{name: Tensor(array, device="CUDA") for name, array in inputs.items()}})
+        graphs.assert_close({{name: y.numpy() for name, y in results.items()}}, graphs.reference("m.onnx", inputs))
+    """
+    fake_cuda.run(with_state, code)
 
 
 def test_a_warp_uploads_only_what_it_reads(project):

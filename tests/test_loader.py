@@ -1,20 +1,21 @@
 """What `load` refuses, and what a loaded model promises."""
 
 import dataclasses
+import gc
 import os
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import scons_tinygrad
 from scons_tinygrad import Error
-from scons_tinygrad.adapter import tensors
 from scons_tinygrad.formats import manifest as manifests
 from scons_tinygrad.formats import parts
 from support import graphs, needs
-from support.project import flip_byte
+from support.project import Project, flip_byte
 
 pytestmark = pytest.mark.xdist_group("loader")
 LOAD = """
@@ -145,7 +146,7 @@ def test_damage_is_named(copy):
             lambda path: path.write_text(path.read_text().replace("uint8", "int8")),
             "checksum differs",
         ),
-        (copy / "m_tinygrad.pkl.json", lambda path: path.write_text('{"format": 2}'), "format 2.*reads format 1"),
+        (copy / "m_tinygrad.pkl.json", lambda path: path.write_text('{"format": 3}'), "format 3.*up to format 2"),
         (
             copy / "m_tinygrad.pkl.parts",
             lambda path: path.write_text("0" * 64 + "\n../../etc/passwd\n"),
@@ -180,9 +181,8 @@ def test_another_machine_is_refused_before_unpickling(copy):
     assert "built for riscv64,generic, and this machine is" in copy.python(LOAD)
 
 
-@pytest.mark.parametrize(("optimize", "cause"), [(1, "it launches no kernel"), (0, "output 'features' differs")])
-def test_another_tinygrad_is_refused_or_must_pass_the_vectors(copy, optimize, cause):
-    copy.declare(f"env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE={optimize})", m=graphs.small_vision()).scons()
+def test_another_tinygrad_is_refused_or_must_pass_the_vectors(copy):
+    copy.declare("env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)", m=graphs.small_vision()).scons()
     tinygrad, env = copy.copy_tinygrad(), {"PYTHONPATH": copy / "tinygrad_repo"}
     with (tinygrad / "device.py").open("a") as file:
         file.write("# a later commit\n")
@@ -196,7 +196,7 @@ def test_another_tinygrad_is_refused_or_must_pass_the_vectors(copy, optimize, ca
     # A tinygrad that accepts the pickle, runs none of it, and so gives zeros.
     with (tinygrad / "engine/jit.py").open("a") as file:
         file.write("\nCapturedJit.linear = property(lambda self: self._linear.replace(src=()))\n")
-    assert f"with which it fails: {cause}" in copy.python(LOAD, "override", env=env)
+    assert "with which it fails: output 'features' differs" in copy.python(LOAD, "override", env=env)
 
 
 def test_loading_needs_no_build_tool(copy):
@@ -218,13 +218,57 @@ def test_splitting_and_loading_never_hold_a_second_copy(project):
     project.load()
     for action, limit in (
         (lambda: parts.split(whole, manifests.read(whole), artifact, size // 2, "parts"), 0.1),
-        (project.load, 1.2),
+        (project.load, 0.1),
     ):
         tracemalloc.start()
         action()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < limit * size
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Its weights are over the size from which they are mapped."""
+    project = Project(tmp_path_factory.mktemp("large") / "robot")
+    project.declare("env.TinygradModel('m.onnx', chunk_bytes=ARGUMENTS.get('chunk'))", m=graphs.dense(width=150_000))
+    return project
+
+
+@pytest.mark.parametrize(("chunk_bytes", "is_mapped"), [(1 << 20, True), (1 << 26, True), (1_000_001, False)])
+def test_weights_are_mapped_from_chunks_that_fill_their_pages(large, chunk_bytes, is_mapped):
+    large.scons(f"chunk={chunk_bytes}")
+    model = large.load()
+    graphs.assert_matches(model, large / "m.onnx")
+    if Path("/proc/self/maps").exists():
+        mapped = Path("/proc/self/maps").read_text()
+        assert {f"{chunk['name']}\n" in mapped for chunk in large.manifest()["chunks"]} == {is_mapped}
+
+
+def test_a_mapped_chunk_may_be_replaced_or_touched_but_not_written_to(large, project):
+    large.scons(f"chunk={1 << 20}")
+    for name in large.artifacts():
+        shutil.copy(large / name, project.path)
+    model, (_, second, third, *_) = project.load(), (project / chunk["name"] for chunk in project.manifest()["chunks"])
+    (project / "new").write_bytes(bytes(1 << 20))
+    (project / "new").replace(second)
+    os.utime(third, (1, 1))
+    graphs.assert_matches(model, large / "m.onnx")
+    for harm in (flip_byte, lambda path: os.truncate(path, 0)):
+        harm(third)
+        with pytest.raises(Error, match=f"{third.name} was written to while the model was loaded"):
+            model(graphs.inputs_for(model))
+
+
+def test_a_tensor_outlives_its_model(built):
+    model = built.load()
+    inputs = graphs.inputs_for(model)
+    views = {name: tensor.reshape(-1) for name, tensor in model.tensors(inputs).items()}
+    del model
+    gc.collect()
+    built.load()(graphs.inputs_for(built.load(), 1))
+    expected = {name: array.ravel() for name, array in graphs.reference(built / "m.onnx", inputs).items()}
+    graphs.assert_close({name: view.numpy() for name, view in views.items()}, expected)
 
 
 def test_a_large_output_stays_valid_while_any_view_of_it_lives(project):
@@ -234,7 +278,5 @@ def test_a_large_output_stays_valid_while_any_view_of_it_lives(project):
     rows = [model(x=np.full((300, 300), number, np.float32))["y"][1:][0] for number in range(4)]
     chained = model(x=model(x=np.ones((300, 300), np.float32))["y"])["y"]
     tensor = model.tensors(x=chained * 7)["y"]
-    assert (
-        model(x=chained * 8)["y"][0, 0] == tensors.read(tensors.buffer_of(tensor), (300, 300), np.float32)[0, 0] == -8
-    )
+    assert model(x=chained * 8)["y"][0, 0] == tensor.numpy()[0, 0] == -8
     assert [set(row.tolist()) for row in rows] == [{0}, {-1}, {-2}, {-3}] and (chained == 1).all()

@@ -1,5 +1,6 @@
 """Models beside threads and forks, and state beside the host."""
 
+import sys
 import textwrap
 
 import pytest
@@ -51,6 +52,7 @@ def built(module_project):
     return module_project
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's list of threads")
 @pytest.mark.parametrize("artifact", ["m_tinygrad.pkl", "plain.pkl"])
 def test_parent_and_child_are_both_right_after_a_fork(built, artifact):
     code = """
@@ -58,22 +60,24 @@ def test_parent_and_child_are_both_right_after_a_fork(built, artifact):
         frames = [graphs.inputs_for(model, seed)["x_img"] for seed in range(41)]
         expected = {start: graphs.steps_with_state("m.onnx", frames[:1] + frames[start::2]) for start in (1, 2)}
         model(x_img=frames[0])
-        threads, (there, here) = threading.active_count(), (os.pipe(), os.pipe())
+        there, here = os.pipe(), os.pipe()
 
         def go_on(start, mine, theirs):
+            before = len(os.listdir("/proc/self/task"))
             for frame, wanted in zip(frames[start::2], expected[start][1:]):
                 results = model.tensors(x_img=frame)
                 os.write(theirs[1], b"x")  # both have run before either reads
                 os.read(mine[0], 1)
                 graphs.assert_close({name: tensor.numpy() for name, tensor in results.items()}, wanted)
-            os.write(1, b"%a %d\\n" % (threading.active_count() == threads, threads))  # whole, as both write
+            os.write(1, b"%d %d\\n" % (start, len(os.listdir("/proc/self/task")) - before))  # whole, as both write
 
         wait = in_child(lambda: go_on(1, there, here))
         os.close(here[1])
         go_on(2, here, there)
         wait()
     """
-    assert run(built, code, artifact).splitlines() == [f"True {1 if artifact == 'plain.pkl' else 2}"] * 2
+    new_in_the_child = int(artifact != "plain.pkl")
+    assert sorted(run(built, code, artifact).splitlines()) == [f"1 {new_in_the_child}", "2 0"]
 
 
 def test_new_tensors_and_loads_after_a_fork_share_no_memory(built):

@@ -73,7 +73,7 @@ def test_layers_has_each_tensors_range_and_error(project, arguments):
 def test_layers_fails_on_other_weights(project):
     project.declare(MODEL + "\nenv.LumaWarp('w.pkl', camera=(64, 48), size=(8, 8))", m=chain(), other=chain(2)).scons()
     output = project.command("layers", "m_tinygrad.pkl", "--onnx", "other.onnx", status=1)
-    assert output.count("WRONG") == 3 and "it first differs from other.onnx" in output
+    assert output.count("WRONG") == 1 and "it first differs from other.onnx" in output  # each layer's error is its own
     assert "it has no layers" in project.command("layers", "w.pkl", "--onnx", "m.onnx", status=1)
     project.save("other", graphs.dense())
     assert "other inputs" in project.command("layers", "m_tinygrad.pkl", "--onnx", "other.onnx", status=1)

@@ -129,7 +129,7 @@ def test_a_scatter_never_keeps_the_frames_before(project):
 def test_state_that_is_not_carried_fails(project, builder):
     graph = graphs.Graph()
     graph.output(graph.op("Add", graph.input((4,), "total"), graph.input((4,), "x")), "next_total")
-    forgetful = "from scons_tinygrad.runtime.cpu_engine import CpuEngine; CpuEngine.feed = lambda *_: None"
+    forgetful = "from scons_tinygrad.runtime import program_engine; program_engine.CARRIES_STATE = 0"
     env = project.declare(builder, m=graph.model()).hook(IN_WORKER + forgetful)
     assert "on step 2 of a sequence" in project.refusal(env=env)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .errors import Error
-from .runtime import turns
+from .runtime import locking
 
 if TYPE_CHECKING:
     import os
@@ -41,7 +41,7 @@ def load(
     `part`, "vision" or "policy", runs one half of an old thneed. As "1928x1208", it picks that
     camera's warp from a file that holds warps beside its model.
     """
-    with turns.LOADING:  # a fork in the middle of an import would leave the child waiting for it
+    with locking.LOADING:  # a fork in the middle of an import would leave the child waiting for it
         from .runtime import loader
 
     return loader.load(path, threads=threads, allow_other_tinygrad=allow_other_tinygrad, part=part)

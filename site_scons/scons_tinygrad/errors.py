@@ -10,6 +10,14 @@ class Error(Exception):
     """A fault that the user can mend. The message gives the file, the cause and the remedy."""
 
 
+class DeviceError(Error):
+    """The device cannot be used, so no other way of building would help."""
+
+
+class LinkIsDown(DeviceError):
+    """The USB GPU is plugged in, and does not answer."""
+
+
 class NodesRefused(Error):
     """The model could be built without these of its nodes. The message lacks that remedy, and may have others."""
 

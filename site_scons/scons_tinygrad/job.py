@@ -1,14 +1,14 @@
 """What the SCons side hands a worker process."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from .errors import Error, choices
 from .formats.fingerprint import Fingerprint
 from .formats.images import Image
-from .formats.manifest import Device, Kind, Source
+from .formats.manifest import Extras, Kind, Source
 from .formats.onnx_cut import Cut
 from .formats.pinned import Pin
 from .formats.warp import Warp
@@ -61,7 +61,8 @@ class Toolset:
     """The target and the compilers that a job runs with."""
 
     profile: Profile
-    flags: dict[str, str]
+    backend: str  # a BackendName
+    flags: dict[str, str]  # tinygrad's
     clang: list[str]
     compiler: str
     kernel_cache: Path | None
@@ -73,13 +74,16 @@ class Toolset:
 
 @dataclass(frozen=True)
 class Setup(Toolset):
-    """With a tinygrad."""
+    """The toolset of a back end that needs tinygrad."""
 
     _: KW_ONLY
     tinygrad_folder: Path
     tinygrad: Fingerprint
     kernel_salt: str  # all that shapes a kernel of tinygrad's besides its own text
-    lowers: bool = True  # we take over tinygrad's lowering
+    extras: Extras = Extras.ALL
+    container_writer: Path | None = (
+        None  # the checkout's own, if it has one and the artifact is for September's daemons
+    )
 
 
 REFERENCE_BESIDE_BYTES = 128 << 20  # a larger model's reference waits for the compile, and so for its memory
@@ -117,6 +121,7 @@ class Job:
     kept_plan: KeptPlan | None = None
     pins: dict[str, Pin] = field(default_factory=dict)  # of the model and its external data
     failed_with_winograd: bool = False
+    dump_folder: Path | None = None
 
     @property
     def scratch(self) -> Path:
@@ -132,10 +137,17 @@ class Job:
         return self.toolset if isinstance(self.toolset, Setup) else None
 
     @property
-    def has_own_cpu_kernels(self) -> bool:
-        """In a pickle."""
-        setup = self.tinygrad_setup
-        return setup is not None and setup.profile.device == Device.CPU and setup.profile.optimize is True
+    def library_folder(self) -> Path:
+        return self.scratch / "library"
+
+    @property
+    def first_buffer_number(self) -> int:
+        """Each TinyJit numbers its buffers from a place of its own, far from any that a process counts up to."""
+        return (int(self.key[:9], 16) + 1 << 24) + (1 << 60)
+
+    def without_winograd(self) -> "Job":
+        direct = replace(self.tools, profile=replace(self.tools.profile, winograd=False))
+        return replace(self, toolset=direct, failed_with_winograd=True)
 
     @property
     def setup(self) -> Setup:

@@ -12,6 +12,7 @@ from scons_tinygrad.compiler.frontend import onnx_model
 from scons_tinygrad.compiler.ir.interpreter import interpret
 from scons_tinygrad.compiler.passes.unroll import unroll_loops
 from scons_tinygrad.errors import Error
+from scons_tinygrad.formats.manifest import CHECKS
 from scons_tinygrad.formats.precision import Halves
 from support import graphs
 from support.operator_cases import Cases
@@ -22,7 +23,9 @@ MICROSOFT = "com.microsoft"
 
 def computed(cases):
     graph = onnx_model.load(cases.model(), None, {}).graph
-    return interpret(pipeline.optimised(graph, Halves.NOWHERE), cases.feeds)
+    results = interpret(pipeline.optimised(graph, Halves.NOWHERE), cases.feeds)
+    assert not results.pop(CHECKS, np.zeros(1)).any()
+    return results
 
 
 @pytest.fixture

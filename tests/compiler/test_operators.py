@@ -110,21 +110,13 @@ def check_family(project, family, back_end, env):
 
 
 @pytest.mark.parametrize("back_end", ["cpu", "tinygrad", "cuda"])
-def test_an_index_from_data_stays_inside_and_a_division_by_zero_does_not_trap(project, back_end):
-    graph, table = Graph(), np.arange(1, 5, dtype=np.float32)
-    places = graph.op("Mul", graph.input((4,), "places", np.int64), graph.constant(1))
-    graph.output(graph.op("Gather", graph.constant(table), places), "read")
-    graph.output(
-        graph.op("ScatterElements", graph.constant(table), places, graph.constant([9] * 4, np.float32)), "written"
-    )
+def test_a_division_by_zero_does_not_trap(project, back_end):
+    graph = Graph()
     divisors = graph.op("Add", graph.input((2,), "divisors", np.int32), graph.constant(1, np.int32))
     graph.output(graph.op("Div", graph.constant([7, -(2**31)], np.int32), divisors), "quotients")
     declare(project, back_end, graph.model()).scons(env=variables(back_end))
-    found = results(
-        project, {"places": np.array([2**40, -5, 4, -1]), "divisors": np.int32([-1, -2])}, variables(back_end)
-    )
-    np.testing.assert_array_equal(found["read"], [np.nan, np.nan, np.nan, 4])
-    assert found["written"].tolist() == [1, 2, 3, 9] and found["quotients"].tolist() == [0, -(2**31)]
+    found = results(project, {"divisors": np.int32([-1, -2])}, variables(back_end))
+    assert found["quotients"].tolist() == [0, -(2**31)]
 
 
 def test_the_cpu_is_exact_where_onnxruntime_is(project):

@@ -20,43 +20,39 @@ from scons_tinygrad.compiler.ir.pictures import Fitted
 from scons_tinygrad.formats import frames, images, warp
 from scons_tinygrad.formats.model_file import ModelFile
 from scons_tinygrad.formats.precision import Halves
-from scons_tinygrad.package import native as emit
-from scons_tinygrad.runtime import native
+from scons_tinygrad.program.description import description_of
+from scons_tinygrad.runtime import c
 from support import graphs, needs, quantised, random_graphs
 from support.operator_cases import FAMILIES, Cases
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="needs Debian's clang and its sanitizer runtime")
-# Each run's inputs come from a file, and its outputs go to one. Helpers enter whenever they like, as the loader's do.
+# The weights and the input come from files, and the output goes to one.
 THREADED = """
-#include <pthread.h>
-#include <sched.h>
-#include <stdio.h>
-#include <stdlib.h>
-static Run run;
-static int finished;
-static void give_way(void) {{ sched_yield(); }}
-static void *help(void *_) {{
-  while (!__atomic_load_n(&finished, __ATOMIC_ACQUIRE)) share_tasks(&run, 0), give_way();
-  return 0;
-}}
+#include "library.h"
+#include "program.c"
+#include "device.h"
+#include "cpu.c"
+#include "model.c"
+static int fail(const char *format, ...) {{ return puts(format), FAILED; }}
 {declarations}
+static void *contents(const char *name, long size) {{
+    void *memory = malloc(size);
+    return fread(memory, 1, size, fopen(name, "rb")), memory;
+}}
 int main(void) {{
-    static const long table[] = {{{table}}}, sizes[] = {{{sizes}}};
-    enum {{ COUNT = sizeof sizes / sizeof *sizes }};
-    const long offsets[] = {{{kernels}}};
-    char *buffers[COUNT];
-    FILE *given = fopen("given", "rb"), *found = fopen("found", "wb");
-    for (long index = 0; index < COUNT; index++) buffers[index] = malloc(sizes[index]);
-    for (long index = 0; index < {first_output}; index++)
-      if (index != SCRATCH) fread(buffers[index], 1, sizes[index], given);
-    run.program = (Program){{(const Table *)table, buffers, 0, offsets}}, run.yield = give_way, run.helpers = 2;
-    pthread_t helpers[2];
-    for (int index = 0; index < 2; index++) pthread_create(helpers + index, 0, help, 0);
-    for (int frame = 0; frame < 3; frame++) share_tasks(&run, 1);
-    __atomic_store_n(&finished, 1, __ATOMIC_RELEASE);
-    for (int index = 0; index < 2; index++) pthread_join(helpers[index], 0);
-    for (long index = {first_output}; index < COUNT; index++) fwrite(buffers[index], 1, sizes[index], found);
-    fclose(found), puts("clean");
+    static Model model;
+    static long kernels[{count}];
+    void *functions[] = {{{kernels}}};
+    for (int index = 0; index < {count}; index++) kernels[index] = (char *)functions[index] - (char *)kernels;
+    void *description = contents("description", {description}), *weights = contents("weights", {weights});
+    if (open_model(&model, description, (char *)kernels, weights, 3) || model.device.pool.helper_count != 2) return 1;
+    // Each buffer gets an allocation of its exact size.
+    model.device.buffers[SCRATCH] = malloc(model.program.scratch_bytes);
+    void *given[] = {{contents("x", model.program.ports[0].bytes), malloc(model.program.ports[1].bytes)}};
+    for (int frame = 0; frame < 3; frame++) step(&model, given, 0);
+    FILE *found = fopen("found", "wb");
+    fwrite(given[1], 1, model.program.ports[1].bytes, found);
+    close_model(&model), fclose(found), puts("clean");
 }}
 """
 
@@ -97,7 +93,17 @@ def run_sanitized(folder, sanitizer, kernels, main):
     (folder / "main.c").write_text(main)
     sources = sorted(folder.glob("*.c"))
     subprocess.run(
-        [needs.program("clang-19"), "-w", f"-fsanitize={sanitizer}", *sources, "-lm", "-o", folder / "run"], check=True
+        [
+            needs.program("clang-19"),
+            "-w",
+            f"-I{c.FOLDER}",
+            f"-fsanitize={sanitizer}",
+            *sources,
+            "-lm",
+            "-o",
+            folder / "run",
+        ],
+        check=True,
     )
     # Without a fixed layout of memory, ThreadSanitizer cannot start on some kernels.
     command = [needs.program("setarch"), "-R", folder / "run"] if sanitizer == "thread" else [folder / "run"]
@@ -174,18 +180,16 @@ def test_the_runtime_and_the_memory_plan_on_three_threads(tmp_path, sanitizer, s
     graph = graph_of(network(side, width), tmp_path)
     program = cpu.compile_graph(graph, interface.of_model(Imported(graph), {}, "CPU"), Machine("x86_64", ("avx",)))
     assert max(launch.grid[0] for launch in program.launches) > 3
-    buffers, kernels = sorted(program.buffers, key=emit.buffer_numbers(program).get), emit.kernel_sources(program)
-    buffers[0].fill(constants := np.empty(buffers[0].size, np.uint8))
     x = np.random.default_rng(0).normal(0, 0.1, (1, 12, side, side)).astype(np.float32)
-    (tmp_path / "given").write_bytes(constants.tobytes() + x.tobytes())
-    main = native.source_of("share_tasks.c") + THREADED.format(
-        declarations="".join(f"Kernel kernel{number};" for number in kernels.values()),
-        table=", ".join(map(str, emit.table_of(program))),
-        sizes=", ".join(str(buffer.size) for buffer in buffers),
-        kernels=", ".join(f"(long)kernel{number}" for number in kernels.values()),
-        first_output=3,
+    files = {"x": x.tobytes(), "description": description_of(program), "weights": program.weights()}
+    numbers = range(len(program.sources))
+    main = THREADED.format(
+        declarations="".join(f"void kernel{number}(char **, long);" for number in numbers),
+        kernels=", ".join(f"kernel{number}" for number in numbers),
+        count=len(numbers),
+        **{name: (tmp_path / name).write_bytes(data) for name, data in files.items()},
     )
-    run_sanitized(tmp_path, sanitizer, kernels, main)
+    run_sanitized(tmp_path, sanitizer, program.sources, main)
     np.testing.assert_allclose(
         np.fromfile(tmp_path / "found", np.float32), interpret(graph, {"x": x})["y"].ravel(), 1e-3, 1e-5
     )

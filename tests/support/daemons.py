@@ -9,13 +9,12 @@ import io
 import json
 import math
 import pickle
+import runpy
 import sys
 from pathlib import Path
 
 import numpy as np
 from tinygrad import Device, Tensor, dtypes
-from tinygrad.device import Buffer
-from tinygrad.uop.ops import UOp
 
 sys.modules["scons_tinygrad"] = None
 CONTRACT, FOLDER, PREFIX = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
@@ -102,6 +101,8 @@ def july():
 
 
 def from_arena(name):
+    if (helpers := Path(sys.modules["tinygrad"].__file__).parents[1] / "examples/openpilot/helpers.py").exists():
+        return runpy.run_path(helpers)["load_pickle"](FOLDER / name, out_of_band=True)
     opcodes, data = counted((FOLDER / name).read_bytes())
     arena, unpickler = tensor(np.frombuffer(data, np.uint8)).uop.base.buffer, pickle.Unpickler(io.BytesIO(opcodes))
 
@@ -116,6 +117,8 @@ def from_arena(name):
 
 
 def view(buffer, shape, dtype, offset=0):
+    from tinygrad.uop.ops import UOp
+
     return Tensor(UOp.from_buffer(buffer.view(math.prod(shape), dtype, offset).ensure_allocated())).reshape(shape)
 
 
@@ -124,6 +127,7 @@ def zeros(specs):
 
 
 def september():
+    from tinygrad.device import Buffer
     from tinygrad.engine.realize import lower_and_compile
 
     model, warp = from_arena("driving_tinygrad.pkl"), whole(f"driving_warp_{SIZE}_tinygrad.pkl")

@@ -107,7 +107,11 @@ static int copy(char *target, char *source, size_t size) {
 int cuMemcpyHtoDAsync_v2(char *target, char *source, size_t size) { return uploaded_bytes += size, copy(target, source, size); }
 int cuMemcpyDtoDAsync_v2(char *target, char *source, size_t size) { return device_copies++, copy(target, source, size); }
 int cuMemcpyDtoHAsync_v2(char *target, char *source, size_t size) { return copy(target, source, size); }
-int cuMemcpyAsync(char *target, char *source, size_t size) { return copy(target, source, size); }
+int cuMemcpyAsync(char *target, char *source, size_t size) {
+    int type;
+    if (cuPointerGetAttribute(&type, 2, target)) return copy(target, source, size);
+    return (cuPointerGetAttribute(&type, 2, source) ? cuMemcpyHtoDAsync_v2 : cuMemcpyDtoDAsync_v2)(target, source, size);
+}
 int cuMemsetD8Async(char *target, char byte, size_t size) { return copy(target, memset(malloc(size), byte, size), size); }
 int cuMemcpyDtoH_v2(char *target, char *source, size_t size) { return copy(target, source, size) ?: cuCtxSynchronize(); }
 int cuMemcpy2DAsync_v2(Rectangle *it) {

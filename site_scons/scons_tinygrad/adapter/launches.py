@@ -1,6 +1,5 @@
 """A captured JIT as a flat list of kernel launches and copies."""
 
-import ctypes
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,8 +9,6 @@ from typing import Any
 from tinygrad import Tensor
 from tinygrad.engine import realize
 from tinygrad.uop.ops import Ops
-
-from .capture import IS_LEGACY
 
 _REPEATS = 9
 
@@ -32,11 +29,11 @@ class Launch:
 
     @property
     def takes_core_id(self) -> bool:
-        return "core_id" in getattr(getattr(self.program, "arg", self.program), "runtimevars", ())
+        return "core_id" in self.program.arg.runtimevars
 
     @property
     def takes_any_workgroup(self) -> bool:
-        return hasattr(self.program, "op") and self.program.src[0].arg.dont_use_locals
+        return self.program.src[0].arg.dont_use_locals
 
     @property
     def needs_its_workgroup(self) -> bool:
@@ -44,15 +41,11 @@ class Launch:
 
     @property
     def source(self) -> str:
-        if not hasattr(self.program, "op"):
-            return self.program.src
         return next((part.arg for part in self.program.src if part.op is Ops.SOURCE), "")
 
     @property
     def image_reads(self) -> int:
         """Load instructions that go through an image, which alone have two coordinates."""
-        if not hasattr(self.program, "op"):
-            return self.program.src.count("read_image") if self.program is not None else 0
         lowered = next(part.src for part in self.program.src if part.op is Ops.LINEAR)
         return sum(uop.op is Ops.LOAD and uop.src[0].op is Ops.INDEX and len(uop.src[0].src) == 3 for uop in lowered)
 
@@ -70,19 +63,7 @@ class Launch:
         return min(self.seconds() for _ in range(_REPEATS))
 
 
-def runtime_of(program: Any, device: str) -> Any:
-    if not hasattr(realize, "get_runtime"):
-        return realize.get_runner(device, program)._prg
-    return realize.get_runtime(device, program)
-
-
-def entry_point(runtime: Any) -> int:
-    return ctypes.cast(runtime.fxn, ctypes.c_void_p).value or 0
-
-
 def of(jit: Any, inputs: Sequence[Tensor]) -> list[Launch]:
-    if IS_LEGACY:
-        return list(_legacy(jit.captured, inputs))
     handles = tuple(tensor.uop.base for tensor in inputs)
     launches = []
     for call in calls_in(jit.captured.linear):
@@ -93,7 +74,7 @@ def of(jit: Any, inputs: Sequence[Tensor]) -> list[Launch]:
             info, estimates = program.arg, program.src[0].arg.estimates
             arguments = [buffers[slot] for slot in info.globals]
             flops = int(estimates.ops) if estimates else 0
-            runtime = partial(runtime_of, program, buffers[0].device)
+            runtime = partial(realize.get_runtime, buffers[0].device, program)
             launches.append(
                 Launch(_plain(info.name), arguments, program, info.global_size, info.local_size, flops, runtime)
             )
@@ -112,26 +93,6 @@ def calls_in(linear: Any) -> Iterator[Any]:
             yield from calls_in(call.src[0].src[0])
         else:
             yield call
-
-
-def _legacy(captured: Any, inputs: Sequence[Tensor]) -> Iterator[Launch]:
-    given = [tensor.uop.base.buffer for tensor in inputs]
-    given += [given[index].view(size, dtype, offset) for index, offset, _, size, dtype in captured.extra_view_inputs]
-    for row, item in enumerate(captured.jit_cache):
-        buffers = [buffer or given[captured.input_replace[row, slot]] for slot, buffer in enumerate(item.bufs)]
-        if spec := getattr(item.prg, "p", None):
-            sizes = tuple(spec.global_size), spec.local_size and tuple(spec.local_size)
-            runtime = partial(getattr, item.prg, "_prg")
-            yield Launch(
-                _plain(spec.name),
-                [buffers[slot] for slot in spec.globals],
-                spec,
-                *sizes,
-                int(spec.estimates.ops),
-                runtime,
-            )
-        else:
-            yield Launch("copy", buffers)
 
 
 def _plain(name: str) -> str:

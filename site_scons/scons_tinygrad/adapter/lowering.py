@@ -225,17 +225,13 @@ def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
     # Slow to import, and a build with our own kernels never comes here.
     from tinygrad.codegen.opt import KernelOptError
 
-    from .assemblers import keep_floats_in
-    from .float_algebra import keep_float_arithmetic
-    from .gates import keep_inner_gates
+    from .arithmetic import keep_exact_in
     from .index_division import multiply_to_divide_in
     from .remembering import simplifications
 
     ast, renderer, context = task
     sys.setrecursionlimit(20000)
-    keep_inner_gates()  # this may be a helper process
-    keep_float_arithmetic()
-    keep_floats_in(renderer)
+    keep_exact_in(renderer)  # this may be a helper process
     if _is_mesas(renderer):
         multiply_to_divide_in(renderer)
     with Context(**context), simplifications():

@@ -3,12 +3,10 @@
 import ctypes
 import dataclasses
 import enum
-import inspect
 import itertools
 import pickle
-import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,14 +14,12 @@ import numpy as np
 from tinygrad import Tensor, dtypes
 from tinygrad.device import Buffer
 from tinygrad.dtype import DType
-from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, UOp
 
 from . import tensors
 
 ALIGNMENT = 64
 _SHARED = (UOp, Buffer, Tensor, DType, type, types.FunctionType, enum.Enum)
-_RECURSION_LIMIT = 20000
 
 
 def _renumbered(fields: tuple[Any, ...], next_number: Callable[[], int]) -> tuple[Any, ...]:
@@ -47,16 +43,15 @@ class _Statement:
 class Pickler(pickle._Pickler):
     """The standard pickler also records which equal values happen to be one object, which varies from run to run."""
 
-    def __init__(self, file: IO[bytes], first_number: int, **options: Any) -> None:
-        super().__init__(file, protocol=5, **options)
-        self._file, self._numbers = file, itertools.count(first_number)
-        self._strings: dict[str, str] = {}
+    def __init__(self, file: IO[bytes], *arguments: Any, **options: Any) -> None:
+        super().__init__(file, *arguments, **options)
+        self._file, self._strings = file, dict[str, str]()
 
-    def write_whole(self, value: Any, *, opens_cpu: bool) -> None:
-        sys.setrecursionlimit(_RECURSION_LIMIT)
+    def dump_renumbered(self, value: Any, first_number: int, *, opens_cpu: bool) -> None:
+        self._numbers = itertools.count(first_number)
         if opens_cpu:
             source = Path(__file__).with_name("open_cpu.py").read_text(encoding="utf-8") + "open_cpu()\n"
-            statement = Pickler(self._file, 0)
+            statement = pickle._Pickler(self._file, 5)
             statement.fast = True
             statement.dump(_Statement(source))
             self._file.seek(-len(pickle.STOP), 1)
@@ -84,41 +79,11 @@ class Pickler(pickle._Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, UOp):
             fields = _renumbered(value.__reduce__()[1], self._numbers.__next__)
-            if value.op is Ops.BUFFER and not hasattr(ops, "ProgramInfo") and value in ops.buffers:
-                # Up to 0.12 kernels hold buffers directly, so an output must stay tied to its own while that is empty.
-                fields = (*fields[:6], ops.buffers[value])
             return UOp, (*fields[:5], None, *fields[6:])  # without the names of the Python calls that made it
         if isinstance(value, Buffer) and value.device == "CPU" and value.is_allocated():
-            tensors.synchronize("CPU")
+            value.allocator.dev.synchronize()
             value.as_memoryview = lambda: tensors.host_bytes(value).data  # in place of tinygrad's copy
-        if hasattr(value, "captured") and hasattr(value, "extras"):
-            return *value.__reduce__(), {"extras": value.extras}
         return NotImplemented
-
-
-class OutOfBandPickler(Pickler):
-    """Hands each buffer to `keep`. It numbers its memo's entries, so that the result can follow another pickle."""
-
-    def __init__(self, file: IO[bytes], first_number: int, keep: Callable[[memoryview], None]) -> None:
-        super().__init__(file, first_number, buffer_callback=lambda buffer: keep(buffer.raw()))
-
-    def put(self, index: int) -> bytes:
-        return pickle.LONG_BINPUT + index.to_bytes(4, "little")
-
-
-class ArenaPickler(Pickler):
-    """Hands the buffers of one device to `place`, which returns their offsets. An id is what `Buffer.view` takes."""
-
-    def __init__(self, file: IO[bytes], first_number: int, device: str, place: Callable[[memoryview], int]) -> None:
-        super().__init__(file, first_number)
-        self._device, self._place = device, place
-
-    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
-        if not isinstance(value, Buffer) or value.device != self._device or not value.is_allocated():
-            return None
-        offset = self._place(tensors.read(value.ensure_allocated(), (value.nbytes,), np.uint8).data)
-        has_types = "dtype" in inspect.signature(value.view).parameters
-        return (value.size, value.dtype, offset) if has_types else (value.nbytes, offset)
 
 
 def _buffer(*fields: Any) -> Buffer:
@@ -141,17 +106,14 @@ def _uop(*fields: Any) -> UOp:
     return UOp(*_renumbered(fields, UOp.unique_num.__next__))
 
 
-class _Unpickler(pickle.Unpickler):
+class Unpickler(pickle.Unpickler):
+    """It gives every buffer a new number, so that two loads of one artifact share none."""
+
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         return _uop if found is UOp else _buffer if found is Buffer else found
 
 
-def load(file: IO[bytes], buffers: Iterator[bytearray] | None = None) -> Any:
-    return _Unpickler(file, buffers=buffers).load()
-
-
-def load_with_arena(file: IO[bytes], device: str, data: bytearray) -> Any:
-    arena, unpickler = _buffer(device, len(data), dtypes.uint8, None, None, data), _Unpickler(file)
-    unpickler.persistent_load = lambda place: arena.view(*place)  # type: ignore[method-assign]
-    return unpickler.load()
+def arena_on(device: str, data: bytes) -> Buffer:
+    tensors.write(arena := Buffer(device, len(data), dtypes.uint8).allocate(), np.frombuffer(data, np.uint8))
+    return arena

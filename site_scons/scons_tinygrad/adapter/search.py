@@ -10,7 +10,7 @@ from tinygrad import Context, codegen
 from tinygrad.engine import realize
 from tinygrad.renderer.cstyle import CUDARenderer
 
-from .launches import Launch, runtime_of
+from .launches import Launch
 from .lowering import Lowering
 
 SMALLEST_SHARE = 0.005  # of the model's time
@@ -45,7 +45,7 @@ def best_options(
                 renderer = _CubinRenderer(renderer.target) if type(renderer) is CUDARenderer else renderer
                 program = codegen.do_to_program(ast.replace(arg=dataclasses.replace(ast.arg, beam=width)), renderer)
                 sizes = {"global_size": program.arg.global_size, "local_size": program.arg.local_size}
-                runtime = partial(runtime_of, program, fastest.buffers[0].device)
+                runtime = partial(realize.get_runtime, fastest.buffers[0].device, program)
                 searched = dataclasses.replace(fastest, program=program, runtime=runtime, **sizes)
                 if searched.least_seconds() < seconds[name]:
                     fastest = searched

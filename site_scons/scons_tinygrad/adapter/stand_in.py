@@ -1,8 +1,10 @@
 """A device that has an absent target's name and real renderer, but host memory, and runs each kernel's host twin."""
 
 import ctypes
+import itertools
 import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from tinygrad import Device
@@ -10,9 +12,8 @@ from tinygrad.device import Allocator, Compiled
 from tinygrad.engine import realize
 from tinygrad.engine.jit import GraphRunner, MultiGraphRunner
 from tinygrad.renderer import cstyle, llvmir, nir, ptx
+from tinygrad.runtime.ops_cpu import CPUProgram
 
-from . import machine_code
-from .emulation import Emulation, Emulator
 from .portable import PortableOpenCLRenderer
 
 
@@ -43,6 +44,22 @@ class _HostAllocator(Allocator):
         return _Memory(memory.view[offset : offset + size])
 
 
+class Twin:
+    """This runs in place of one of tinygrad's kernels. It may take fewer buffers, or the same in another order."""
+
+    def __init__(self, slots: Sequence[int], host_slots: Sequence[int], program: Any) -> None:
+        self._places = [slots.index(slot) for slot in host_slots]
+        if hasattr(program, "to_elf"):
+            self._loaded = CPUProgram(SimpleNamespace(), program.to_elf())
+        else:  # until the end of July 2026
+            device = SimpleNamespace(renderer=None, prof_prg_counter=itertools.count())
+            self._loaded = CPUProgram(device, "", program.src[-1].arg)
+
+    def __call__(self, *memory: _Memory, **_launch: Any) -> float:
+        self._loaded.fxn(*(ctypes.c_uint64(memory[place].va_addr) for place in self._places))
+        return 0.0
+
+
 class _OneByOne:
     def __call__(self: Any, inputs: Any, variables: Any, wait: bool = False) -> None:
         realize.run_linear(self.linear, variables, inputs, update_stats=False, jit=True)
@@ -66,39 +83,14 @@ _TARGETS = {
 }
 
 
-def install(name: str, twins: Mapping[bytes, Any] | None, cores: Callable[[], int], *, portable: bool = False) -> None:
-    """`twins` maps a program's key, to its slots, its twin's slots, and its twin.
-
-    Our own machine code is its own key, and its twin takes the same slots, which are given as None. Our own
-    GPU code maps to its Emulation, which runs on so many `cores`.
-
-    Without it, kernels do nothing.
-    """
+def install(name: str, runner_of: Callable[[bytes, bytes], Any] | None = None, *, portable: bool = False) -> None:
+    """`runner_of` is given a program's key and its code, and returns what runs in its place. Without it, none runs."""
     renderers, graph = ([PortableOpenCLRenderer], None) if portable else _TARGETS[name]
 
-    class Twin:
-        def __init__(self, key: bytes, code: bytes) -> None:
-            if twins is not None:
-                self.slots, self.host_slots, host = twins.get(key) or twins[code]
-                self.program = machine_code.loaded(host)
-
-        def __call__(self, *memory: _Memory, **launch: Any) -> float:
-            if twins is not None:
-                by_slot = dict(zip(self.slots or (), memory))
-                given = memory if self.slots is None else [by_slot[slot] for slot in self.host_slots]
-                self.program.fxn(*(ctypes.c_uint64(item.va_addr) for item in given))
-            return 0.0
-
-    class Emulated(Emulator):
-        def __call__(self, *memory: _Memory, global_size: tuple[int, ...], **launch: Any) -> float:
-            self.run([item.va_addr for item in memory], global_size[0], cores())
-            return 0.0
-
-    def runtime(_: Any, binary: Any, *_aux: Any, prg: Any = None, **_options: Any) -> Twin | Emulated:
-        """Up to 0.13, it is given a name, the code and the program."""
+    def runtime(_: Any, binary: Any, *_aux: Any, prg: Any = None, **_options: Any) -> Callable[..., float]:
+        """Until the end of July 2026, it is given a name, the code and the program."""
         key, code = (binary.profile_key, binary.lib) if prg is None else (prg.key, binary)
-        twin = twins and twins.get(code)
-        return Emulated(twin) if isinstance(twin, Emulation) else Twin(key, code)
+        return runner_of(key, code) if runner_of else lambda *_, **__: 0.0
 
     class StandIn(Compiled):
         def __init__(self, device: str) -> None:

@@ -2,25 +2,13 @@
 
 import ctypes
 import mmap
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tinygrad
-from tinygrad import Context, Device, Tensor, dtypes
-from tinygrad.dtype import _from_np_dtype, _to_np_dtype
+from tinygrad import Tensor, dtypes
 from tinygrad.uop.ops import Ops, UOp
 
-__all__ = ["Context", "Tensor", "dtypes"]
-
-
-def dtype_for(dtype: Any) -> Any:
-    return _from_np_dtype(np.dtype(dtype))
-
-
-def dtype_name(tensor: Tensor) -> str:
-    found = _to_np_dtype(tensor.dtype)
-    return np.dtype(found).name if found else tensor.dtype.name
+__all__ = ["Tensor"]
 
 
 def from_numpy(array: np.ndarray, device: str) -> Tensor:
@@ -33,52 +21,8 @@ def from_numpy(array: np.ndarray, device: str) -> Tensor:
     return tensor
 
 
-def filled(size: int, device: str, fill: Callable[[np.ndarray], None]) -> Tensor:
-    """Bytes, which are written in place if the host can reach them."""
-    buffer = buffer_of(tensor := empty((size,), np.uint8, device))
-    if device == "CPU" or hasattr(buffer.allocator, "stands_in"):
-        fill(host_bytes(buffer))
-    else:
-        fill(memory := np.empty(size, np.uint8))
-        write(buffer, memory)
-    return tensor
-
-
-def number(value: Any, dtype: Any, device: str) -> Tensor:
-    return Tensor(value, device=device, dtype=dtype_for(dtype))
-
-
-def shift_left(x: Tensor, count: Tensor) -> Tensor:
-    """Up to 0.13, the operators take only unsigned numbers, and a count that is a Python integer."""
-    return _shifted(Ops.SHL, x, count)
-
-
-def shift_right(x: Tensor, count: Tensor) -> Tensor:
-    return _shifted(Ops.SHR, x, count)
-
-
-def _shifted(op: Ops, x: Tensor, count: Tensor) -> Tensor:
-    x, count = x._broadcasted(count)
-    return x._apply_uop(lambda left, right: left.alu(op, right), count)
-
-
-def without_images() -> Context:
-    return Context(IMAGE=0)
-
-
-def renderer_of(device: str) -> Any:
-    return Device[device].renderer
-
-
-def has_type(device: str, dtype: Any) -> bool:
-    renderer = renderer_of(device)
-    if hasattr(renderer, "supported_dtypes"):
-        return dtype_for(dtype) in renderer.supported_dtypes()
-    return tinygrad.device.is_dtype_supported(dtype_for(dtype))  # for the default device, which is a job's
-
-
 def empty(shape: tuple[int, ...], dtype: Any, device: str) -> Tensor:
-    return Tensor.empty(shape, dtype=dtype_for(dtype), device=device)
+    return Tensor.empty(shape, dtype=getattr(dtypes, np.dtype(dtype).name), device=device)
 
 
 def private_zeros(shape: tuple[int, ...], dtype: Any, device: str) -> Tensor:
@@ -108,10 +52,6 @@ def alias(tensor: Tensor) -> Tensor:
     return Tensor(UOp.from_buffer(buffer.view(buffer.size, buffer.dtype, 0).ensure_allocated())).reshape(tensor.shape)
 
 
-def count_up(count: int, device: str) -> Tensor:
-    return Tensor.arange(count).to(device)
-
-
 def buffer_of(tensor: Tensor) -> Any:
     return tensor.uop.base.buffer.ensure_allocated()
 
@@ -129,14 +69,11 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor if uop.op.name == "BUFFER" else own_copy(tensor, tensor.device).realize()
 
 
-def address_of(buffer: Any) -> int:
-    memory = buffer.ensure_allocated()._buf
-    return memory.ctypes.data if isinstance(memory, np.ndarray) else int(memory.va_addr)
-
-
 def host_bytes(buffer: Any) -> np.ndarray:
-    """The memory of a CPU or NPY buffer, in place."""
-    return np.frombuffer((ctypes.c_char * buffer.nbytes).from_address(address_of(buffer)), np.uint8)
+    """Returns the memory of a CPU or NPY buffer, in place."""
+    memory = buffer.ensure_allocated()._buf
+    address = memory.ctypes.data if isinstance(memory, np.ndarray) else int(memory.va_addr)
+    return np.frombuffer((ctypes.c_char * buffer.nbytes).from_address(address), np.uint8)
 
 
 def write(buffer: Any, array: np.ndarray) -> None:
@@ -173,12 +110,7 @@ def copy(destination: Any, source: Any) -> None:
 def _copy_opencl(destination: Any, source: Any) -> None:
     from tinygrad.runtime import ops_cl
 
-    # Older tinygrads keep a buffer's options beside its handle.
+    queue, size = source.allocator.dev.queue, source.nbytes
+    # Until the middle of July 2026, a buffer's options stood beside its handle.
     handles = (buffer._buf[0] if isinstance(buffer._buf, tuple) else buffer._buf for buffer in (source, destination))
-    ops_cl.check(
-        ops_cl.cl.clEnqueueCopyBuffer(source.allocator.dev.queue, *handles, 0, 0, source.nbytes, 0, None, None)
-    )
-
-
-def synchronize(device: str) -> None:
-    Device[device].synchronize()
+    ops_cl.check(ops_cl.cl.clEnqueueCopyBuffer(queue, *handles, 0, 0, size, 0, None, None))

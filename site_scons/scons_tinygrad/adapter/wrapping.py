@@ -13,8 +13,6 @@ from tinygrad.uop.ops import Ops, UOp
 
 from . import capture, launches, tensors
 
-_INNER = "inner"
-
 
 def wrapped(
     inner: Any,
@@ -47,22 +45,15 @@ def wrapped(
     calls = _calls_of(inner)
     if differing:
         first = traced(copy_in)
-        held = {slot: tensor.uop.base for slot, tensor in zip(differing, capture.results(first))}
+        held = {slot: tensor.uop.base for slot, tensor in zip(differing, first.captured.ret)}
         calls = [*_calls_of(first), *(_reading(call, held) for call in calls)]
-    for _, result in moves:
-        _ = result.uop.base.buffer  # until June 2026, a JIT takes one that has no Buffer for scratch memory
     outer = traced(copy_out)
     linear = UOp(Ops.LINEAR, src=(*calls, *_calls_of(outer)))
     if helpers.JIT < 2:
         linear = jits.graph_split_rewrite(linear, max_batch_size=helpers.JIT_BATCH_SIZE.value)
     outer.captured = dataclasses.replace(outer.captured, **{capture.linear_field(outer): linear})
-    outer.extras = {_INNER: inner}
+    outer.extras = {"inner": inner}
     return outer
-
-
-def inner_of(jit: Any) -> Any:
-    """Itself, if it wraps none."""
-    return getattr(jit, "extras", {}).get(_INNER, jit)
 
 
 def _calls_of(jit: Any) -> list[UOp]:
@@ -74,7 +65,7 @@ def _reading(call: UOp, held: Mapping[int, UOp]) -> UOp:
 
     def redirected(argument: UOp) -> UOp:
         parameters = (uop for uop in argument.toposort() if uop.op is Ops.PARAM)
-        slots = {uop: getattr(uop.arg, "slot", uop.arg) for uop in parameters}
+        slots = {uop: uop.arg.slot for uop in parameters}
         return argument.substitute({uop: held[slot] for uop, slot in slots.items() if slot in held})
 
     return call.replace(src=(call.src[0], *map(redirected, call.src[1:])))

@@ -1,1 +1,1 @@
-"""Each folder turns a Graph into a Program for one kind of device."""
+"""Each back end turns an optimised graph into a Program and its kernels. choice.py says which one a target gets."""

@@ -1,6 +1,5 @@
 """`verify --onnx`: a build's check, on this machine and with other samples."""
 
-import functools
 import math
 from pathlib import Path
 
@@ -12,15 +11,13 @@ from ..formats.manifest import Manifest
 from ..formats.model_file import ModelFile
 from ..formats.onnx_cut import Cut
 from ..openpilot import roles
-from ..runtime.engine import Engine
-from ..runtime.library.engine import LibraryEngine
 from ..verify import cases, limits
-from ..verify.cases import Case, Inside
+from ..verify.cases import Case
 from ..verify.plan import ModelPlanner, Plan
 from ..verify.reference import engines, skeleton
 from ..verify.reference.model import Reference
 from ..verify.review import Review
-from ..verify.samples import Arrays, warped_images
+from ..verify.samples import warped_images
 from .opened import Opened
 
 _FIRST_SEED = 51  # not the build's
@@ -35,12 +32,13 @@ def check(opened: Opened, path: Path) -> tuple[str, dict[str, float]]:
     )
     plan, review = _plan(opened, path, graph, halves), None
     if manifest:
-        look_inside = functools.partial(_inside, opened.engine, manifest)
-        review = Review(plan, model, manifest.interface, look_inside, lambda: graph, halves, _tolerances(manifest))
+        review = Review(
+            plan, model, manifest.interface, opened.engine.inside, lambda: graph, halves, _tolerances(manifest)
+        )
     if not plan.cases:
         raise Error(f"{path}: on seeded inputs {plan.why_empty}, so nothing can be checked. Leave --onnx out.")
     try:
-        findings = cases.run(model, plan.cases, checks=opened.model._checks, judge=review)
+        findings = cases.run(model, plan.cases, checks=opened.model._interface.checks, judge=review)
     except cases.Mismatch as mismatch:
         raise Error(f"against {path}, {mismatch}. Build it again from that model.") from None
     ordinary = [found for case, found in zip(plan.cases, findings) if case.is_ordinary]
@@ -62,16 +60,6 @@ def skeleton_for(opened: Opened, path: Path) -> skeleton.Skeleton:
     if len(graph.inputs) != len(inputs) or len(opened.model.outputs) > len(graph.model.graph.output):
         raise Error(other)
     return graph
-
-
-def _inside(engine: Engine, manifest: Manifest, inputs: Arrays) -> Inside:
-    if isinstance(engine, LibraryEngine):
-        return Inside(engine.tensors_inside(manifest, inputs))
-    if not hasattr(engine, "jit"):
-        return Inside({})
-    from ..runtime import layers  # which needs tinygrad, as a library does not
-
-    return layers.inside(engine.jit, manifest, inputs)
 
 
 def _plan(opened: Opened, path: Path, graph: skeleton.Skeleton, halves: precision.Halves) -> Plan:

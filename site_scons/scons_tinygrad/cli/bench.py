@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> Result:
         raise Error(f"--max-ms is {options.max_ms}. Give a number above 0.")
     opened = Opened(options.artifact, options)
     enqueued, finished = opened.time_calls(runs)
-    has_jit = not (opened.manifest and opened.manifest.kind == Kind.LIBRARY)
+    has_jit = not (opened.manifest and (opened.manifest.kind == Kind.LIBRARY or not opened.manifest.kernels))
     result: Result = {
         "runs": runs,
         "load_ms": opened.load_seconds * 1e3,

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from .. import profiles
-from ..adapter import probe
+from ..backends import choice
 from ..errors import Error
 from ..formats import fingerprint
-from ..formats.manifest import Device
-from ..host import cpu, toolchain
+from ..formats.manifest import Device, Kind
+from ..host import cpu, machine, toolchain
+from ..host import device_probe as probe
 from ..profiles import Profile
 from . import text, trials
 from .trials import Readiness
@@ -50,16 +51,15 @@ def run(options: argparse.Namespace) -> Result:
 
     def check(profile: Profile) -> Readiness:
         try:
+            uses_tinygrad = choice.chosen(profile, Kind.MODEL).needs_tinygrad
             toolchain.require(profile, named_clang)
-            if profile.cross and fingerprint.is_before_july(package):
-                raise Error("a cross-build needs a tinygrad of July 2026 or later. Install tinygrad==0.14.0.")
             return {
                 "ok": True,
                 "detail": profile.arch
                 if profile.cross
                 else cpu.name()
                 if profile.device == Device.CPU
-                else _probe(profile, package),
+                else _probe(profile, package if uses_tinygrad else None),
             }
         except Error as error:
             return {"ok": False, "detail": str(error)}
@@ -84,7 +84,12 @@ def run(options: argparse.Namespace) -> Result:
     return result
 
 
-def _probe(profile: Profile, package: Path) -> str:
+def _probe(profile: Profile, package: Path | None) -> str:
+    """With no tinygrad, it asks NVIDIA's driver."""
+    if package is None:
+        if generation := machine.nvidia_generation():
+            return f"sm_{generation}"
+        raise Error(f"no NVIDIA GPU answers. {_DRIVERS[profile.device]}")
     flags = profiles.spell(profile, legacy=fingerprint.has_legacy_flags(package), for_model=False)
     path = os.pathsep.join([str(package.parent), str(Path(__file__).parents[2])])
     try:

@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> Result:
     refuse_library(artifact, manifest)
     if manifest is None or manifest.source is None:
         raise Error(f"{artifact}: we did not build it from an ONNX model, so it has no layers. Try `profile`.")
-    if manifest.stats["c_kernels"] and not any(kernel.nodes for kernel in manifest.kernels):
+    if manifest.stats["c_kernels"] and manifest.tinygrad and not manifest.extras:
         raise Error(f"{artifact}: its manifest does not say where its layers lie. Build it again.")
     with tempfile.TemporaryDirectory() as folder:
         if not manifest.stats["c_kernels"]:
@@ -83,7 +83,6 @@ def _prepare_tinygrad(manifest: Manifest, folder: Path) -> None:
 
 def _compared(opened: Opened, manifest: Manifest, options: argparse.Namespace) -> list[list["Row"]]:
     from ..backends.tinygrad.inside import recomputed
-    from ..runtime.layers import inside
     from ..verify import layers
     from ..verify.reference import engines
     from .against_onnx import skeleton_for
@@ -100,7 +99,7 @@ def _compared(opened: Opened, manifest: Manifest, options: argparse.Namespace) -
     found = []
     for inputs in samples:
         if manifest.stats["c_kernels"]:
-            actual = inside(getattr(opened.engine, "jit", None), manifest, inputs).tensors
+            actual = opened.engine.inside(inputs).tensors
         else:
             actual = recomputed(manifest, ModelFile(options.onnx), inputs)
         try:

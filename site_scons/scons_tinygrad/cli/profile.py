@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import TypedDict
 
+from ..errors import Error
 from ..formats.events import KernelCost, shares_of_machine, title_of
 from ..formats.files import write_json
 from ..runtime import costs
@@ -23,6 +24,8 @@ class Result(TypedDict):
 def run(options: argparse.Namespace) -> Result:
     runs, opened = runs_of(options), Opened(options.artifact, options)
     refuse_library(opened.path, opened.manifest)
+    if opened.manifest and not opened.manifest.kernels:
+        raise Error(f"{opened.path}: the tinygrad that built it does not show its kernels. Try `bench`.")
     peaks = costs.peaks_for(opened.manifest)
     opened.model._padded()(opened.sample(1))
     kernels = costs.of_a_step(opened.engine, opened.manifest, peaks, runs, statistics.median)

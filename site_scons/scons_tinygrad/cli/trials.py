@@ -29,9 +29,10 @@ _TRIALS = {
     "cpu": _MODEL.format("cpu"),
     "warps": "env.DrivingWarp('m.pkl', camera=(64, 48), size=(16, 8), profile='cpu')",
     "optimize=0": "env['TINYGRAD_OPTIMIZE'] = 0; " + _MODEL.format("cpu"),
-    "openpilot's in-place calls": f"env.OpenpilotModels('..', profile='cpu'); Default('{_MONITORING}')",
+    "openpilot's in-place calls": f"env['TINYGRAD_OPTIMIZE'] = 0; env.OpenpilotModels('..', profile='cpu'); "
+    f"Default('{_MONITORING}')",
 }
-_PROFILES = ("cross-qcom", "cross-amd", "cross-cuda", "cross-arm64", "qcom", "usbgpu", "cuda", "metal")
+_PROFILES = ("null", "cross-qcom", "cross-amd", "cross-cuda", "cross-arm64", "qcom", "usbgpu", "cuda", "metal")
 _PIXELS = MONITORING_SIZE[0] * MONITORING_SIZE[1]
 _MODELS = {
     "tiny": """

@@ -1,7 +1,6 @@
 """`verify`: integrity, staleness, test vectors and, on request, the model itself."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 from typing import Required, TypedDict
 
@@ -122,7 +121,7 @@ def _verify(artifact: Path, options: argparse.Namespace) -> Outcome:
     if options.record and manifest and manifest.vectors and not unchecked:
         with publish.changing(artifact):
             if manifests.read(artifact) == manifest:
-                replace(manifest, verification=manifest.verification | {"checked_on_target": True}).write(artifact)
+                manifests.note_checked_on_target(artifact)
     return result
 
 

@@ -52,5 +52,6 @@ class WorkerEvent(Measurements, total=False):
     note: str
     error: str
     link_is_down: bool  # of the USB GPU
+    hash_all: bool  # of tinygrad, since it imports a file that the digest leaves out
     stats: dict[str, int]
     tuning: Tuned

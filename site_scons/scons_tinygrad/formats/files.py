@@ -81,9 +81,9 @@ def read_versioned(path: Path, what: str, version: int, remedy: str) -> dict[str
         raise Error(f"{path}: cannot read the {what} ({error.strerror}). {remedy}") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise Error(f"{path}: this is not a valid {what} ({error}). {remedy}") from None
-    if found != version:
+    if not 1 <= found <= version:
         raise Error(
-            f"{path}: the {what} has format {found!r}, and this scons-tinygrad reads format {version}. "
+            f"{path}: the {what} has format {found!r}, and this scons-tinygrad reads up to format {version}. "
             "Upgrade scons-tinygrad."
         )
     return document

@@ -36,12 +36,6 @@ class Fingerprint:
         return f"tinygrad {self.version} ({self.digest[:12]})"
 
 
-def scope_for(package: Path, device: str) -> str:
-    """For some weeks, tinygrad imported AMD's assembler for every device."""
-    generator = package / "codegen" / "__init__.py"
-    return EVERYTHING if generator.is_file() and b"\nfrom tinygrad.renderer.amd" in generator.read_bytes() else device
-
-
 def source_files(package: Path, scope: str) -> list[str]:
     unused = [_NEVER_USED, *(names for devices, names in _USED_ONLY_BY.items() if scope not in devices.split())]
     left_out = re.compile("(?!)" if scope == EVERYTHING else "|".join(" ".join(unused).split()))
@@ -74,11 +68,13 @@ def version_of(package: Path) -> str:
 
 
 def has_legacy_flags(package: Path) -> bool:
-    """Up to 0.12, DEV named only a device."""
-    return b"class Target" not in (package / "helpers.py").read_bytes()
+    """Up to 0.12, DEV named only a device. Only the signs of an old tinygrad can be known, so those are looked for."""
+    helpers = package / "helpers.py"
+    text = helpers.read_bytes() if helpers.is_file() else b""
+    return b'"CPU_LLVM"' in text and b"class Target" not in text
 
 
 def is_before_july(package: Path) -> bool:
-    """Of 2026. Until then its programs named their device, which our lowering cannot do. A later one is just tried."""
+    """Until July 2026 its programs named their device, and the adapter does not know those."""
     operations = package / "uop" / "__init__.py"
-    return not operations.is_file() or b" DEVICE = auto()" in operations.read_bytes()
+    return operations.is_file() and b" DEVICE = auto()" in operations.read_bytes()

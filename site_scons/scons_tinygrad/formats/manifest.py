@@ -18,15 +18,8 @@ from .verification import Vector, Verification
 
 Item = TypeVar("Item")
 
-FORMAT = 1
+FORMAT = 2
 REBUILD = "Run scons, or copy the artifact again."
-# The first release refuses keys that it does not know, so these are written only where they say something.
-_LATER_KEYS = (
-    *("runtime", "precision", "metadata", "checks", "lengths"),
-    *("chosen_outputs", "constants", "capacity", "pinned_shapes"),
-    *("nodes", "flops", "traffic", "loop", "layers", "addend"),
-    *("role", "warps", "image", "platform"),
-)
 # Two more outputs of the pickle, if the model needs them. The loader reads them, and shows its caller neither.
 LENGTHS, CHECKS = "scons-tinygrad/lengths", "scons-tinygrad/checks"
 
@@ -48,6 +41,14 @@ class Device(enum.StrEnum):
     CUDA = "CUDA"
     NPY = "NPY"
     QCOM = "QCOM"
+
+
+class Extras(enum.StrEnum):
+    """How much of tinygrad's internals built a TinyJit, from the most to none."""
+
+    ALL = "all"
+    ARITHMETIC = "arithmetic"  # only our mends to how it computes
+    NONE = "none"
 
 
 @dataclass(frozen=True)
@@ -196,7 +197,7 @@ class Manifest:
     profile: str
     flags: dict[str, str]
     target: Target
-    tinygrad: Fingerprint | None  # a library needs none
+    tinygrad: Fingerprint | None  # a Program needs none, in a pickle or a library
     compiler: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -211,7 +212,9 @@ class Manifest:
     stats: dict[str, int] = field(default_factory=dict)
     verification: Verification = field(default_factory=Verification)
     kernels: tuple[KernelRecord, ...] = ()
-    runtime: int | None = None  # the version of the C runtime that runs all its kernels, if one does
+    program: tuple[int, int] | None = None  # the place and the size of a Program's file in the pickle
+    extras: Extras | None = None  # of a TinyJit. Format 1 does not say
+    has_tinygrads_container: bool = False  # the checkout of tinygrad wrote the file, and only that can read it
     precision: str | None = None  # as the build file asked
     metadata: dict[str, str] = field(default_factory=dict)  # the ONNX model's properties
     # The build file's `outputs`, `constants` and `capacity`:
@@ -224,7 +227,6 @@ class Manifest:
     role: str | None = None  # for one of openpilot's daemons. It decides what holds the JIT, and how that is called
     warps: dict[str, dict[str, Any]] = field(default_factory=dict)  # the manifests of those in the file, by camera
     vectors: tuple[Vector, ...] = ()
-    stored: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as read, unknown keys and all
 
     @property
     def interface(self) -> Interface:
@@ -242,33 +244,32 @@ class Manifest:
     def of_warp(self, camera: str) -> "Manifest":
         return _from_body(self.warps[camera])
 
+    @property
+    def is_called_by_keyword(self) -> bool:
+        return self.warp is None or self.warp.get("form") is not None
+
     def document(self) -> dict[str, Any]:
-        """The keys that this release knows."""
-        return {"format": FORMAT, **_encoded(self, None)}
+        return {"format": FORMAT, **_encoded(self)}
 
     def write(self, artifact: Path) -> None:
-        body = {"format": FORMAT, **_encoded(self, self.stored)}
-        write_json(path_of(artifact), {**body, "checksum": sha256_json(body)})
+        _write(artifact, self.document())
+
+
+def _write(artifact: Path, body: dict[str, Any]) -> None:
+    write_json(path_of(artifact), {**body, "checksum": sha256_json(body)})
 
 
 @functools.cache
 def _keys_of(kind: Any) -> list[str]:
-    return [item.name for item in fields(kind) if item.compare]
+    return [item.name for item in fields(kind)]
 
 
-def _encoded(value: Any, stored: Any) -> Any:
-    """`value` as JSON, with the keys that a later release put into `stored`, its earlier form."""
+def _encoded(value: Any) -> Any:
     if isinstance(value, str | int):
         return value
     if is_dataclass(value):
-        stored = stored or {}
-        known = {key: _encoded(getattr(value, key), stored.get(key)) for key in _keys_of(value.__class__)}
-        return {key: item for key, item in (stored | known).items() if item or key not in _LATER_KEYS}
-    if isinstance(value, tuple) and value and is_dataclass(value[0]):
-        # Kernels may share a name, and chunks get new ones when they are cut again.
-        earlier = {(place, item["name"]): item for place, item in enumerate(stored or ())}
-        return tuple(_encoded(item, earlier.get((place, item.name))) for place, item in enumerate(value))
-    return value
+        return {key: _encoded(getattr(value, key)) for key in _keys_of(value.__class__)}
+    return tuple(map(_encoded, value)) if isinstance(value, tuple) and value and is_dataclass(value[0]) else value
 
 
 def path_of(artifact: Path) -> Path:
@@ -280,15 +281,25 @@ def artifact_of(path: Path) -> Path:
     return path.with_suffix("") if path.suffix in (".json", ".parts", ".chunkmanifest") else path
 
 
-def read(artifact: Path) -> Manifest:
-    path = publish.locate(artifact, path_of(artifact).name)
+def _checked_body(path: Path) -> dict[str, Any]:
     body = read_versioned(path, "manifest", FORMAT, REBUILD)
     if body.pop("checksum", None) != sha256_json(body):
         raise Error(f"{path}: the manifest is damaged or was edited (its checksum differs). {REBUILD}")
-    del body["format"]
+    return body
+
+
+def note_checked_on_target(artifact: Path) -> None:
+    """All else stays as it is, with its format and any keys that we do not know."""
+    body = _checked_body(path_of(artifact))
+    body["verification"]["checked_on_target"] = True
+    _write(artifact, body)
+
+
+def read(artifact: Path) -> Manifest:
+    body = _checked_body(path := publish.locate(artifact, path_of(artifact).name))
     try:
         manifest = _from_body(body)
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise Error(f"{path}: this is not a valid manifest ({error}). {REBUILD}") from None
     for name in (*(piece.name for piece in manifest.pieces), manifest.index or "no index"):
         if not plain_name(name):
@@ -302,7 +313,7 @@ def _decoded(kind: Any, stored: dict[str, Any], /, **converted: Any) -> Any:
 
 
 def _with_image(spec: dict[str, Any]) -> dict[str, Any]:
-    return spec | {"image": Image.from_record(spec["image"])} if "image" in spec else spec
+    return spec | {"image": Image.from_record(spec["image"])} if spec.get("image") else spec
 
 
 def _from_body(body: dict[str, Any]) -> Manifest:
@@ -326,5 +337,7 @@ def _from_body(body: dict[str, Any]) -> Manifest:
         checks=records(Check, body.get("checks", ())),
         layers=records(Layer, body.get("layers", ())),
         vectors=tuple(body["vectors"]),
-        stored=body,
+        chosen_outputs=tuple(body.get("chosen_outputs", ())),
+        program=body.get("program") and tuple(body["program"]),
+        extras=body.get("extras") and Extras(body["extras"]),
     )

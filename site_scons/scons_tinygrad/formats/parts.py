@@ -114,3 +114,12 @@ class _Concatenation(io.RawIOBase):
 
 def joined(paths: Sequence[Path]) -> io.BufferedReader:
     return io.BufferedReader(_Concatenation(paths))
+
+
+def read_into(memory: memoryview, paths: Sequence[Path], start: int) -> None:
+    """Fills it from that many bytes into the joined files."""
+    for path in paths:
+        with path.open("rb") as file:
+            size = file.seek(0, io.SEEK_END)
+            file.seek(min(start, size))
+            memory, start = memory[file.readinto(memory) :], max(start - size, 0)

@@ -133,7 +133,7 @@ def features_in(macros: set[str]) -> tuple[str, ...]:
 
 
 def places_of(wanted: Sequence[str], *, is_macos: bool) -> Iterator[tuple[str, int, int, int, int, int]]:
-    """How a program finds each feature: as the Features of runtime/library/library.h."""
+    """How a program finds each feature: as the Features of runtime/c/library.h."""
     for feature in wanted:
         if feature in ARM_FEATURES and is_macos:
             if feature not in _IN_EVERY_ARM_MAC:

@@ -11,6 +11,12 @@ from ..profiles import Profile
 from . import cpu, toolchain
 
 ROOT = Path("/")
+_ASK_THE_DRIVER = """
+import ctypes
+driver, major, minor = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+assert not driver.cuInit(0) and not driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), 0)
+print(f"{major.value}.{minor.value}")
+"""
 
 
 def architecture() -> str:
@@ -47,6 +53,20 @@ def _contents(pattern: str) -> list[str]:
     return found
 
 
+def _nvidia_gpus() -> str:
+    return toolchain.output_of("nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader")
+
+
+def nvidia_generation() -> int | None:
+    """Returns that of the GPU which the driver would open, such as 87 for sm_87, or None if there is none."""
+    listed = {line.split(",")[-2].strip() for line in _nvidia_gpus().splitlines() if line.count(",") >= 2}
+    # An older Jetson has no nvidia-smi, and which of several kinds comes first is for the driver to say.
+    found = listed.pop() if len(listed) == 1 else ""
+    if not found.replace(".", "").isdigit():
+        found = toolchain.output_of(sys.executable, "-I", "-S", "-c", _ASK_THE_DRIVER)
+    return int(found.replace(".", "")) if found else None
+
+
 def identity(profile: Profile) -> object:
     """The hardware and drivers behind a native profile."""
     if profile.device == Device.CPU:
@@ -57,8 +77,12 @@ def identity(profile: Profile) -> object:
             for folder in (*toolchain.library_folders(), ROOT / "usr/local/cuda/lib64")
             for path in folder.glob("libnvrtc.so*")
         }
-        gpus = toolchain.output_of("nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader")
-        return [gpus, sorted(libraries), _contents("etc/nv_tegra_release"), os.environ.get("CUDA_VISIBLE_DEVICES")]
+        return [
+            _nvidia_gpus(),
+            sorted(libraries),
+            _contents("etc/nv_tegra_release"),
+            os.environ.get("CUDA_VISIBLE_DEVICES"),
+        ]
     if profile.device == Device.QCOM:
         return _contents("sys/class/kgsl/*/gpu_model") + _contents("VERSION")
     if profile.interface == "USB":

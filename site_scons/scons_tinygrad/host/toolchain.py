@@ -66,7 +66,7 @@ def find_tinygrad(explicit: Path | None, project: Path) -> Path:
         raise Error(f"TINYGRAD_ROOT is {explicit}, which holds no tinygrad. If it is a submodule, run: {command}")
     installed = package_folder("tinygrad")
     if installed is None:
-        raise Error("tinygrad is not installed. Run `pip install tinygrad==0.14.0`, or set TINYGRAD_ROOT.")
+        raise Error("tinygrad is not installed. Run `pip install tinygrad`, or set TINYGRAD_ROOT.")
     return installed
 
 
@@ -173,7 +173,7 @@ def has_usb_gpu(ids: Collection[str] = USB_GPU_IDS, product: re.Pattern[str] | N
     return False
 
 
-def require(profile: Profile, named_clang: str | None) -> None:
+def require(profile: Profile, named_clang: str | None, *, uses_tinygrad: bool = True) -> None:
     """Only a job that really compiles asks for these, so a robot without them can still fetch."""
     if profile.needs_clang and not find_clang(named_clang):
         if named_clang:
@@ -183,7 +183,7 @@ def require(profile: Profile, named_clang: str | None) -> None:
         raise Error(
             f"profile {profile.name} needs a USB GPU ({' or '.join(USB_GPU_IDS)}). Plug it in, or use cross-amd."
         )
-    if profile.renderer == "LLVM":
+    if profile.renderer == "LLVM" and uses_tinygrad:
         _require_llvm(profile)
     if profile.renderer == "IR3" and not package_version("tinymesa"):
         raise Error(f"profile {profile.name} needs tinymesa. Run `pip install 'scons-tinygrad[qcom]'`.")

@@ -17,7 +17,7 @@ _TYPE_NAMES = {1: "float32", 2: "uint8", 10: "float16"}
 _OLDEST_OPSET, _FEBRUARY_FEATURES = 11, 512
 
 
-class Call(enum.Enum):
+class Call(enum.StrEnum):
     RETURNS = enum.auto()  # its first output
     UPDATES = enum.auto()  # its queues in place, and returns a tuple of its first output
     FILLS = enum.auto()  # the caller's `output_buffers`, where `next_S` may be the memory of `S`

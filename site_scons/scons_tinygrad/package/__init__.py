@@ -1,1 +1,1 @@
-"""Each module writes a Program as one kind of artifact."""
+"""Each module writes a compiled Program as one kind of artifact."""

@@ -1,4 +1,4 @@
-"""Some of a verification's cases, as the C that runtime/library/self_test.c reads."""
+"""Some of a verification's cases, as the C that runtime/c/self_test.c reads."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What a back end returns: buffers, constants and launches. Nothing here knows of tinygrad."""
+"""A Program is what a back end makes of a graph: buffers, weights and launches. Nothing here knows of tinygrad."""
 
 import enum
 from collections.abc import Callable
@@ -79,3 +79,16 @@ class Program:
     @property
     def kernels(self) -> list[Launch]:
         return [launch for launch in self.launches if launch.source is not None]
+
+    @property
+    def sources(self) -> dict[str, Launch]:
+        """Each distinct kernel's source, in the order of first use, with a launch of it."""
+        return {launch.source: launch for launch in self.launches if launch.source}
+
+    def bytes_of(self, role: Role) -> int:
+        return sum(buffer.size for buffer in self.buffers if buffer.role is role)
+
+    def weights(self) -> memoryview:
+        """Our own back ends put them all in one buffer."""
+        found = next((buffer for buffer in self.buffers if buffer.role is Role.CONSTANT), None)
+        return found.contents() if found else memoryview(b"")

@@ -56,8 +56,8 @@ def _of_one_core() -> Peaks:
 def _of_nvidia(manifest: Manifest) -> Peaks:
     from .cuda import bandwidth, driver
 
-    in_halves = Precision.FP16 in manifest.verification.get("precision", {}).values()
-    operations = _HALF_OPERATIONS.get(manifest.target.arch, 0) if in_halves else _FLOAT_OPERATIONS
+    uses_fp16 = Precision.FP16 in manifest.verification.get("precision", {}).values()
+    operations = _HALF_OPERATIONS.get(manifest.target.arch, 0) if uses_fp16 else _FLOAT_OPERATIONS
     cycles = driver.attribute(driver.KILOHERTZ) * 1e3 * driver.multiprocessors()
     return Peaks(operations * cycles, bandwidth.peak())
 

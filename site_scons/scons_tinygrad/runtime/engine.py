@@ -1,16 +1,17 @@
 """What a Model needs from whatever runs it."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..formats.manifest import TensorSpec
+from ..errors import Error
+from ..formats.manifest import CHECKS, Interface, TensorSpec
+from ..verify.cases import Inside
 
 
-@dataclass(frozen=True)
-class KernelTime:
+class KernelTime(NamedTuple):
     name: str
     global_size: tuple[int, ...]
     local_size: tuple[int, ...] | None
@@ -18,36 +19,71 @@ class KernelTime:
     flops: int = 0
 
 
-class Engine(Protocol):
-    turn: AbstractContextManager[Any]  # held for each call
+class Engine:
+    lock: AbstractContextManager[Any]  # held for each call
     driver: str | None  # the device that it needs, if that does not survive a fork
-    reads_in_place: bool = False  # any input that is on its GPU, whichever library made it
+    reads_gpu_arrays = False  # in place, whichever library made them
 
     def new_buffer(self, spec: TensorSpec) -> np.ndarray:
-        """Zeros, in the memory from which it takes an input fastest."""
+        """Returns zeros, in the memory from which it takes an input fastest."""
         return np.zeros(spec.shape, spec.dtype)
 
-    def put(self, name: str, array: np.ndarray, *, keep: bool = False) -> None:
-        """Set an input. Unless `keep` is set, the array may be read in place until the next run ends."""
+    def taken(self, spec: TensorSpec, tensor: Any) -> Any:
+        """Returns a tinygrad Tensor of the input's shape as a numpy array, or in a form that `step` reads in place."""
+        return tensor.numpy()
 
-    def bind(self, name: str, tensor: Any) -> None:
-        """Use a tinygrad Tensor, or a GpuArray, as an input where it is."""
+    def step(self, inputs: Mapping[str, Any], *, stops_at_checks: bool) -> None:
+        """Runs once and carries the state on. A check that stops it is an Error, and leaves the state as it was."""
+        raise NotImplementedError
 
-    def enqueue(self) -> None: ...
-
-    def wait(self) -> None: ...
+    def reset(self) -> None:
+        raise NotImplementedError
 
     def get(self, name: str) -> np.ndarray:
-        """A copy of an output."""
+        """Returns a copy of an output of the last step."""
+        raise NotImplementedError
 
-    def tensor(self, name: str) -> Any: ...
+    def prepare_tensors(self) -> None:
+        """This comes once, before the first step whose outputs are wanted as Tensors."""
 
-    def start_of(self, name: str, part: tuple[slice, ...]) -> Any:
-        """The first elements of an output's Tensor along each axis."""
-        return self.tensor(name)[part]
-
-    def feed(self, input_name: str, output_name: str) -> None:
-        """Make an output the next run's input, on the device."""
+    def tensor(self, name: str, part: tuple[slice, ...] = ()) -> Any:
+        """Returns an output as a Tensor, or the first elements of it along each axis."""
+        raise NotImplementedError
 
     def kernel_times(self) -> list[KernelTime]:
-        """Run each kernel once, even if it is in a loop, and time it."""
+        """Runs each kernel once, even if it is in a loop, and times it. It is empty if the kernels cannot be seen."""
+        return []
+
+    def inside(self, inputs: Mapping[str, np.ndarray]) -> Inside:
+        """Runs one kernel at a time, and returns what can be read of the tensors between. It may change the state."""
+        return Inside({})
+
+
+class QueueEngine(Engine):
+    """An engine for kernels that are not our own, which leaves the state and the checks to Python."""
+
+    interface: Interface  # without empty tensors
+
+    def put(self, name: str, value: Any) -> None:
+        """Sets an input. One that is state keeps the value until it is fed."""
+        raise NotImplementedError
+
+    def enqueue(self) -> None:
+        raise NotImplementedError
+
+    def feed(self, input_name: str, output_name: str) -> None:
+        raise NotImplementedError
+
+    def step(self, inputs: Mapping[str, Any], *, stops_at_checks: bool) -> None:
+        for name, value in inputs.items():
+            self.put(name, value)
+        self.enqueue()
+        if stops_at_checks and self.interface.checks and (failed := self.get(CHECKS)).any():
+            raise Error(self.interface.checks[failed.argmax()].complaint)
+        for input_name, output_name in self.interface.state.items():
+            self.feed(input_name, output_name)
+
+    def reset(self) -> None:
+        for spec in self.interface.inputs:
+            if spec.name in self.interface.state:
+                self.put(spec.name, np.zeros(spec.shape, spec.dtype))

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ import numpy as np
 from ..errors import Error
 from ..formats.images import Image
 from ..formats.manifest import Device, TensorSpec
-from . import turns
+from . import locking
 from .cuda import arrays
 from .engine import Engine
+from .tensor_bridge import bridge
 
+_ARRAYS = (np.ndarray, np.generic)
 _NARROWER = {"float32": ("float16",), "float64": ("float16", "float32")}
 
 
@@ -20,13 +23,14 @@ def checked_input(spec: TensorSpec, value: Any, engine: Engine) -> Any:
     """An array of the input's shape and type, or a tensor that can be used where it is."""
     if spec.image:
         value = _flat_frame(spec.name, spec.image, value)
-    if hasattr(value, "uop"):
-        value = _from_tensor(spec, value, Device.CUDA if engine.reads_in_place else spec.device)
-    elif not isinstance(value, np.ndarray | np.generic):
-        on_gpu = arrays.taken(value, f"input {spec.name!r}") if engine.reads_in_place else None
-        value = _from_gpu(spec, on_gpu, engine) if on_gpu else _from_python(spec, value)
-    if not isinstance(value, np.ndarray | np.generic):
-        return value
+    if not isinstance(value, _ARRAYS):
+        if _is_tensor(value):
+            value = _from_tensor(spec, value, engine)
+        else:
+            on_gpu = arrays.taken(value, f"input {spec.name!r}") if engine.reads_gpu_arrays else None
+            value = _from_gpu(spec, on_gpu, engine) if on_gpu else _from_python(spec, value)
+        if not isinstance(value, _ARRAYS):
+            return value
     if value.shape != spec.shape or value.dtype != spec.dtype:
         _check_form(spec, value.shape, value.dtype.name)
     array = np.asarray(value, spec.dtype)
@@ -53,8 +57,8 @@ def _flat_frame(name: str, image: Image, frame: Any) -> Any:
             f"{image.frame.size}, in shape {image.frame_shapes[0]} or flat. "
             "Build for this camera's size, `format` and `layout`."
         )
-    if hasattr(frame, "uop"):
-        with turns.TINYGRAD:
+    if _is_tensor(frame):
+        with locking.TINYGRAD:
             return frame.reshape(-1)
     return frame.reshape(-1)
 
@@ -66,25 +70,21 @@ def _from_gpu(spec: TensorSpec, array: arrays.GpuArray, engine: Engine) -> Any:
         raise Error(f"input {spec.name!r} is {array.dtype}, and should be {spec.dtype}. Convert it on the GPU.")
     if spec.index_limit is None and spec.size:
         return array
-    with engine.turn:
+    with engine.lock:
         return array.to_numpy()
 
 
-def _from_tensor(spec: TensorSpec, tensor: Any, device: str) -> Any:
-    with turns.TINYGRAD:
-        from ..adapter import tensors
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("tinygrad"), "Tensor", ()))
 
-        dtype = tensors.dtype_name(tensor)
-        _check_form(spec, tuple(tensor.shape), dtype)
-        if tensor.device != Device.CPU:
-            turns.refuse_inherited(tensor.device, f"input {spec.name!r}")
-        tensor = tensors.whole(tensor)
-        buffer = tensors.buffer_of(tensor)
-        if tensor.device != device or device == Device.NPY or spec.index_limit is not None or dtype != spec.dtype:
-            return tensors.read(buffer, spec.shape, dtype)
-        if tensor.device == Device.CPU:
-            tensors.synchronize("CPU")  # up to 0.13, a thread of tinygrad's may still be computing it
-        return tensor
+
+def _from_tensor(spec: TensorSpec, tensor: Any, engine: Engine) -> Any:
+    with locking.TINYGRAD:
+        shape, dtype, device = bridge().describe(tensor)
+        _check_form(spec, shape, dtype)
+        if device != Device.CPU:
+            locking.refuse_inherited(device, f"input {spec.name!r}")
+        return engine.taken(spec, tensor) if spec.size else np.empty(shape, dtype)
 
 
 def _from_python(spec: TensorSpec, value: Any) -> np.ndarray:

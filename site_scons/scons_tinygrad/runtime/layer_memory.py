@@ -1,5 +1,6 @@
 """Reads the ONNX model's tensors from where a manifest says that they lie, whatever runs the kernels."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
@@ -26,6 +27,25 @@ def tensors_in(manifest: Manifest, launched: Iterable[tuple[int, Memory]]) -> di
     for layer in manifest.layers:
         by_kernel[layer.kernel].append(layer)
     return {layer.name: _read(layer, memory) for kernel, memory in launched for layer in by_kernel[kernel]}
+
+
+def read_by_launch(
+    manifest: Manifest, launch: Callable[[int], int], operand: Callable[..., int], check: Callable[[int], None]
+) -> dict[str, np.ndarray]:
+    """`launch` and `operand` are the C runtime's `run_launch` and `read_operand`, and `check` takes their status."""
+
+    def read(kernel: int, place: int, first: int, size: int) -> np.ndarray:
+        memory = np.empty(size, np.uint8)
+        check(operand(kernel, place, first, size, memory.ctypes.data))
+        return memory
+
+    def launched() -> Iterator[tuple[int, Memory]]:
+        for kernel, is_last in runs_of(manifest):
+            check(launch(kernel))
+            if is_last:
+                yield kernel, functools.partial(read, kernel)
+
+    return tensors_in(manifest, launched())
 
 
 def _read(layer: Layer, memory: Memory) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A loaded artifact: checks the caller's inputs, runs it, and carries its state."""
+"""A loaded artifact: checks the caller's inputs, runs it, and returns its outputs."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error, choices
-from ..formats.manifest import CHECKS, LENGTHS, Interface, TensorSpec
-from . import turns
+from ..formats.manifest import CHECKS, LENGTHS, Interface, Manifest, TensorSpec
+from . import locking
 from .engine import Engine
 from .inputs import checked_input
 
@@ -38,15 +38,19 @@ class Model:
         self.slices = {name: slice(*bounds) for name, bounds in slices.items()}
         self._label, self._engine = label, engine
         self._required = self.inputs.keys() - self.state.keys()
-        self._carried = interface.without_empty().state
+        self._empty_inputs = {spec.name for spec in interface.inputs if not spec.size}
         self._empty_outputs = {spec.name for spec in interface.outputs if not spec.size}
-        self._interface, self._checks = interface, interface.checks
+        self._interface, self._stops_at_checks, self._has_tensors = interface, True, False
         self._ragged = [spec for spec in interface.outputs if spec.lengths]
         self.reset()
 
+    @classmethod
+    def _of(cls, label: str, manifest: Manifest, engine: Engine) -> "Model":
+        return cls(label, engine, manifest.interface, manifest.slices, manifest.metadata)
+
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, np.ndarray]:
         checked = self._checked(inputs, named)
-        with self._engine.turn:
+        with self._engine.lock:
             self._run(checked)
             outputs = {name: self._output(name) for name in self.outputs}
             for name, part in self._real_parts() if self._ragged else ():
@@ -56,11 +60,15 @@ class Model:
     def tensors(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         """Like a call, but returns the tinygrad Tensors on the device. The next call overwrites them."""
         checked = self._checked(inputs, named)
-        with self._engine.turn:
+        if not self._has_tensors:  # making them uses tinygrad, which later calls need not wait for
+            with locking.TINYGRAD, self._engine.lock:
+                self._engine.prepare_tensors()
+            self._has_tensors = True
+        with self._engine.lock:
             self._run(checked)
             outputs = {name: self._engine.tensor(name) for name in self.outputs if name not in self._empty_outputs}
             for name, part in self._real_parts() if self._ragged else ():
-                outputs[name] = self._engine.start_of(name, part)
+                outputs[name] = self._engine.tensor(name, part)
             return outputs
 
     def buffer(self, name: str) -> np.ndarray:
@@ -69,20 +77,20 @@ class Model:
         if name not in self.inputs:
             raise Error(f"{self._label}: unknown input {name!r}. {choices(name, self.inputs)}")
         spec = self.inputs[name]
-        with self._engine.turn:
+        with self._engine.lock:
             return self._engine.new_buffer(spec) if spec.size else np.zeros(spec.shape, spec.dtype)
 
     def reset(self) -> None:
         """Set the state to zeros."""
         self._check_process()
-        with self._engine.turn:
-            for name in self._carried:
-                self._engine.put(name, np.zeros(self.inputs[name].shape, self.inputs[name].dtype), keep=True)
+        with self._engine.lock:
+            self._engine.reset()
 
     def _padded(self) -> "Model":
         """The same model, for checking it: its outputs are those of the pickle, and a failed check is no error."""
         twin = copy.copy(self)
-        twin.outputs, twin._checks, twin._ragged = {spec.name: spec for spec in self._interface.outputs}, (), []
+        twin.outputs = {spec.name: spec for spec in self._interface.outputs}
+        twin._stops_at_checks, twin._ragged = False, []
         return twin
 
     def _real_parts(self) -> Iterator[tuple[str, tuple[slice, ...]]]:
@@ -100,20 +108,14 @@ class Model:
         self._run(self._checked(inputs, named))
 
     def _run(self, checked: dict[str, Any]) -> None:
-        for name, value in checked.items():
-            if not isinstance(value, np.ndarray):
-                self._engine.bind(name, value)
-            elif value.size:
-                self._engine.put(name, value)
-        self._engine.enqueue()
-        if self._checks and (failed := self._engine.get(CHECKS)).any():
-            raise Error(f"{self._label}: {self._checks[failed.argmax()].complaint}")
-        for input_name, output_name in self._carried.items():
-            self._engine.feed(input_name, output_name)
+        try:
+            self._engine.step(checked, stops_at_checks=self._stops_at_checks)
+        except Error as error:
+            raise Error(f"{self._label}: {error}") from None
 
     def _check_process(self) -> None:
         if self._engine.driver:
-            turns.refuse_inherited(self._engine.driver, self._label)
+            locking.refuse_inherited(self._engine.driver, self._label)
 
     def _checked(self, inputs: Mapping[str, Any] | None, named: dict[str, Any]) -> dict[str, Any]:
         """All are checked before any is stored, so that a refused call leaves the state alone."""
@@ -135,4 +137,4 @@ class Model:
         if not self._required <= checked.keys():
             missing = ", ".join(repr(name) for name in self.inputs if name in self._required - checked.keys())
             raise Error(f"{self._label}: missing input {missing}. Its inputs are {', '.join(self.inputs)}.")
-        return checked
+        return {name: checked[name] for name in checked.keys() - self._empty_inputs} if self._empty_inputs else checked

@@ -1,34 +1,86 @@
-"""Runs a CPU artifact through the C runtime that its pickle holds. native/program.h describes the table."""
+"""Runs a Program through the C runtime that its file holds. This is for a CPU, and cuda/engine.py extends it."""
 
 import ctypes
 import mmap
-import time
 import weakref
 from collections import deque
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..adapter import launches, tensors
-from ..errors import Error
-from ..formats.manifest import Manifest
-from . import native
-from .cpu_engine import YIELD, CpuEngine
-from .engine import KernelTime
+from ..formats.manifest import Device, Manifest, TensorSpec
+from ..library.names import ports_of
+from ..verify.cases import Inside
+from . import layer_memory, locking
+from .binding import CARRIES_STATE, STOPS_AT_CHECKS, Instance, array_at
+from .engine import Engine, KernelTime
+from .tensor_bridge import bridge
 
-_SHARE_TASKS = ctypes.CFUNCTYPE(None, ctypes.c_uint64, ctypes.c_uint64)
+_WORTH_READING_IN_PLACE = 1 << 16  # bytes of an input
 _WORTH_HANDING_OVER = 1 << 18  # bytes of an output, which is then not copied
 
 
-class _Results:
-    """The arrays that runs write one output to. Memory comes back when the caller has dropped every view of it."""
+class ProgramEngine(Engine):
+    """What is the same on every device."""
 
-    def __init__(self, like: np.ndarray, slot: int) -> None:
-        self._like, self.slot = like, slot
+    def __init__(self, instance: Instance, manifest: Manifest) -> None:
+        self.instance, self._manifest, interface = instance, manifest, manifest.interface.without_empty()
+        self._input_ports, self._output_ports = ports_of(interface)
+        self._inputs, self._outputs = ({s.name: s for s in side} for side in (interface.inputs, interface.outputs))
+        self._tensors: dict[str, Any] = {}
+        self._given = instance.new_pointers()
+
+    def _run(self, lent: Mapping[int, int], options: int) -> None:
+        """`lent` has the addresses, by port, that this step uses in place of the runtime's own memory."""
+        instance = self.instance
+        try:
+            for port, address in lent.items():
+                self._given[port] = address
+            status = instance.step(self._given, options)
+        finally:
+            for port in lent:
+                self._given[port] = None
+        if status:
+            instance.check(status)
+
+    def reset(self) -> None:
+        self.instance.check(self.instance.reset())
+
+    def kernel_times(self) -> list[KernelTime]:
+        """A CPU runs them on one thread."""
+        instance, times, seconds = self.instance, [], ctypes.c_double()
+        with self.lock:
+            self._run({}, 0)  # the last step may have used memory that is gone
+            for number, kernel in enumerate(self._manifest.kernels):
+                instance.check(instance.time(number, ctypes.byref(seconds)))
+                pieces, threads = instance.pieces(number), instance.is_on_a_gpu and instance.block_threads(number)
+                whole, block = ((pieces * threads, 1, 1), (threads, 1, 1)) if threads else ((pieces,), None)
+                times.append(KernelTime(kernel.name, whole, block, seconds.value, kernel.flops))
+        return times
+
+    def inside(self, inputs: Mapping[str, np.ndarray]) -> Inside:
+        instance = self.instance
+        if not self._manifest.layers:
+            return Inside({})
+        with self.lock:
+            for name, port in self._input_ports.items():
+                instance.write(instance.memory(port), np.asarray(inputs[name], self._inputs[name].dtype))
+            self._run({}, 0)
+            return Inside(
+                layer_memory.read_by_launch(self._manifest, instance.launch, instance.operand, instance.check)
+            )
+
+
+class _Results:
+    """The arrays that steps write one output to. Memory comes back when the caller has dropped every view of it."""
+
+    def __init__(self, like: np.ndarray) -> None:
+        self._like = like
         self._free: deque[tuple[mmap.mmap, int]] = deque(maxlen=2)
 
     def fresh(self) -> tuple[np.ndarray, int]:
-        """With its address."""
+        """Returns an array with its address."""
         memory, address = self._free.pop() if self._free else (mmap.mmap(-1, self._like.nbytes, mmap.MAP_PRIVATE), 0)
         array: np.ndarray = np.ndarray(self._like.shape, self._like.dtype, memory)
         address = address or array.ctypes.data
@@ -36,70 +88,69 @@ class _Results:
         return array, address
 
 
-class ProgramEngine(CpuEngine):
-    def __init__(self, jit: Any, manifest: Manifest, threads: int) -> None:
-        super().__init__(jit, manifest)
-        call = next((launch for launch in self.launches if launch.name == native.KERNEL_NAME), None)
-        if call is None:
-            raise Error("it launches no kernel")
-        _, table, constants, scratch, *_ = call.buffers
-        self._table = tensors.host_bytes(table).view(np.int64)
-        self._code = launches.entry_point(call.runtime())
-        views = [*self.input_views.values(), *self.output_views.values()]
-        addresses = [tensors.address_of(constants), tensors.address_of(scratch), *(view.ctypes.data for view in views)]
-        self._buffers = np.array(addresses, np.uint64)
+class CpuEngine(ProgramEngine):
+    def __init__(self, instance: Instance, manifest: Manifest, check_weights: Callable[[], None] | None = None) -> None:
+        """`check_weights` raises an Error if the weights, which are mapped, may have changed."""
+        super().__init__(instance, manifest)
+        self.lock, self.driver, self._check_weights = locking.own_lock(), None, check_weights
+        self._input_views, self._output_views = (
+            {name: array_at(instance.memory(ports[name]), spec.shape, spec.dtype) for name, spec in specs.items()}
+            for specs, ports in ((self._inputs, self._input_ports), (self._outputs, self._output_ports))
+        )
+        # State is never copied in, so that a step which fails leaves the model's own as it was.
+        self._read_in_place = {
+            name
+            for name, view in self._input_views.items()
+            if view.nbytes >= _WORTH_READING_IN_PLACE or name in manifest.state
+        }
         self._large_outputs = {
-            name: _Results(view, slot)
-            for slot, (name, view) in enumerate(self.output_views.items(), start=2 + len(self.input_views))
+            name: _Results(view)
+            for name, view in self._output_views.items()
             if view.nbytes >= _WORTH_HANDING_OVER and name not in manifest.state.values()
         }
-        self._written: dict[str, np.ndarray] = {}
-        self._slots = {name: slot for slot, name in enumerate(self.input_views, start=2)}
-        self._entry, self._run = _SHARE_TASKS(self._code + native.SHARE_TASKS_AT), self._run_of(self._table)
-        self._arguments = (self._run.ctypes.data,)
-        self._share(native.launches_in(self._table)[:, native.TASKS].tolist(), threads)
-        self._run[native.HELPERS] = len(self._helpers)
+        self._handed_over: dict[str, np.ndarray] = {}
 
-    def _run_of(self, table: np.ndarray) -> np.ndarray:
-        run = np.zeros(native.RUN_WORDS, np.uint64)
-        offsets = self._code + native.KERNEL_OFFSETS_AT
-        run[:5] = np.array([table.ctypes.data, self._buffers.ctypes.data, self._code, offsets, YIELD], np.uint64)
-        return run
+    def taken(self, spec: TensorSpec, tensor: Any) -> Any:
+        return host_array_of(tensor)
 
-    def _point_at(self, name: str, address: int) -> None:
-        self._buffers[self._slots[name]] = address
-
-    def enqueue(self) -> None:
+    def step(self, inputs: Mapping[str, Any], *, stops_at_checks: bool) -> None:
+        lent, ordered = {}, []
+        for name, array in inputs.items():
+            if name in self._read_in_place:
+                ordered.append(np.ascontiguousarray(array))
+                lent[self._input_ports[name]] = ordered[-1].ctypes.data
+            else:
+                self._input_views[name][...] = array
         if self._large_outputs:
-            self._renew_outputs()
-        super().enqueue()
-
-    def _renew_outputs(self) -> None:
-        self._written.clear()
-        for name, results in self._large_outputs.items():
-            self._written[name], self._buffers[results.slot] = results.fresh()
+            self._handed_over.clear()
+            for name, results in self._large_outputs.items():
+                self._handed_over[name], lent[self._output_ports[name]] = results.fresh()
+        if self._check_weights:
+            self._check_weights()
+        self._run(lent, CARRIES_STATE | STOPS_AT_CHECKS * stops_at_checks)
+        if self._check_weights:
+            self._check_weights()
 
     def get(self, name: str) -> np.ndarray:
-        return self._written[name] if name in self._written else super().get(name)
+        return self._handed_over[name] if name in self._handed_over else self._output_views[name].copy()
 
-    def tensor(self, name: str) -> Any:
-        """From now on it is written to the Tensor's own memory."""
-        if name in self._written:
-            self.output_views[name][...] = self._written.pop(name)
-            self._buffers[self._large_outputs.pop(name).slot] = self.output_views[name].ctypes.data
-        return super().tensor(name)
+    def prepare_tensors(self) -> None:
+        """From now on, steps write every output to its Tensor's memory."""
+        bridge().open(Device.CPU)
+        self._large_outputs.clear()
+        self._handed_over.clear()
+        for name, view in self._output_views.items():
+            self._tensors[name] = bridge().over(view.ctypes.data, view.shape, view.dtype.name, "CPU", self.instance)
 
-    def kernel_times(self) -> list[KernelTime]:
-        """On one thread. Each launch in turn is made the first of a copy of the table, and its tasks the only ones."""
-        self._renew_outputs()
-        times, table = [], self._table.copy()
-        run = self._run_of(table)
-        address, first = run.ctypes.data, native.launches_in(table)[0]
-        for kernel, launch in zip(self._kernels, native.launches_in(self._table)):
-            first[:] = launch
-            first[native.LOOP], table[native.TASK_COUNT] = 0, launch[native.TASKS]
-            start = time.perf_counter()
-            self._entry(address, 1)
-            seconds = time.perf_counter() - start
-            times.append(KernelTime(kernel.name, (int(launch[native.TASKS]),), None, seconds, kernel.flops))
-        return times
+    def tensor(self, name: str, part: tuple[slice, ...] = ()) -> Any:
+        return self._tensors[name][part] if part else self._tensors[name]
+
+
+def host_array_of(tensor: Any) -> np.ndarray:
+    """Returns a Tensor's values, without a copy if they lie in order in the host's memory."""
+    shape, dtype, device = bridge().describe(tensor)
+    if device not in (Device.CPU, Device.NPY) or (address := bridge().address_of(tensor)) is None:
+        return bridge().to_numpy(tensor)
+    if device == Device.CPU:
+        bridge().synchronize(device)  # up to 0.13, a thread of tinygrad's may still be computing it
+    return array_at(address, shape, dtype, owner=tensor)

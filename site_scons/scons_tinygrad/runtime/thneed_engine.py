@@ -11,8 +11,8 @@ from ..errors import Error, choices, first_line
 from ..formats import manifest as manifests
 from ..formats import parts, publish, thneed
 from ..formats.manifest import TensorSpec
-from . import turns
-from .engine import Engine, KernelTime
+from . import locking
+from .engine import KernelTime, QueueEngine
 from .model import Model
 
 PARTS = ("vision", "policy")
@@ -39,13 +39,15 @@ def load(path: Path, part: str | None = None) -> Model:
     """A file of ours has a manifest beside it, which is checked. Any other stands alone."""
     manifest = manifests.read(path) if publish.locate(path, manifests.path_of(path).name).exists() else None
     recording = thneed.read(parts.checked_paths(path, manifest)[0] if manifest else path)
-    turns.refuse_inherited("CL", path)
+    locking.refuse_inherited("CL", path)
     try:
         engine = ThneedEngine(recording, part)
     except Error as error:
         raise Error(f"{path}: {error}") from None
     state, slices, metadata = (manifest.state, manifest.slices, manifest.metadata) if manifest else ({}, {}, {})
-    interface = manifests.Interface(tuple(engine.inputs.values()), tuple(engine.outputs.values()), state)
+    engine.interface = interface = manifests.Interface(
+        tuple(engine.inputs.values()), tuple(engine.outputs.values()), state
+    )
     return Model(str(path), engine, interface, slices, metadata)
 
 
@@ -61,12 +63,12 @@ def spec_of(port: thneed.Port) -> TensorSpec:
     )
 
 
-class ThneedEngine(Engine):
+class ThneedEngine(QueueEngine):
     def __init__(self, recording: thneed.Recording, part: str | None) -> None:
         self.cl, self.device = open_device()
-        self.turn = turns.own_lock()
+        self.lock = locking.own_lock()
         self.driver: str | None = "CL"
-        turns.note_open("CL")
+        locking.note_open("CL")
         self.context = self.cl.Context([self.device])
         self.queue = self.cl.CommandQueue(self.context, properties=self.cl.command_queue_properties.PROFILING_ENABLE)
         kernels, inputs, outputs = _select(recording, part)
@@ -176,24 +178,18 @@ class ThneedEngine(Engine):
                 ) from None
         return events
 
-    def put(self, name: str, array: np.ndarray, *, keep: bool = False) -> None:
-        self.cl.enqueue_copy(self.queue, self.input_memory[name], np.ascontiguousarray(array))
-
-    def bind(self, name: str, tensor: Any) -> None:
-        self.put(name, tensor.numpy())
+    def put(self, name: str, value: Any) -> None:
+        self.cl.enqueue_copy(self.queue, self.input_memory[name], np.ascontiguousarray(value))
 
     def enqueue(self) -> None:
         self._run()
-
-    def wait(self) -> None:
-        self.queue.finish()
 
     def get(self, name: str) -> np.ndarray:
         array = np.empty(self.outputs[name].shape, self.outputs[name].dtype)
         self.cl.enqueue_copy(self.queue, array.reshape(-1), self.output_memory[name])
         return array
 
-    def tensor(self, name: str) -> Any:
+    def tensor(self, name: str, part: tuple[slice, ...] = ()) -> Any:
         raise Error("a thneed runs without tinygrad, so it has no Tensors. Call the model for numpy arrays.")
 
     def feed(self, input_name: str, output_name: str) -> None:
@@ -201,7 +197,7 @@ class ThneedEngine(Engine):
 
     def kernel_times(self) -> list[KernelTime]:
         events = self._run()
-        self.wait()
+        self.queue.finish()
         return [
             KernelTime(kernel.function_name, global_size, local_size, (event.profile.end - event.profile.start) * 1e-9)
             for (kernel, global_size, local_size, _), event in zip(self.launches, events)

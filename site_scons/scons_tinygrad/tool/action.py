@@ -127,6 +127,7 @@ def declare(
         leftovers = [
             task.folder,
             task.project.digests.path,
+            task.project.hashes_all,
             *publish.split_files(task.artifact),
             *publish.unfinished(task.artifact),
         ]

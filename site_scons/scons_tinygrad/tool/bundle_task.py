@@ -5,6 +5,7 @@ from typing import Any
 
 from ..errors import Error
 from ..formats import bundle, fingerprint
+from ..openpilot import containers
 from .project import PACKAGE, Project
 from .settings import Settings
 from .task import BuildTask, Built, Record
@@ -45,6 +46,8 @@ class BundleTask(BuildTask):
             files |= {
                 f"tinygrad/{name}": tree / name for name in fingerprint.source_files(tree, fingerprint.EVERYTHING)
             }
+            if (helpers := containers.checkouts_helpers_file(tree)).is_file():
+                files[str(helpers.relative_to(tree.parent))] = helpers
         ours = (
             name
             for name in fingerprint.source_files(PACKAGE, fingerprint.EVERYTHING)

@@ -56,13 +56,20 @@ class CompileTask(BuildTask):
             (profile.exclusive and not profile.cross) or request.kind is Kind.THNEED
         )
         self._wants_tuning = bool(settings.tune and self.has_manifest and request.kind in (Kind.MODEL, Kind.WARP))
+        self._wants_dump = bool(settings.dump and profile)
         self._recipe: Recipe | None = None
         self._evidence = folder / "failure"
         self.name, self.skips_without_link = request.name, False
-        self._link_is_down = False
+        self._link_is_down = self._must_hash_all = False
 
     def tinygrad_folder(self) -> Path | None:
-        return self.recipe.setup.tinygrad_folder if isinstance(self.recipe.setup, Setup) else None
+        """A Program needs none, but the program that loads it may want Tensors."""
+        if isinstance(self.recipe.setup, Setup):
+            return self.recipe.setup.tinygrad_folder
+        with contextlib.suppress(Error):
+            if self.profile and self.request.kind is not Kind.LIBRARY:
+                return toolchain.find_tinygrad(self.settings.root, self.project.top)
+        return None
 
     @property
     def recipe(self) -> Recipe:
@@ -91,12 +98,19 @@ class CompileTask(BuildTask):
         )
 
     def reason(self) -> str | None:
-        return f"tune={self.settings.tune}" if self._wants_tuning else super().reason()
+        if self._wants_tuning:
+            return f"tune={self.settings.tune}"
+        return "TINYGRAD_DUMP is set" if self._wants_dump else super().reason()
 
     def build(self, reason: str) -> Built:
         try:
             return self._build(reason)
         except Error:
+            if self._must_hash_all:
+                self.project.hashes_all.touch()
+                self.project.tools.clear()
+                self._recipe, self._must_hash_all = None, False
+                return self.build("tinygrad imports more of its files than was expected")
             if not (self._link_is_down and self.skips_without_link):
                 raise
         self.project.say_once(f"{self.label} is skipped: the USB GPU's link is down.")
@@ -112,7 +126,8 @@ class CompileTask(BuildTask):
             files = {"artifact": output} | ({"manifest": manifests.path_of(output)} if self.has_manifest else {})
             if self._wants_tuning:
                 self._tune(output, reason)
-            self.event["origin"] = self._fetch(files, reason) or self._compile(output, reason)
+            fetched = None if self._wants_dump else self._fetch(files, reason)
+            self.event["origin"] = fetched or self._compile(output, reason)
             manifest = manifests.read(output) if self.has_manifest else None
             verification = manifest.verification if manifest else None
             for warning in verdict.warnings(verification) if verification else ():
@@ -205,6 +220,7 @@ class CompileTask(BuildTask):
 
     def _work(self, output: Path, verb: str, reason: str, beam: int = 0) -> WorkerEvent:
         settings, setup = self.settings, self.recipe.setup
+        kept_plan = KeptPlan(self.folder / "reference", sha256_json(self.recipe.parts | {"tinygrad": None}))
         job = Job(
             self.request,
             self.recipe.shared_key,
@@ -216,11 +232,12 @@ class CompileTask(BuildTask):
             self.recipe.source_bytes,
             Evidence(self._evidence, self.project.relative(self._evidence)),
             self.project.has_report,
-            KeptPlan(self.folder / "reference", sha256_json(self.recipe.parts | {"tinygrad": None})),
+            kept_plan if isinstance(setup, Setup) else None,
             self.recipe.pins,
+            dump_folder=settings.dump and settings.dump / f"{self.project.relative(self.final).lstrip('/')}.dump",
         )
         if setup:
-            toolchain.require(setup.profile, settings.clang)
+            toolchain.require(setup.profile, settings.clang, uses_tinygrad=isinstance(setup, Setup))
         if settings.cache:
             self.project.cache_limits[settings.cache] = settings.cache_bytes
         with contextlib.ExitStack() as stack:
@@ -241,7 +258,8 @@ class CompileTask(BuildTask):
             return process.run(self.project, job, self.folder / "log.txt", held, self._on_event)
 
     def _on_event(self, event: WorkerEvent) -> None:
-        self._link_is_down |= "link_is_down" in event
+        self._link_is_down |= event.get("link_is_down", False)
+        self._must_hash_all |= event.get("hash_all", False)
         if "note" in event:
             self.project.say_once(event["note"])
         if found := event.get("tuning"):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import profiles
+from ..backends import choice
 from ..errors import Error
 from ..formats import manifest as manifests
 from ..formats import onnx_file
@@ -74,7 +75,7 @@ def declare(
         targets = targets[-1:]
     extras = [env.fs.File(str(path)) for path in (request.inputs, request.known_good) if path]
     sources = [*sources, *(node for node in extras if node.has_builder())]
-    uses_tinygrad = profile is not None and request.kind is not Kind.LIBRARY
+    uses_tinygrad = profile is not None and choice.chosen(profile, request.kind).needs_tinygrad
     action.declare(task, targets, sources, uses_tinygrad=uses_tinygrad, uses_gpu=task.uses_gpu)
     return task
 

@@ -28,8 +28,13 @@ class JoinTask(SplitTask):
     def whole_file(self) -> Iterator[tuple[Path, Manifest]]:
         members: dict[object, Path] = {contracts.POLICY_KEY: self.whole.artifact}
         members |= {contracts.camera_key(camera): task.artifact for camera, task in self._warps.items()}
-        warps = {camera: manifests.read(task.artifact).document() for camera, task in self._warps.items()}
         with self.scratch() as scratch:
             joined = scratch / self.artifact.name
-            containers.join(joined, (contracts.METADATA_KEY, self._metadata.artifact), members)
-            yield joined, replace(manifests.read(self.whole.artifact), file=Piece.of(joined), warps=warps)
+            moves = containers.join(joined, (contracts.METADATA_KEY, self._metadata.artifact), members)
+            model, *others = (_moved(manifests.read(path), moves[key]) for key, path in members.items())
+            warps = {camera: manifest.document() for camera, manifest in zip(self._warps, others)}
+            yield joined, replace(model, file=Piece.of(joined), warps=warps)
+
+
+def _moved(manifest: Manifest, distance: int) -> Manifest:
+    return replace(manifest, program=manifest.program and (manifest.program[0] + distance, manifest.program[1]))

@@ -40,6 +40,11 @@ class Project:
         elif writes:
             atexit.register(self._finish)
 
+    @property
+    def hashes_all(self) -> Path:
+        """This file exists once a tinygrad has imported one that the digest would leave out."""
+        return self.folder / "hash-all-of-tinygrad"
+
     def hide_from_git(self) -> None:
         """Moves the files that are no products to where `git add -f .` does not take them, as a release script's does.
 

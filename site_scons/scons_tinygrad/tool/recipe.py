@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from .. import profiles
+from ..backends import choice
 from ..errors import Error
 from ..formats import fingerprint, onnx_file, tuning
 from ..formats.files import sha256_json
@@ -17,6 +18,8 @@ from ..formats.pinned import Pin
 from ..host import cpu, machine, toolchain
 from ..job import Request, Setup, Toolset
 from ..library import names
+from ..openpilot import containers, roles
+from ..openpilot.roles import Role
 from ..profiles import Profile
 from .project import Project
 from .settings import Settings
@@ -77,7 +80,7 @@ def make(
     files: dict[str, str] = {}
     if profile:
         # Targets of one kind nearly all have the same.
-        key = repr(wanted := (profile, settings, request.kind))
+        key = repr(wanted := (profile, settings, request.kind, roles.named(request.role)))
         found = (not fresh and project.tools.get(key)) or _tools(project, *wanted, fresh=fresh)
         project.tools.setdefault(key, found)
         setup, of_tools, host, files = found
@@ -94,7 +97,12 @@ def make(
     )
 
 
-def _tools(project: Project, profile: Profile, settings: Settings, kind: Kind, *, fresh: bool) -> _Tools:
+def _tools(
+    project: Project, profile: Profile, settings: Settings, kind: Kind, role: Role | None, *, fresh: bool
+) -> _Tools:
+    backend = choice.chosen(profile, kind)
+    if not backend.needs_tinygrad:
+        profile = replace(profile, renderer="", flags={})  # only tinygrad reads those
     libraries = ("numpy",) if kind is Kind.WARP else ("numpy", "onnx", "onnxruntime")
     shared: dict[str, Any] = {"optimize": profile.optimize, "compile only": profile.compile_only}
     host: dict[str, Any] = {
@@ -110,6 +118,7 @@ def _tools(project: Project, profile: Profile, settings: Settings, kind: Kind, *
         shared["multiprocessors"] = profile.multiprocessors
     tools = Toolset(
         profile=profile,
+        backend=backend,
         flags={},
         clang=toolchain.find_clang(settings.clang),
         compiler=label,
@@ -120,9 +129,14 @@ def _tools(project: Project, profile: Profile, settings: Settings, kind: Kind, *
     )
     if kind is Kind.LIBRARY:
         host["linker"] = toolchain.package_version("ziglang")
+    if not backend.needs_tinygrad:
         return _Tools(tools, shared | {"target": [profile.device, profile.arch, profile.platform]}, host, {})
     setup, files = _with_tinygrad(project, kind, tools, settings, host, fresh=fresh)
-    return _Tools(setup, shared | {"flags": setup.flags, "tinygrad": setup.tinygrad.digest}, host, files)
+    shared |= {"flags": setup.flags, "tinygrad": setup.tinygrad.digest}
+    writer = containers.checkouts_helpers_file(setup.tinygrad_folder)
+    if role and role.container is containers.Container.ARENA and writer.is_file():
+        setup, shared["tinygrad's writer"] = replace(setup, container_writer=writer), project.digests.of(writer)
+    return _Tools(setup, shared, host, files)
 
 
 def _tuning_records(request: Request, profile: Profile, settings: Settings) -> dict[str, Any]:
@@ -139,7 +153,7 @@ def _with_tinygrad(
 ) -> tuple[Setup, dict[str, str]]:
     """With the hashes of its files."""
     package, profile = toolchain.find_tinygrad(settings.root, project.top), tools.profile
-    scope = fingerprint.EVERYTHING if profile.hash_all_of_tinygrad else fingerprint.scope_for(package, profile.device)
+    scope = fingerprint.EVERYTHING if profile.hash_all_of_tinygrad or project.hashes_all.exists() else profile.device
     files = (
         fingerprint.file_hashes(package, scope, project.digests.of) if fresh else project.tinygrad_files(package, scope)
     )

@@ -28,6 +28,7 @@ class Settings:
     remote_seconds: int
     signing_key: Path | None
     trusted_key: Path | None
+    dump: Path | None
 
 
 def value_of(env: Any, name: str) -> Any:
@@ -88,6 +89,7 @@ def read(env: Any) -> Settings:
         remote_seconds=number("TINYGRAD_REMOTE_CACHE_TIMEOUT", 10, 1, 3600),
         signing_key=path("TINYGRAD_SIGNING_KEY"),
         trusted_key=path("TINYGRAD_TRUSTED_KEY"),
+        dump=path("TINYGRAD_DUMP"),
     )
 
 

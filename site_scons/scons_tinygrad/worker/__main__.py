@@ -1,13 +1,7 @@
-"""Runs a job's phases, each in a process of its own.
-
-This process only imports. Its children start from it with no device, buffer or kernel, so the one that verifies has
-never seen the trace, a crash in either is reported by name, and a GPU that admits one process is free for the next.
-The reference needs no device, and runs beside the others.
-"""
+"""Runs one job for the SCons side, and tries it again without what is to blame for a failure."""
 
 import contextlib
 import importlib.util
-import multiprocessing
 import os
 import pickle
 import signal
@@ -15,55 +9,35 @@ import sys
 import threading
 from pathlib import Path
 
+from .. import events
 from ..formats import fingerprint
 from ..host import toolchain
-from ..job import REFERENCE_BESIDE_BYTES, Job
-from . import events, fallback, phases
+from ..job import Job
+from . import phases
+from .phases import Outcome, Status
 
 
 def main() -> int:
     job: Job = pickle.loads(Path(sys.argv[1]).read_bytes())
     threading.Thread(target=_die_with_scons, daemon=True).start()
-    if job.tinygrad_setup:
-        _drop_stale_bytecode(job)
     if job.toolset:
-        phases.preload_for_all(job)
-    status = _run(job)
-    if status == phases.WINOGRAD_FAILED:
-        status = _run(job := fallback.without_winograd(job))
-    if status == phases.UNFORESEEN and (plainer := fallback.after_failure(job, _run)):
-        return _run(plainer)
-    return status
+        phases.preload("..verify.plan", *["onnx"] * bool(job.request.onnx))
+    status, message = _run(job)
+    if status is not Status.DONE:
+        events.send(
+            error=message, link_is_down=status is Status.LINK_IS_DOWN, hash_all=status is Status.IMPORTS_UNHASHED_FILES
+        )
+    return int(status is not Status.DONE)
 
 
-def _run(job: Job) -> int:
-    processes = multiprocessing.get_context(phases.start_method())
-    waiting = {
-        phase: processes.Process(target=phases.run, args=(phase, job))  # type: ignore[attr-defined]
-        for phase in phases.of(job)
-    }
-    overlaps = "reference" in waiting and job.source_bytes <= REFERENCE_BESIDE_BYTES
-    for phase in ["kernels"] * ("kernels" in waiting) + ["reference"] * overlaps:
-        waiting[phase].start()
+def _run(job: Job) -> Outcome:
     if job.tinygrad_setup:
-        phases.preload_tinygrad(job)
-    for phase, process in waiting.items():
-        events.send(phase=phase)
-        if process.pid is None:
-            process.start()
-        if overlaps and phase == "reference" and job.tinygrad_setup:
-            waiting["verify"].start()  # it loads the artifact, and then waits for the plan
-        process.join()
-        if process.exitcode < 0:
-            name = signal.Signals(-process.exitcode).name
-            remedy = "If memory ran out, lower -j." if name == "SIGKILL" else phases.remedy_for(phase)
-            events.send(error=f"the {phase} process was killed by {name}. {remedy}")
-        if process.exitcode:
-            for other in processes.active_children():
-                other.kill()
-            # The kernels phase has no tinygrad, so asking less of that would only hide the fault.
-            return 1 if phase == "kernels" else max(process.exitcode, 0) or phases.UNFORESEEN
-    return 0
+        from . import extras
+
+        _drop_stale_bytecode(job)
+        return extras.run_with_what_works(job)
+    outcome = phases.run_all(job)
+    return phases.run_all(job.without_winograd()) if outcome.status is Status.WINOGRAD_FAILED else outcome
 
 
 def _die_with_scons() -> None:

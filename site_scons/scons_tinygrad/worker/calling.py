@@ -1,75 +1,115 @@
 """Calls a pickle's JIT as openpilot does, with none of our loader."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..adapter import capture, tensors, wrapping
-from ..formats.manifest import Interface, TensorSpec
-from ..job import Request
-from ..openpilot import queues, roles
+from ..errors import Error
 from ..openpilot.roles import Call
+from ..program.call_form import CallForm
+from ..runtime.binding import Instance
+from ..runtime.tensor_bridge import TensorBridge
 from ..verify.samples import Arrays
 
 _HALF = np.finfo(np.float16)
 
 
-def as_given(interface: Interface, request: Request, halves: Collection[str]) -> Interface:
-    """With the types and the devices of the daemon's own tensors. `halves` are the model's inputs and outputs."""
-    role = roles.named(request.role)
-
-    def given(spec: TensorSpec) -> TensorSpec:
-        if role and role.call is Call.FILLS and spec.name in halves and spec.name not in role.inputs:
-            return replace(spec, dtype="float16")
-        return replace(spec, device=request.warp_device) if request.warp_device and spec.name == queues.WARPED else spec
-
-    interface = interface.without_empty()
-    return replace(interface, inputs=tuple(map(given, interface.inputs)), outputs=tuple(map(given, interface.outputs)))
+class PlainTensors(TensorBridge):
+    def alias(self, tensor: Any) -> Any:
+        """tinygrad documents no way to make a second Tensor in the same memory."""
+        return self.from_numpy(self.to_numpy(tensor), tensor.device)
 
 
-def zeros(specs: Iterable[TensorSpec]) -> dict[str, Any]:
-    return {spec.name: tensors.from_numpy(np.zeros(spec.shape, spec.dtype), spec.device) for spec in specs}
+class BufferTensors:
+    """These compile no kernel, which a device that stands in for another could not run."""
+
+    def __init__(self) -> None:
+        from ..adapter import tensors
+
+        self._tensors, self._bridge = tensors, TensorBridge()
+        self.from_numpy, self.alias = tensors.from_numpy, tensors.alias
+
+    def to_numpy(self, tensor: Any) -> np.ndarray:
+        return self._tensors.read(self._tensors.buffer_of(tensor), *self._bridge.describe(tensor)[:2])
 
 
-def called(jit: Any, request: Request, interface: Interface, halves: Collection[str], inputs: Arrays) -> Arrays:
-    """What the call left in the Tensors that it should only read is copied back to `inputs`."""
-    role, outside = roles.named(request.role), as_given(interface, request, halves)
-    call = role.call if role else Call.RETURNS
-    values = {
-        spec.name: tensors.from_numpy(inputs[spec.name].astype(spec.dtype), spec.device) for spec in outside.inputs
-    }
-    results = dict(zip((spec.name for spec in outside.outputs), capture.results(wrapping.inner_of(jit))))
-    for result in results.values():
-        tensors.buffer_of(result)
-    updated = outside.state
-    if call is Call.RETURNS:  # whose callers hand the last results back as the state
-        fed = {output: name for name, output in updated.items()}
-        updated = {name: output for output, name in fed.items()}
-        for name, output in updated.items():
-            tensors.write(tensors.buffer_of(results[output]), inputs[name])
-            values[name] = results[output]
-    delivered = {output: values[name] for name, output in updated.items()}
-    if call is Call.FILLS:
-        delivered = zeros(outside.outputs) | {name: tensors.alias(state) for name, state in delivered.items()}
+class _Placed(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    owner: object
+
+
+class ArraysAsTensors:
+    """This stands in for the TensorBridge, so that a Program's calls are checked with no tinygrad."""
+
+    def __init__(self, instance: Instance) -> None:
+        self._instance, self.over = instance, _Placed
+
+    def from_numpy(self, array: np.ndarray, device: str) -> _Placed:
+        own = np.array(array, order="C")
+        return _Placed(own.ctypes.data, own.shape, own.dtype.name, "CPU", own)
+
+    def to_numpy(self, tensor: _Placed) -> np.ndarray:
+        return self._instance.read(tensor.address, tensor.shape, tensor.dtype)
+
+    def alias(self, tensor: _Placed) -> _Placed:
+        return tensor
+
+    def describe(self, tensor: _Placed) -> tuple[Any, ...]:
+        return tensor.shape, tensor.dtype, tensor.device
+
+    def address_of(self, tensor: _Placed) -> int:
+        return tensor.address
+
+    def synchronize(self, device: str) -> None:
+        """All work has ended when a call returns."""
+
+
+def called(jit: Any, form: CallForm, model: Callable[[Arrays], Arrays], tensors: Any, inputs: Arrays) -> Arrays:
+    """Returns the outputs as the caller gets them, and those that it does not get as `model` gives them.
+
+    What the call left in the Tensors that it should only read is copied back to `inputs`. A JIT that returns its state
+    is also called with its own results, as its callers do.
+    """
+    given = {name: inputs[name].astype(dtype) for name, (_, dtype, _) in form["inputs"].items()}
+    computed = model(inputs | {name: array.astype(inputs[name].dtype) for name, array in given.items()})
+    values = {name: tensors.from_numpy(given[name], device) for name, (_, _, device) in form["inputs"].items()}
+    # If one output feeds several inputs, only one of them can be its memory.
+    updated = {name: output for output, name in {output: name for name, output in form["state"].items()}.items()}
+    if form["call"] == Call.FILLS:
+        outputs = form["outputs"].items()
+        delivered = {
+            name: tensors.from_numpy(np.zeros(shape, dtype), device) for name, (shape, dtype, device) in outputs
+        }
+        delivered |= {output: tensors.alias(values[name]) for name, output in updated.items()}
         jit(output_buffers=delivered, **values)
-    elif call is Call.UPDATES:
-        (delivered[outside.outputs[0].name],) = jit(**values)
-    elif not request.by_keyword:
-        jit(*values.values())
-    elif "self" in values:
-        capture.enqueue(jit, [values[name] for name in sorted(values)])
+    elif form["call"] == Call.UPDATES:
+        delivered = {output: values[name] for name, output in updated.items()}
+        (delivered[form["shown"][0]],) = jit(**values)
     else:
-        jit(**values)
-    for name in values.keys() - updated.keys():
-        inputs[name][...] = _read(values[name])
-    outputs = {name: _read(tensor) for name, tensor in results.items()}
-    return outputs | {name: _unrounded(_read(tensor), outputs[name]) for name, tensor in delivered.items()}
+        delivered = _returned(jit, form, values)
+    for name in values.keys() - (() if form["call"] == Call.RETURNS else updated.keys()):
+        inputs[name][...] = tensors.to_numpy(values[name])
+    outputs = computed | {name: _unrounded(tensors.to_numpy(held), computed[name]) for name, held in delivered.items()}
+    if updated and form["call"] == Call.RETURNS:
+        copies = {name: tensors.from_numpy(outputs[output], values[name].device) for name, output in updated.items()}
+        expected = {name: tensors.to_numpy(held) for name, held in _returned(jit, form, values | copies).items()}
+        delivered = _returned(jit, form, values)
+        delivered = _returned(jit, form, values | {name: delivered[output] for name, output in updated.items()})
+        for name, held in delivered.items():
+            if not np.array_equal(tensors.to_numpy(held), expected[name], equal_nan=True):
+                raise Error(f"output {name!r} is wrong if the last results are the state. Try another tinygrad.")
+    return outputs
 
 
-def _read(tensor: Any) -> np.ndarray:
-    return tensors.read(tensors.buffer_of(tensor), tuple(tensor.shape), tensors.dtype_name(tensor))
+def _returned(jit: Any, form: CallForm, values: dict[str, Any]) -> dict[str, Any]:
+    result = jit(**values) if form["by_keyword"] else jit(*values.values())
+    if len(form["shown"]) == 1:
+        return {form["shown"][0]: result}
+    return result if form["by_keyword"] else dict(zip(form["shown"], result))
 
 
 def _unrounded(delivered: np.ndarray, computed: np.ndarray) -> np.ndarray:

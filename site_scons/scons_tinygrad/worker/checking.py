@@ -20,7 +20,8 @@ from ..verify.cases import Case, Inside, Origin
 from ..verify.plan import Plan
 from ..verify.review import Review
 from ..verify.samples import Arrays
-from . import handover, phases
+from . import phases
+from .board import Board, Topic
 
 if TYPE_CHECKING:
     from ..verify.reference.skeleton import Skeleton
@@ -33,9 +34,9 @@ LookInside = Callable[[Arrays], Inside]
 
 def verify(
     job: Job,
+    board: Board,
     manifest: Manifest,
     model: Model,
-    look_inside: LookInside,
     directly: Callable[[Arrays], Arrays] | None = None,
     *,
     on_target: bool,
@@ -45,12 +46,11 @@ def verify(
     `model` is padded. `directly` calls the artifact without it.
     """
     piece = ThreadPoolExecutor(1).submit(Piece.of, job.output)
-    plan, known_good = handover.take_plan(job)
+    (plan, known_good), look_inside = board.wait_for(Topic.PLAN), model._engine.inside
     given = job.request.tolerances([spec.name for spec in manifest.outputs])
     own = [] if plan.reference else _own_cases(model, manifest, given)
-    uses_winograd = handover.uses_winograd(job)
-    half_blank = plan.half_blank if uses_winograd else []  # a second attempt reuses the first one's plan
-    checked = [*plan.cases, *known_good, *own, *half_blank]
+    uses_winograd = board.wait_for(Topic.USES_WINOGRAD)
+    checked = [*plan.cases, *known_good, *own, *plan.half_blank]
     halves = halves_on(manifest.target.device, manifest.flags, manifest.precision)
     review = Review(plan, model, manifest.interface, look_inside, lambda: _skeleton(job), halves, given)
     try:

@@ -1,140 +1,117 @@
 """The compile phase: from the source to the artifact, and a manifest that is not yet verified."""
 
-from __future__ import annotations
-
+import functools
+import gc
 import json
+import shutil
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..adapter import launches, machine_code
-from ..backends.tinygrad.tracing import Traced
-from ..formats.manifest import Device, Interface, Kind, Piece
-from ..host import cores
+import numpy as np
+
+from ..backends import choice, tools
+from ..compiler import dumping
+from ..formats.manifest import Device, Kind, Manifest, Piece
+from ..host import cpu
 from ..job import Job
+from ..openpilot import contracts, roles
+from ..openpilot.containers import Container
 from ..program import Program
-from ..runtime import native
-from . import cpu_program, events, packing, recording, source
-from .session import Session
-from .source import Description
-
-if TYPE_CHECKING:
-    from ..compiler.ir.graph import Graph
+from ..program.call_form import CallForm, call_form
+from ..program.file import Kernels, all_but_the_weights
+from . import recording, source
+from .board import Board, Topic
 
 REPORT_FORMAT = 1
 
 
-def run(job: Job) -> None:
-    request, setup, session = job.request, job.setup, Session(job)
-    if session.missing:
-        events.send(
-            note=f"{setup.tinygrad} lacks the internals for {', and for '.join(session.missing)}; building without."
-        )
+def run(job: Job, board: Board) -> None:
+    request, backend, role = job.request, choice.opened(job), roles.named(job.request.role)
+    if job.dump_folder:
+        shutil.rmtree(job.dump_folder, ignore_errors=True)
+        dumping.start(job.dump_folder)
     with source.suggesting_cuts(job):
-        if setup.beam:
-            _search(job, session)
+        graph, model = source.optimised(job, board)
+        form = call_form(
+            model.interface,
+            by_keyword=request.by_keyword,
+            role=role,
+            halves=model.halves,
+            warp_device=request.warp_device,
+        )
+        if job.tools.beam:
+            backend.tune(graph, model.interface, form)
             return
-        model, program, traced = (_from_the_kernels_phase if job.has_own_cpu_kernels else _from_source)(job, session)
-    stats = recording.stats_of(program, (session.cache, session.own_cache), is_ours=session.optimizes)
-    _note_stale_tuning(job, session, program)
+        program = backend.plan(graph, model.interface, form)
+    dumping.kernels(program)
+    board.post(Topic.USES_WINOGRAD, any(launch.name.startswith("winograd") for launch in program.launches))
+    del graph  # the program has its own copy of most weights
+    gc.collect()
+    code = backend.compile(program)
+    twin = None if job.tools.profile.compile_only else backend.emulate(program)
+    stats = recording.stats_of(program, backend.caches, is_ours=backend.writes_its_own_kernels)
     recording.check_budget(job, stats)
-    if setup.profile.compile_only:
-        job.output.write_text(
-            json.dumps({"format": REPORT_FORMAT, "target": setup.flags["DEV"], **stats}, indent=1) + "\n"
-        )
+    target = replace(backend.target(), platform=job.tools.profile.platform if request.kind is Kind.LIBRARY else "")
+    if job.tools.profile.compile_only:
+        name = job.tools.flags.get("DEV", f"{target.device}::{target.arch}")
+        job.output.write_text(json.dumps({"format": REPORT_FORMAT, "target": name, **stats}, indent=1) + "\n")
         return
-    manifest = recording.manifest_of(job, model, program, session.target(), stats)
-    if request.kind is Kind.THNEED:
-        from ..package import thneed
+    manifest = recording.manifest_of(job, model, program, target, stats)
+    described = functools.partial(_described, form, role, model.properties)
+    container = role.container if role else Container.PICKLE
+    if not isinstance(code, Kernels):
+        if request.kind is Kind.THNEED:
+            from ..package import thneed
 
-        thneed.write(job.output, program)
-        piece = Piece.of(job.output)
+            thneed.write(job.output, program)
+        else:
+            from ..package import jit_pickle
+
+            del program  # the JIT has its own copy of the weights
+            jit_pickle.write(job, code, form, described, container)
+    elif request.kind is Kind.LIBRARY:
+        from ..package import library
+
+        library.write_sources(job.library_folder, manifest, program, code, twin)
+        job.output.touch()
     else:
-        del program  # the pickle has its own copy of the weights
-        packing.write(job, session, traced, model)
-        piece = Piece(job.output.name, job.output.stat().st_size, "")  # it is hashed while it is verified
-    replace(manifest, file=piece, runtime=native.VERSION if job.has_own_cpu_kernels else None).write(job.output)
+        from ..package import program_pickle
+
+        start = all_but_the_weights(program, code, tools.runtimes_for(job, code, _machines_of(job, manifest)), form)
+        place = program_pickle.write(job.output, start, program.weights(), described, container)
+        manifest, twin = replace(manifest, program=place), twin and _twin_file(job, program, twin)
+    board.post(Topic.TWIN, twin)
+    board.post(Topic.CALL_FORM, form)
+    # The others are hashed while they are verified.
+    size = job.output.stat().st_size
+    piece = Piece.of(job.output) if request.kind is Kind.THNEED else Piece(job.output.name, size, "")
+    replace(manifest, file=piece).write(job.output)
 
 
-def _from_the_kernels_phase(job: Job, session: Session) -> tuple[Description, Program, Traced]:
-    from ..package import jit
-
-    program, model, code, twin, session.own_cache = cpu_program.take(job)
-    if twin:
-        session.twins[code] = None, None, machine_code.program(native.KERNEL_NAME, twin)
-    return model, program, jit.traced(program, code, by_keyword=job.request.by_keyword)
+def _machines_of(job: Job, manifest: Manifest) -> list[str]:
+    """One generation of GPU may sit beside either kind of CPU."""
+    if manifest.target.device == Device.CPU:
+        return [manifest.target.arch.partition(",")[0]]
+    return ["arm64", "x86_64"] if job.tools.profile.cross else [cpu.machine()]
 
 
-def _from_source(job: Job, session: Session) -> tuple[Description, Program, Traced]:
-    graph, model = source.optimised(job)
-    if session.may_optimize and session.device == Device.AMD:
-        from . import amd
-
-        if session.optimizes or amd.has_won(graph, job, session):
-            session.optimizes = True
-            return model, *amd.compile_graph(graph, model.interface, job, session)
-    elif session.optimizes:
-        from . import cuda
-
-        program = cuda.program_of(graph, model.interface, session)
-        del graph  # the program has its own copy of most weights
-        return model, program, cuda.traced(program, job, session)
-    return model, *_with_tinygrads(graph, model.interface, job, session)
+def _twin_file(job: Job, program: Program, twin: Kernels) -> bytes:
+    return all_but_the_weights(program, twin, tools.runtimes_for(job, twin, [cpu.machine()]))
 
 
-def _search(job: Job, session: Session) -> None:
-    """On AMD it starts with tinygrad's kernels, which ours then have to beat. Ours for a CPU have nothing to tune."""
-    if job.has_own_cpu_kernels:
-        return
-    graph, model = source.optimised(job)
-    if session.optimizes and session.device == Device.CUDA:
-        from . import cuda
-
-        cuda.tune(graph, model.interface, job, session)
-        return
-    program, traced = _with_tinygrads(graph, model.interface, job, session)
-    recording.stats_of(program, (session.cache, session.own_cache), is_ours=False)
-    tuned = _tune(job, session, launches.of(traced.jit, list(traced.arguments.values())))
-    if session.may_optimize and session.device == Device.AMD:
-        from . import amd
-
-        amd.tune(graph, model.interface, job, session, tuned)
-
-
-def _with_tinygrads(graph: Graph, interface: Interface, job: Job, session: Session) -> tuple[Program, Traced]:
-    from ..backends import tinygrad
-
-    target = tinygrad.Target(
-        session.device,
-        stores_halves=session.device != Device.CL or session.profile.images,
-        takes_offsets=job.request.kind is not Kind.THNEED,
-        tuning_id=session.lowering.id_of,
+def _described(form: CallForm, role: roles.Role | None, properties: dict[str, str], jit: Any) -> Any:
+    """Returns what the pickle holds: the JIT, or for September's daemons a dict that also describes it."""
+    if not (role and role.is_described):
+        return jit
+    if not role.inputs:
+        inputs = {name: (shape, np.dtype(dtype).str, device) for name, (shape, dtype, device) in form["inputs"].items()}
+        return {contracts.RUN_KEY: jit, "metadata": {}, "input_specs": inputs}
+    input_shapes, output_shapes = (
+        {name: own[0] for name, own in side.items()} for side in (form["inputs"], form["outputs"])
     )
-    return tinygrad.compile_graph(graph, interface, target, by_keyword=job.request.by_keyword)
-
-
-def _note_stale_tuning(job: Job, session: Session, program: Program) -> None:
-    unused = {"beam", "optimize"}
-    if session.device == Device.AMD:  # whose record is for both kinds of kernel
-        unused |= {"opts"} if session.optimizes else {"tile"}
-    tuned = {name for name, entry in session.lowering.tuning.items() if entry.keys() - unused}
-    if stale := tuned - {*session.lowering.originals, *(launch.tuning_id for launch in program.launches)}:
-        events.send(
-            note=f"{job.request.name} no longer has {len(stale)} of its {len(tuned)} tuned kernels. Tune it again."
-        )
-
-
-def _tune(job: Job, session: Session, calls: list[launches.Launch]) -> list[launches.Launch]:
-    """Returns the calls, tuned. Each result is sent as it is found, so that an interrupted search can go on later."""
-    from ..adapter import search
-
-    kernels: dict[str, Any] = {name: {} for name in session.lowering.originals}
-    record = session.lowering.tuning if session.device == Device.AMD else {}
-    kept: dict[str, Any] = {name: {} for name, entry in record.items() if entry.keys() & {"tile", "optimize"}}
-    fastest: dict[str | None, launches.Launch] = {}
-    with cores.borrow(job.lock_folder, cores.count()) as spare:
-        found = search.best_options(session.lowering, calls, job.setup.beam, spare + 1)
-        for done, (name, entry, launch) in enumerate(found):
-            kernels[name], fastest[name] = entry, launch
-            events.progress(done + 1, len(kernels))
-            events.send(tuning={"target": session.tuning_target, "kernels": kernels | kept})
-    return [fastest.get(session.lowering.id_of(call.program), call) for call in calls if call.program is not None]
+    return {
+        contracts.RUN_KEY: jit,
+        "metadata": {"metadata": properties, "input_shapes": input_shapes, "output_shapes": output_shapes},
+        "input_specs": form["inputs"],
+        "output_specs": form["outputs"],
+    }

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from .. import events
 from ..formats import precision
 from ..formats.manifest import LENGTHS, Manifest
 from ..formats.model_file import ModelFile
@@ -20,7 +21,6 @@ from ..verify.reference import editing, skeleton
 from ..verify.reference.model import Reference
 from ..verify.review import WrongLayer
 from ..verify.samples import Arrays
-from . import events
 
 _NODES_NAMED = 5
 

@@ -4,9 +4,10 @@ import pickle
 
 from ..job import Job
 from . import source
+from .board import Board
 
 
-def run(job: Job) -> None:
+def run(job: Job, board: Board) -> None:
     model = source.open_model(job)
     slices, inputs = model.slices(), model.inputs()
     declared = {value.name: value.type.tensor_type for value in model.proto.graph.output}

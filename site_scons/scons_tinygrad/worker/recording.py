@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
+from .. import events
 from ..cache.kernels import KernelCache
 from ..errors import Error
-from ..formats.manifest import KernelRecord, Manifest, Piece, Target
+from ..formats.manifest import Extras, KernelRecord, Manifest, Piece, Target
 from ..job import Job
 from ..program import Program
-from . import events, source
+from . import source
 
 
 def stats_of(program: Program, caches: Iterable[KernelCache], *, is_ours: bool) -> dict[str, int]:
@@ -25,6 +26,10 @@ def stats_of(program: Program, caches: Iterable[KernelCache], *, is_ours: bool) 
 
 
 def check_budget(job: Job, stats: dict[str, int]) -> None:
+    if job.request.budget and job.tinygrad_setup and job.setup.extras is not Extras.ALL:
+        events.send(
+            note=f"{job.request.name}: its budget is not checked, since this tinygrad's kernels cannot be counted."
+        )
     for name, limit in job.request.budget.items():
         if stats[name] > limit:
             raise Error(f"{name} is {stats[name]}, over its budget of {limit}. Shrink the model, or raise the budget.")
@@ -34,7 +39,7 @@ def manifest_of(
     job: Job, model: source.Description, program: Program, target: Target, stats: dict[str, int]
 ) -> Manifest:
     """Its file is not yet written."""
-    request, interface = job.request, model.interface
+    request, interface, setup = job.request, model.interface, job.tinygrad_setup
     return Manifest(
         kind=request.kind,
         name=request.name,
@@ -42,7 +47,9 @@ def manifest_of(
         profile="",
         flags=job.tools.flags,
         target=target,
-        tinygrad=job.tinygrad_setup.tinygrad if job.tinygrad_setup else None,
+        tinygrad=setup.tinygrad if setup else None,
+        extras=setup.extras if setup else None,
+        has_tinygrads_container=bool(setup and setup.container_writer),
         compiler=job.tools.compiler,
         inputs=interface.inputs,
         outputs=interface.outputs,

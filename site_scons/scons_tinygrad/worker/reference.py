@@ -4,32 +4,43 @@ from __future__ import annotations
 
 import functools
 import itertools
+import pickle
+import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
+from .. import events
+from ..backends.choice import BackendName
+from ..cache.kernels import KernelCache
 from ..errors import Error
 from ..formats import precision
 from ..formats.manifest import Interface
 from ..formats.model_file import ModelFile
+from ..host import cores
 from ..job import Job
 from ..verify import plan as plans
 from ..verify import recorded
 from ..verify.plan import Plan
-from . import events, handover
+from .board import Board, Topic
+
+_LARGEST_KEPT_PLAN = 128 << 20
 
 if TYPE_CHECKING:
     from ..verify.reference.model import Reference
 
 
-def run(job: Job) -> None:
-    if handover.give_kept_plan(job):
+def run(job: Job, board: Board) -> None:
+    kept = job.kept_plan and KernelCache(job.kept_plan.folder, job.kept_plan.key)
+    if kept and (data := kept.get("plan")):
+        board.post_pickled(Topic.PLAN, data)
         return
     request, causes = job.request, list[str]()
-    references = _references(job, causes)
+    references = _references(job, board, causes)
     try:
         first = list(itertools.islice(references, 1))
     finally:
-        interface, _ = handover.await_interface(job)  # of a bad model, the compile says what is wrong
+        interface = board.wait_for(Topic.INTERFACE)  # of a bad model, the compile says what is wrong
     known_good = []
     if request.known_good:
         pairs = recorded.read_known_good(
@@ -39,12 +50,21 @@ def run(job: Job) -> None:
     plan = (
         plans.of_warp(request.warp, interface)
         if request.warp
-        else _of_model(job, interface, itertools.chain(first, references), causes)
+        else _of_model(job, board, interface, itertools.chain(first, references), causes)
     )
-    handover.give_plan(job, plan, known_good, keep=not causes)  # what stopped an engine may be mended
+    board.post_pickled(Topic.PLAN, data := pickle.dumps((plan, known_good), protocol=5))
+    if job.kept_plan and kept:
+        shutil.rmtree(job.kept_plan.folder, ignore_errors=True)
+        if not causes and len(data) <= _LARGEST_KEPT_PLAN:  # what stopped an engine may be mended
+            kept.put("plan", data)
 
 
-def _references(job: Job, causes: list[str]) -> Iterator[Reference]:
+def _spare_cores(job: Job, board: Board, wanted: int) -> AbstractContextManager[int]:
+    """Until the compile has written its artifact, the free cores are left to it."""
+    return cores.borrow(job.lock_folder, wanted if board.has(Topic.CALL_FORM) else 0)
+
+
+def _references(job: Job, board: Board, causes: list[str]) -> Iterator[Reference]:
     """On each engine that loads the model, best first. Why another does not is added to `causes`."""
     request = job.request
     if not request.onnx:
@@ -56,12 +76,12 @@ def _references(job: Job, causes: list[str]) -> Iterator[Reference]:
     # The evaluator is slow, and has faults of its own, so known-good outputs come before it.
     for engine in (engines.ONNXRUNTIME,) if request.known_good else engines.BEST_FIRST:
         try:
-            yield model.Reference(graph, halves, engine, functools.partial(handover.cores_after_compile, job))
+            yield model.Reference(graph, halves, engine, functools.partial(_spare_cores, job, board))
         except engines.Unavailable as cause:
             causes.append(str(cause))
 
 
-def _of_model(job: Job, interface: Interface, references: Iterable[Reference], causes: list[str]) -> Plan:
+def _of_model(job: Job, board: Board, interface: Interface, references: Iterable[Reference], causes: list[str]) -> Plan:
     from ..verify.reference import engines
 
     request, real = job.request, []
@@ -73,7 +93,8 @@ def _of_model(job: Job, interface: Interface, references: Iterable[Reference], c
         try:
             planner = plans.ModelPlanner(reference, interface, tolerances)
             plan = planner.plan(real)
-            plan.half_blank = planner.half_blank() if handover.uses_winograd(job) else []
+            uses_winograd = job.tools.backend == BackendName.CPU and board.wait_for(Topic.USES_WINOGRAD)
+            plan.half_blank = planner.half_blank() if uses_winograd else []
             break
         except engines.Unavailable as cause:
             causes.append(str(cause))

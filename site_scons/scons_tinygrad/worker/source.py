@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .. import events
 from ..errors import Error, NodesRefused
 from ..formats.manifest import CHECKS, LENGTHS, Device, Interface, Kind
 from ..job import Job
 from ..openpilot import roles
-from . import events
+from .board import Board, Topic
 
 if TYPE_CHECKING:
     from ..compiler.frontend.opened import OpenedModel
@@ -46,15 +47,14 @@ def suggesting_cuts(job: Job) -> Iterator[None]:
         raise Error(f"{refusal} Or cut it off with outputs={outputs}." if outputs else str(refusal)) from None
 
 
-def optimised(job: Job) -> tuple[Graph, Description]:
+def optimised(job: Job, board: Board) -> tuple[Graph, Description]:
     """The reference is told the interface on the way."""
     from ..compiler import pipeline
     from ..formats.precision import halves_on
-    from . import handover
 
     graph, model = read(job)
     job.request.tolerances([spec.name for spec in model.interface.outputs])  # refuses a wrong name before the long part
-    handover.give_interface(job, model.interface, model.halves)
+    board.post(Topic.INTERFACE, model.interface)
     return pipeline.optimised(graph, halves_on(job.tools.profile.device, job.tools.flags, job.request.precision)), model
 
 

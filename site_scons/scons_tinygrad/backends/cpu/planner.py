@@ -12,13 +12,13 @@ from ...compiler.plan.formula import Formula
 from ...compiler.plan.layout import starts_in
 from ...compiler.plan.looping import plan_loop
 from ...compiler.plan.views import View
-from ...runtime.native import MAX_OPERANDS
 from . import camera, detection, heads, moves, serial
 from .clang import Machine
 from .layout import CpuLayout
 from .rows import rows
 
 _SHORTEST_VECTOR = 8
+_MOST_POINTERS = 32  # of one kernel. More would not stay in registers
 
 
 def plan(graph: Graph, machine: Machine, inputs: Mapping[str, View] | None = None) -> CpuLayout:
@@ -80,7 +80,7 @@ def _is_read_in_place(layout: CpuLayout, result: Value) -> bool:
     fused = reader.producer and reader.producer.primitive
     pointers = sum(len(operand.operands) if operand.made_by(primitives.Take) else 1 for operand in reader.operands)
     is_private = not others and result not in layout.graph.outputs.values()
-    return isinstance(fused, primitives.Fused) and not fused.head and is_private and pointers < MAX_OPERANDS
+    return isinstance(fused, primitives.Fused) and not fused.head and is_private and pointers < _MOST_POINTERS
 
 
 def _take(layout: CpuLayout, take: primitives.Take, result: Value, x: Value, *lists: Value) -> View:

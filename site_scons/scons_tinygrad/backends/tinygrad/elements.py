@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ...adapter import tensors
 from ...compiler.ir import formulas, scalars
 from ...compiler.ir.dtypes import FLOAT, HALF
 from ...compiler.ir.expression import Call, Expression, Literal, Operand, formula_of
 from ...compiler.ir.scalars import ScalarOp
+from . import documented
 from .division import exact_quotient
 
 
@@ -46,8 +46,8 @@ _DIRECT: dict[ScalarOp, Callable[..., Any]] = {
     scalars.OR: operator.or_,
     scalars.XOR: operator.xor,
     scalars.NOT: operator.invert,
-    scalars.SHIFT_LEFT: tensors.shift_left,
-    scalars.SHIFT_RIGHT: tensors.shift_right,
+    scalars.SHIFT_LEFT: documented.shift_left,
+    scalars.SHIFT_RIGHT: documented.shift_right,
     scalars.SELECT: lambda condition, if_true, if_false: condition.where(if_true, if_false),
     # A GPU has instructions for the first three. The formulas of the others need their order kept.
     formulas.exponential: lambda x: x.exp(),
@@ -61,11 +61,11 @@ _DIRECT: dict[ScalarOp, Callable[..., Any]] = {
 def apply(op: ScalarOp, operands: Sequence[Any], given: Sequence[np.dtype], dtype: np.dtype, device: str) -> Any:
     if op is scalars.CONVERT and given[0].kind == "b" and dtype.kind in "iu":
         # tinygrad 0.14 drops the cast of a flag that is used as an index, and then fails on it.
-        return operands[0].where(tensors.number(1, dtype, device), tensors.number(0, dtype, device))
+        return operands[0].where(documented.number(1, dtype, device), documented.number(0, dtype, device))
     if op is scalars.CONVERT:
-        return operands[0].cast(tensors.dtype_for(dtype))
+        return operands[0].cast(documented.dtype_for(dtype))
     if op is scalars.BITCAST:
-        return operands[0].bitcast(tensors.dtype_for(dtype))
+        return operands[0].bitcast(documented.dtype_for(dtype))
     if (op.formula or op is scalars.DIVIDE) and dtype == HALF:  # a small half has no reciprocal among halves
         return apply(op, [x.float() for x in operands], [FLOAT] * len(given), FLOAT, device).half()
     if op is formulas.nearest_quotient:
@@ -82,7 +82,7 @@ def _by_formula(op: ScalarOp, operands: Sequence[Any], given: Sequence[np.dtype]
         if isinstance(step, Operand):
             return operands[step.place]
         if isinstance(step, Literal):
-            return tensors.number(step.number, step.dtype, device)
+            return documented.number(step.number, step.dtype, device)
         assert isinstance(step, Call)
         return apply(step.op, parts, [part.dtype for part in step.parts], step.dtype, device)
 

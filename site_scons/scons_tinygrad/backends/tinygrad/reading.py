@@ -1,14 +1,15 @@
 """Reads what tinygrad made of a graph back into a Program."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...adapter import capture, launches, tensors
+from ...adapter import launches, tensors
 from ...formats.manifest import Interface
 from ...program import Buffer, Launch, Place, Program, Role
+from ...runtime.plain_engine import results_of
 from .tracing import Traced
 
 
@@ -17,9 +18,13 @@ def _read_into(base: Any, memory: np.ndarray) -> None:
 
 
 def program_of(
-    traced: Traced, interface: Interface, tuning_id: Callable[[Any], str | None], nodes: Mapping[int, Sequence[str]]
+    traced: Traced,
+    interface: Interface,
+    tuning_id: Callable[[Any], str | None],
+    readers: Sequence[tuple[Any, Sequence[str]]],
 ) -> Program:
-    """tinygrad forgets where a kernel came from. `nodes` has those that read each buffer of weights, by its id."""
+    """tinygrad forgets where a kernel came from. `readers` has the nodes that read each Tensor of weights."""
+    nodes = {id(buffer): names for tensor, names in readers if (buffer := tensors.stored_in(tensor)) is not None}
     buffers: dict[int, Buffer] = {}
 
     def buffer_for(base: Any, role: Role | None = None) -> Buffer:
@@ -33,7 +38,7 @@ def program_of(
     def ports(role: Role, held: dict[str, Any]) -> dict[str, Buffer]:
         return {name: buffer_for(tensor.uop.base.buffer.base, role) for name, tensor in held.items()}
 
-    results = dict(zip((spec.name for spec in interface.without_empty().outputs), capture.results(traced.jit)))
+    results = dict(zip((spec.name for spec in interface.without_empty().outputs), results_of(traced.jit)))
     inputs, outputs = ports(Role.INPUT, traced.arguments), ports(Role.OUTPUT, results)
 
     def launch_of(call: launches.Launch) -> Launch:
@@ -53,6 +58,4 @@ def program_of(
             tuning_id=tuning_id(call.program),
         )
 
-    return Program(
-        interface, inputs, outputs, tuple(map(launch_of, launches.of(traced.jit, list(traced.arguments.values()))))
-    )
+    return Program(interface, inputs, outputs, tuple(map(launch_of, traced.launches())))

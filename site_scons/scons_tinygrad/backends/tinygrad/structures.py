@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ...adapter import tensors
 from ...compiler.ir import dtypes, primitives
 from ...compiler.ir.primitives import Combiner, Window
+from ...runtime.tensor_bridge import bridge
+from . import documented
 
 LONGEST_UNSPLIT = 32767  # tinygrad splits a longer reduction in two
 _STRETCH = 1024
@@ -17,7 +18,7 @@ _MOST_JOINED = 16  # each part is an argument of the kernel, and a branch in it
 
 
 def _dtype(x: Any) -> np.dtype:
-    return np.dtype(tensors.dtype_name(x))
+    return np.dtype(bridge().describe(x)[1])
 
 
 def concat(parts: Sequence[Any], axis: int) -> Any:
@@ -48,7 +49,7 @@ def take_known(x: Any, axis: int, indices: np.ndarray) -> Any | None:
 
 
 def take(x: Any, axis: int, indices: Any) -> Any:
-    return x[(*[slice(None)] * axis, indices.clip(0, x.shape[axis] - 1).cast(tensors.dtypes.int32))]
+    return x[(*[slice(None)] * axis, indices.clip(0, x.shape[axis] - 1).cast(documented.dtypes.int32))]
 
 
 def _ordered_bits(bits: Any) -> Any:
@@ -62,7 +63,7 @@ def _keeping_nan(find_largest: Callable[[Any], Any], x: Any) -> Any:
         return find_largest(x)
     wide = x.float() if _dtype(x) == dtypes.HALF else x
     signed = dtypes.signed_like(_dtype(wide))
-    keys = (wide != wide).where(dtypes.extremes(signed)[1], _ordered_bits(wide.bitcast(tensors.dtype_for(signed))))
+    keys = (wide != wide).where(dtypes.extremes(signed)[1], _ordered_bits(wide.bitcast(documented.dtype_for(signed))))
     return _ordered_bits(find_largest(keys)).bitcast(wide.dtype).cast(x.dtype)
 
 
@@ -96,9 +97,9 @@ def combine(x: Any, combiner: Combiner, axes: tuple[int, ...], *, may_drop_nan: 
 def _scatter(scatter: primitives.Scatter, data: Any, indices: Any, updates: Any) -> Any:
     """Each row looks through all the indices for its own, so nothing is written twice, nor into the data."""
     (rows, _), count = data.shape, indices.shape[0]
-    is_aimed = indices.contiguous().reshape(1, count) == tensors.count_up(rows, data.device).reshape(rows, 1)
+    is_aimed = indices.contiguous().reshape(1, count) == documented.count_up(rows, data.device).reshape(rows, 1)
     if scatter.combiner is None:
-        last = is_aimed.where(tensors.count_up(count, data.device), -1).max(1).contiguous()
+        last = is_aimed.where(documented.count_up(count, data.device), -1).max(1).contiguous()
         return (last >= 0).reshape(rows, 1).where(take(updates.contiguous(), 0, last), data)
     terms = is_aimed.unsqueeze(2).where(updates.contiguous(), scatter.combiner.start(_dtype(data))).cast(data.dtype)
     both = data.unsqueeze(1).cat(combine(terms, scatter.combiner, (1,)).contiguous(), dim=1)
@@ -107,12 +108,12 @@ def _scatter(scatter: primitives.Scatter, data: Any, indices: Any, updates: Any)
 
 def _rank(rank: primitives.Rank, rows: Any) -> Any:
     """Each element counts those that come before it."""
-    rows, places = rows.contiguous(), tensors.count_up(rows.shape[1], rows.device)
+    rows, places = rows.contiguous(), documented.count_up(rows.shape[1], rows.device)
     own, other = rows.unsqueeze(2), rows.unsqueeze(1)
     is_before = (other < own) | ((other == own) & (places.reshape(1, -1) < places.reshape(-1, 1)))
-    ranks = is_before.cast(tensors.dtypes.int32).sum(2).contiguous()
-    is_wanted = ranks.unsqueeze(1) == tensors.count_up(rank.count, rows.device).reshape(-1, 1)
-    return is_wanted.where(places, 0).max(2).cast(tensors.dtypes.int64)
+    ranks = is_before.cast(documented.dtypes.int32).sum(2).contiguous()
+    is_wanted = ranks.unsqueeze(1) == documented.count_up(rank.count, rows.device).reshape(-1, 1)
+    return is_wanted.where(places, 0).max(2).cast(documented.dtypes.int64)
 
 
 def _accumulate(accumulate: primitives.Accumulate, rows: Any) -> Any:
@@ -121,7 +122,7 @@ def _accumulate(accumulate: primitives.Accumulate, rows: Any) -> Any:
 
 
 def _images_if(suits: bool) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if suits else tensors.without_images()
+    return contextlib.nullcontext() if suits else documented.without_images()
 
 
 def _matmul(product: primitives.MatMul, left: Any, right: Any) -> Any:
@@ -129,7 +130,7 @@ def _matmul(product: primitives.MatMul, left: Any, right: Any) -> Any:
         stacks = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
         left, right = (x.expand(*stacks, *x.shape[-2:]) for x in (left, right))
     with _images_if(_dtype(left) == dtypes.FLOAT):
-        return left.matmul(right, dtype=tensors.dtypes.float) if product.widens else (left @ right).cast(left.dtype)
+        return left.matmul(right, dtype=documented.dtypes.float) if product.widens else (left @ right).cast(left.dtype)
 
 
 def _margins(window: Window) -> list[int]:
@@ -139,7 +140,7 @@ def _margins(window: Window) -> list[int]:
 
 def _conv(conv: primitives.Conv, image: Any, weights: Any) -> Any:
     window, is_line = conv.window.in_two_dimensions(), image.ndim == 3
-    wide = tensors.dtypes.float if conv.widens else None
+    wide = documented.dtypes.float if conv.widens else None
     if is_line:
         image, weights = image.unsqueeze(2), weights.unsqueeze(2)
     with _images_if(_dtype(image) == dtypes.FLOAT and image.ndim == 4):

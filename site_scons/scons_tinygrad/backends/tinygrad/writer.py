@@ -1,20 +1,27 @@
 """Walks a graph, making a Tensor of each value."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ...adapter import tensors
+from ...compiler import pipeline
 from ...compiler.ir import primitives
 from ...compiler.ir.dtypes import DOUBLE, HALF
 from ...compiler.ir.graph import Elementwise, Graph, Value
 from ...compiler.ir.primitives import Combiner
+from ...compiler.passes.halves import round_natively
+from ...compiler.passes.pictures import spell_out_pictures
+from ...compiler.passes.regions import spell_out_detection
+from ...compiler.passes.unroll import unroll_loops
 from ...errors import Error, NodesRefused, first_line
 from ...formats.manifest import Device
-from . import clamps, division, elements, error_function, jumps, structures
+from ...runtime.tensor_bridge import bridge
+from . import clamps, division, documented, elements, error_function, jumps, structures
+
+Upload = Callable[[np.ndarray, str], Any]  # makes a Tensor on a device
 
 # tinygrad would make one kernel of any chain of cheap operations, in a time that grows faster than the chain.
 _LONGEST_CHAIN = 192
@@ -65,16 +72,15 @@ def _phases_of_transposed_convs(computed: list[Value]) -> set[Value]:
 
 
 class Writer:
-    def __init__(self, graph: Graph, device: str, *, stores_halves: bool) -> None:
-        self._graph, self._device = graph, device
-        # Where tinygrad emulates halves, it reads those under 6e-5 as zero.
-        self._stores_halves = stores_halves and tensors.has_type(device, HALF)
+    def __init__(self, graph: Graph, device: str, *, stores_halves: bool, has_doubles: bool, upload: Upload) -> None:
+        graph = pipeline.run([spell_out_pictures, unroll_loops, spell_out_detection, round_natively], graph)
+        self._graph, self._device, self._stores_halves, self._upload = graph, device, stores_halves, upload
         self._computed = graph.computed()
         self._substitutes = dict.fromkeys(division.needing_exactness(graph), division.exact_quotient)
         if device == Device.QCOM:
             self._substitutes |= dict.fromkeys(error_function.added_to_a_constant(graph), error_function.by_exponential)
         self._stored = jumps.before_jumps(graph) | _phases_of_transposed_convs(self._computed)
-        if not tensors.has_type(device, DOUBLE):
+        if not has_doubles:
             for value in (
                 value for value in self._computed if DOUBLE in [item.dtype for item in (value, *value.operands)]
             ):
@@ -98,37 +104,32 @@ class Writer:
         stored = value.array() if value.data.dtype == HALF and not self._stores_halves else value.stored()
         distinct = np.asarray(stored[tuple(slice(None if stride else 1) for stride in stored.strides)])
         if distinct.size == 1:
-            return tensors.number(distinct.item(), value.dtype, self._device).reshape(distinct.shape)
-        return tensors.from_numpy(distinct, self._device)
+            return documented.number(distinct.item(), value.dtype, self._device).reshape(distinct.shape)
+        return self._upload(distinct, self._device)
 
-    def nodes_by_weights(self) -> dict[int, tuple[str, ...]]:
-        """For the id of each buffer of weights, the ONNX nodes that read it."""
+    def readers_of_weights(self) -> list[tuple[Any, tuple[str, ...]]]:
+        """Returns each Tensor of weights with the ONNX nodes that read it."""
         readers = self._graph.readers()
-        return {
-            id(buffer): tuple(name for reader in readers[value] if reader.producer for name in reader.producer.origins)
+        return [
+            (tensor, tuple(name for reader in readers[value] if reader.producer for name in reader.producer.origins))
             for value, tensor in self._weights.items()
-            if (buffer := tensors.stored_in(tensor)) is not None
-        }
+        ]
 
     def results(self, inputs: dict[str, Any]) -> dict[str, Any]:
         made = self._made(inputs)
-        # An output must own its memory: it could be a view of an input, which the next call replaces.
-        return {name: tensors.own_copy(made[value], self._device) for name, value in self._graph.outputs.items()}
+        return {name: made[value] for name, value in self._graph.outputs.items()}
 
     def layers(self, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
         """Computes, there and then, the ONNX tensors at which a kernel would end anyway."""
         ends = {operand for value in self._computed if value.made_by(_ENDING_A_CHAIN) for operand in value.operands}
         kept = {value for value in (*ends, *self._graph.outputs.values()) if value.tensors and value.producer}
         made = self._made(inputs, kept)
-        return {
-            next(iter(value.tensors)): tensors.read(tensors.buffer_of(made[value]), value.shape, value.dtype)
-            for value in kept
-        }
+        return {next(iter(value.tensors)): bridge().to_numpy(made[value]) for value in kept}
 
     def _made(self, inputs: dict[str, Any], realised: Collection[Value] = ()) -> dict[Value, Any]:
         made = {self._graph.inputs[name]: tensor for name, tensor in inputs.items()}
         made |= {
-            value: tensor.cast(tensors.dtype_for(value.dtype)).expand(value.shape)
+            value: tensor.cast(documented.dtype_for(value.dtype)).expand(value.shape)
             for value, tensor in self._weights.items()
         }
         chains: defaultdict[Value, _Chain] = defaultdict(_Chain)
@@ -149,7 +150,7 @@ class Writer:
                     f"tinygrad cannot run node {_origin(value)}: {first_line(error)}. Try another tinygrad or profile."
                 ) from error
             if value in realised:
-                made[value] = tensors.own_copy(made[value], self._device).realize()
+                made[value] = documented.own_copy(made[value], self._device).realize()
             elif chain.length >= _LONGEST_CHAIN or value in self._stored:
                 made[value] = made[value].contiguous()
             elif not value.made_by(_ENDING_A_CHAIN):

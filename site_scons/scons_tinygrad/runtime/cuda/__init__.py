@@ -1,4 +1,1 @@
-"""Runs the CUDA back end's artifacts through NVIDIA's driver."""
-
-# Under this key of its extras, such a pickle holds `format`, `overlaps`, and `machine_code` by the hash of its PTX.
-EXTRAS_KEY, FORMAT = "cuda", 1
+"""What Python adds to the C runtime on an NVIDIA GPU: quick uploads, and other libraries' arrays."""

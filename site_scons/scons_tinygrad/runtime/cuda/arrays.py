@@ -1,5 +1,6 @@
 """Other libraries' arrays on the GPU, such as PyTorch's and CuPy's, by the CUDA Array Interface."""
 
+import contextlib
 import ctypes
 import math
 from typing import Any, NamedTuple
@@ -66,4 +67,5 @@ def offer(
 ) -> None:
     """Lets those libraries use the memory behind an object of ours."""
     described = {"shape": shape, "typestr": np.dtype(dtype).str, "data": (address, False), "strides": strides}
-    setattr(holder, INTERFACE, described | {"version": 3, "stream": _DEFAULT_STREAM})
+    with contextlib.suppress(AttributeError):  # of a tinygrad whose Tensors take no attributes
+        setattr(holder, INTERFACE, described | {"version": 3, "stream": _DEFAULT_STREAM})

@@ -5,7 +5,7 @@ import ctypes
 import itertools
 
 from . import driver
-from .context import Turn
+from .context import InContext
 from .driver import cuda, result_of
 
 _COPIED_BYTES = 128 << 20  # several times the largest cache of an integrated GPU
@@ -21,7 +21,7 @@ def peak() -> float:
 
 
 def _seconds_of_fastest_copy() -> float:
-    with Turn(result_of(cuda.cuDevicePrimaryCtxRetain, 0)), contextlib.ExitStack() as releases:
+    with InContext(result_of(cuda.cuDevicePrimaryCtxRetain, 0)), contextlib.ExitStack() as releases:
         source = result_of(cuda.cuMemAlloc_v2, 2 * _COPIED_BYTES)
         releases.callback(cuda.cuMemFree_v2, source)
         events = []

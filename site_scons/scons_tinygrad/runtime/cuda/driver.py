@@ -1,4 +1,4 @@
-"""The few calls of libcuda that we make. All work goes to the default stream, as tinygrad's and PyTorch's does."""
+"""The few calls of libcuda that Python makes. All work goes to the default stream, as tinygrad's and PyTorch's does."""
 
 import contextlib
 import ctypes
@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import Error
+from ...errors import DeviceError, Error
 
 # These are attributes of a device.
 KILOHERTZ, MULTIPROCESSOR_COUNT, IS_INTEGRATED, MEMORY_KILOHERTZ, MEMORY_BUS_BITS = 13, 16, 18, 36, 37
 _GENERATION_MAJOR, _GENERATION_MINOR = 75, 76
 POINTER_DEVICE = 9
-HOST_MEMORY, DEVICE_MEMORY = 1, 2
 _PORTABLE = 1
 _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "cuCtxGetCurrent": (c_void_p,),
@@ -27,45 +26,17 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "cuEventDestroy_v2": (c_void_p,),
     "cuEventElapsedTime": (c_void_p, c_void_p, c_void_p),
     "cuEventRecord": (c_void_p, c_void_p),
-    "cuGraphAddDependencies": (c_void_p, c_void_p, c_void_p, c_size_t),
-    "cuGraphAddDependencies_v2": (c_void_p, c_void_p, c_void_p, c_void_p, c_size_t),
-    "cuGraphAddKernelNode": (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p),
-    "cuGraphCreate": (c_void_p, c_uint),
-    "cuGraphDestroy": (c_void_p,),
-    "cuGraphExecDestroy": (c_void_p,),
-    "cuGraphExecKernelNodeSetParams": (c_void_p, c_void_p, c_void_p),
-    "cuGraphInstantiateWithFlags": (c_void_p, c_void_p, c_uint64),
-    "cuGraphLaunch": (c_void_p, c_void_p),
     "cuInit": (c_uint,),
     "cuMemAlloc_v2": (c_void_p, c_size_t),
     "cuMemFree_v2": (c_uint64,),
     "cuMemFreeHost": (c_void_p,),
     "cuMemHostAlloc": (c_void_p, c_size_t, c_uint),
-    "cuMemcpy2DAsync_v2": (c_void_p, c_void_p),
     "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
     "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
     "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
-    "cuModuleGetFunction": (c_void_p, c_void_p, c_char_p),
-    "cuModuleLoadData": (c_void_p, c_char_p),
-    "cuModuleUnload": (c_void_p,),
     "cuPointerGetAttribute": (c_void_p, c_int, c_uint64),
     "cuStreamSynchronize": (c_void_p,),
 }
-
-
-class RectangleCopy(ctypes.Structure):
-    _fields_ = [
-        *(
-            (f"{side}_{name}", kind)
-            for side in ("source", "target")
-            for name, kind in (
-                *(("x", c_size_t), ("y", c_size_t), ("memory", c_int), ("host", c_void_p)),
-                *(("device", c_uint64), ("array", c_void_p), ("pitch", c_size_t)),
-            )
-        ),
-        ("width", c_size_t),
-        ("height", c_size_t),
-    ]
 
 
 class _Driver:
@@ -128,7 +99,7 @@ def arch() -> str:
     try:
         cuda.cuInit(0)
     except OSError:
-        raise Error("this machine has no driver for an NVIDIA GPU. Install it, or use cross-cuda.") from None
+        raise DeviceError("this machine has no driver for an NVIDIA GPU. Install it, or use another profile.") from None
     return f"sm_{attribute(_GENERATION_MAJOR)}{attribute(_GENERATION_MINOR)}"
 
 

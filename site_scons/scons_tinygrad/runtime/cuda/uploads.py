@@ -1,6 +1,5 @@
 """Moves arrays from the host to an artifact's inputs, through memory that the GPU can copy by itself."""
 
-import ctypes
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +9,9 @@ import numpy as np
 
 from ...formats.manifest import TensorSpec
 from ...formats.warp import Warp
+from ..binding import Instance
 from . import frames
-from .driver import DEVICE_MEMORY, HOST_MEMORY, RectangleCopy, cuda, pinned
+from .driver import cuda, pinned
 from .frames import Rectangle
 
 _WORTH_A_THREAD = 768 << 10  # bytes. One core copies far slower than the GPU does
@@ -34,25 +34,28 @@ class _Part(NamedTuple):
     given: np.ndarray
     stage: np.ndarray
     source: int  # the stage's address
-    target: int
+    port: int
     rectangle: Rectangle
 
     def fill_stage(self) -> None:
         self.rectangle.copy(self.stage, self.given)
 
-    def send(self) -> None:
+    def send(self, instance: Instance) -> None:
         start, width, stride, is_read = self.rectangle
-        copy = RectangleCopy(width=width, height=len(is_read), source_pitch=stride, target_pitch=stride)
-        copy.source_memory, copy.source_host = HOST_MEMORY, self.source + start
-        copy.target_memory, copy.target_device = DEVICE_MEMORY, self.target + start
-        cuda.cuMemcpy2DAsync_v2(ctypes.byref(copy), None)
+        instance.check(instance.upload_rows(self.port, self.source, start, width, stride, len(is_read)))
 
 
 class Uploads:
     def __init__(
-        self, specs: Mapping[str, TensorSpec], targets: Mapping[str, int], warp: Warp | None, threads: int
+        self,
+        instance: Instance,
+        specs: Mapping[str, TensorSpec],
+        ports: Mapping[str, int],
+        warp: Warp | None,
+        threads: int,
     ) -> None:
-        self._specs, self._targets, self._warp, self._threads = specs, targets, warp, threads
+        self._instance, self._specs, self._ports, self._warp, self._threads = instance, specs, ports, warp, threads
+        self._targets = {name: instance.memory(port) for name, port in ports.items()}
         self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "scons-tinygrad")
         self._stages: dict[str, tuple[np.ndarray, int]] = {}
         self._under_way: set[str] = set()
@@ -75,13 +78,13 @@ class Uploads:
             if self._warp and self._matrices.get(name) in arrays:
                 rectangles = frames.rectangles_read(self._warp, arrays[self._matrices[name]])
                 frame = np.ascontiguousarray(array)
-                parts += [_Part(frame, stage, source, self._targets[name], rectangle) for rectangle in rectangles]
+                parts += [_Part(frame, stage, source, self._ports[name], rectangle) for rectangle in rectangles]
                 continue
             if not is_pinned:
                 stage[...] = array
             cuda.cuMemcpyHtoDAsync_v2(self._targets[name], source, stage.nbytes, None)
         for part in self._staged(parts) if parts else ():
-            part.send()
+            part.send(self._instance)
         if reads_the_callers:
             self.wait()
 

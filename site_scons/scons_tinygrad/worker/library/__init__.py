@@ -1,1 +1,1 @@
-"""The phases of a library's job. None of them imports tinygrad."""
+"""The phases that only a library's job has."""

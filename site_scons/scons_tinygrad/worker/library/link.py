@@ -7,26 +7,27 @@ from ...formats import manifest as manifests
 from ...job import Job
 from ...library import targets
 from ...package import library_vectors
+from ...package.library import OWN, TWIN
 from ...verify.cases import Case
-from .. import handover
-from .linker import OWN, TWIN, Linker, folder_of
+from ..board import Board, Topic
+from .linker import Linker
 
 
 def has_twin(job: Job) -> bool:
-    return (folder_of(job) / TWIN).exists()
+    return (job.library_folder / TWIN).exists()
 
 
 def runnable_of(job: Job) -> Path:
     """A static library's one object is linked as it is."""
-    return folder_of(job) / "runnable.so" if has_twin(job) or job.output.suffix == ".a" else job.output
+    return job.library_folder / "runnable.so" if has_twin(job) or job.output.suffix == ".a" else job.output
 
 
-def run(job: Job) -> None:
-    with_vectors(job, handover.take_plan(job)[0].cases)
+def run(job: Job, board: Board) -> None:
+    with_vectors(job, board.wait_for(Topic.PLAN)[0].cases)
 
 
 def with_vectors(job: Job, cases: Sequence[Case]) -> None:
-    manifest, folder = manifests.read(job.output), folder_of(job)
+    manifest, folder = manifests.read(job.output), job.library_folder
     (folder / "vectors.h").write_text(library_vectors.source_of(cases, manifest.interface), encoding="utf-8")
     for path in (job.output, runnable_of(job)):
         path.unlink(missing_ok=True)  # this process may have it open

@@ -6,10 +6,8 @@ from pathlib import Path
 
 from ...errors import Error
 from ...host import toolchain
-from ...job import Job
-from ...runtime import library, native
+from ...runtime import c
 
-OWN, TWIN = "library", "twin"  # the names of their files
 # The oldest systems that a library runs on.
 _TRIPLES = {
     "x86_64-linux": "x86_64-linux-gnu.2.17",
@@ -21,10 +19,6 @@ _TRIPLES = {
 _PLAIN = ("-g0", "-fno-sanitize=all", "-fno-stack-protector", "-fno-stack-check", "-mcpu=baseline")
 
 
-def folder_of(job: Job) -> Path:
-    return job.scratch / "library"
-
-
 class Linker:
     """Its files are named from its folder, so that no path gets into them."""
 
@@ -34,9 +28,8 @@ class Linker:
         self._atomics = ["-mno-outline-atomics"] * platform.startswith("arm64")
 
     def compile(self, name: str) -> str:
-        includes = (f"-I{package.__path__[0]}" for package in (library, native))
         flags = "-O2", "-fPIC", "-fvisibility=hidden", "-fno-ident", "-w", *self._atomics
-        self._zig(*self._cc, *flags, *includes, "-c", f"{name}.c", "-o", f"{name}.o")
+        self._zig(*self._cc, *flags, f"-I{c.FOLDER}", "-c", f"{name}.c", "-o", f"{name}.o")
         return f"{name}.o"
 
     def archive(self, compiled: str, output: Path) -> None:

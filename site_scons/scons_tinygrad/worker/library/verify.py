@@ -8,26 +8,21 @@ from ...host import cores
 from ...job import Job
 from ...package import library_vectors
 from ...runtime import loader
-from ...runtime.library.engine import LibraryEngine
-from ...verify.cases import Inside
-from ...verify.samples import Arrays
+from ...runtime.library_engine import LibraryEngine
+from ...runtime.model import Model
 from .. import checking
+from ..board import Board
 from . import link
 
 
-def run(job: Job) -> None:
+def run(job: Job, board: Board) -> None:
     manifest = manifests.read(job.output)
-
     with cores.borrow(job.lock_folder, cores.count()) as spare:
         # On two threads at least, so that the sharing of tasks is always checked.
         threads = min(max(spare + 1, 2), loader.MAX_THREADS)
         engine = LibraryEngine(link.runnable_of(job), manifest, threads)
-        model = loader.model_of(job.request.name, manifest, engine)._padded()
-
-        def look_inside(inputs: Arrays) -> Inside:
-            return Inside(engine.tensors_inside(manifest, inputs))
-
-        cases, have_changed = checking.verify(job, manifest, model, look_inside, on_target=not link.has_twin(job))
+        model = Model._of(job.request.name, manifest, engine)._padded()
+        cases, have_changed = checking.verify(job, board, manifest, model, on_target=not link.has_twin(job))
         if have_changed:
             link.with_vectors(job, cases)
             replace(manifests.read(job.output), file=Piece.of(job.output)).write(job.output)

@@ -1,0 +1,86 @@
+"""The GPU back end for NVIDIA's GPUs, as a job sees it."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from .. import events
+from ..compiler.ir.graph import Graph
+from ..errors import DeviceError, Error
+from ..formats import tuning
+from ..formats.manifest import Device, Interface, Target
+from ..host import cpu
+from ..job import Job
+from ..program import Launch, Program, Role
+from ..program.call_form import CallForm
+from ..program.description import block, words
+from ..program.file import Kernels, all_but_the_weights
+from ..runtime.binding import Instance, ProgramFile, aligned_bytes
+from ..runtime.cuda import driver
+from . import tools
+from .choice import FIRST_NVIDIA_GENERATION
+from .cpu.linking import kernel_code
+from .gpu import compile_graph, tile_search
+from .gpu.compilers import Compilers, emulating_objects
+from .gpu.gpu import Gpu, usual_size
+
+
+class Backend:
+    writes_its_own_kernels = True
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._profile, self._host_clang = job, job.tools.profile, tools.host_clang(job)
+        self.caches, self._arch = [self._host_clang.workshop.cache], self._profile.arch or driver.arch()
+        if (generation := int(self._arch.removeprefix("sm_"))) < FIRST_NVIDIA_GENERATION:
+            raise DeviceError(
+                f"a library needs sm_{FIRST_NVIDIA_GENERATION} or later, and this is for {self._arch}. "
+                "Use TinygradModel."
+            )
+        self._tuning_target = tuning.target_key(Device.CUDA, self._arch)
+        self._record = job.tools.tuning.get(self._tuning_target, {})
+        size = self._profile.multiprocessors or (
+            usual_size(generation) if self._profile.cross else driver.multiprocessors()
+        )
+        self._gpu = Gpu(generation, size, tile_search.as_tuned(self._record))
+
+    def target(self) -> Target:
+        return Target(Device.CUDA, self._arch)
+
+    def plan(self, graph: Graph, interface: Interface, form: CallForm) -> Program:
+        program = compile_graph(graph, interface, self._gpu)
+        tile_search.note_unused(self._job, self._record, {"tile"}, (launch.tuning_id for launch in program.launches))
+        return program
+
+    def compile(self, program: Program) -> Kernels:
+        """runtime/c/cuda.c reads the result."""
+        toolset = self._job.tools
+        compilers = Compilers(toolset.clang, self._gpu, self._host_clang.workshop)
+        ptx = compilers.ptx(program.sources)
+        machine_code = compilers.machine_code(toolset.ptxas, ptx.values()) if toolset.ptxas else {}
+        records = (
+            words(launch.threads) + block(launch.name) + block(ptx[source]) + block(machine_code.get(ptx[source], b""))
+            for source, launch in program.sources.items()
+        )
+        return Kernels(b"".join([words(self._gpu.generation, self._gpu.overlaps), *records]), "cuda.c")
+
+    def emulate(self, program: Program) -> Kernels | None:
+        if not self._profile.cross:
+            return None
+        objects = emulating_objects(program.sources, self._gpu, self._host_clang)
+        return Kernels(kernel_code(list(objects.values())), "cpu.c", emulates=True)
+
+    def tune(self, graph: Graph, interface: Interface, form: CallForm) -> None:
+        found = tile_search.best_tiles(graph, interface, self._gpu, self._record, self._job.tools.beam, self._seconds)
+        events.send(tuning={"target": self._tuning_target, "kernels": found})
+
+    def _seconds(self, whole: Program, launches: Sequence[Launch]) -> Iterator[float]:
+        """Times some of a program's launches, on zeros."""
+        program = replace(whole, launches=tuple(replace(launch, loop=()) for launch in launches))
+        kernels = self.compile(program)
+        start = all_but_the_weights(program, kernels, tools.runtimes_for(self._job, kernels, [cpu.machine()]))
+        (memory := aligned_bytes(len(start) + program.bytes_of(Role.CONSTANT))).fill(0)
+        memory.data[: len(start)] = start
+        instance, seconds = Instance(ProgramFile(memory), 1, Error), ctypes.c_double()
+        for number in range(len(launches)):
+            instance.check(instance.time(number, ctypes.byref(seconds)))
+            yield seconds.value

@@ -1,0 +1,94 @@
+"""The tinygrad back end as a job sees it."""
+
+import gc
+import itertools
+from typing import Any
+
+from ... import events
+from ...compiler.ir.graph import Graph
+from ...formats.manifest import Device, Extras, Interface, Kind, Target
+from ...host import cores
+from ...job import Job
+from ...program import Program
+from ...program.call_form import CallForm, call_form
+from ..gpu.tile_search import note_unused
+from . import tracing, writer_for
+from .documented import Tensor
+from .session import Session
+
+
+class Backend:
+    writes_its_own_kernels = False
+    traced: tracing.Traced
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.session = job, Session(job)
+        self.caches = [self.session.cache]
+
+    def target(self) -> Target:
+        return self.session.target()
+
+    def plan(self, graph: Graph, interface: Interface, form: CallForm) -> Program:
+        """Without tinygrad's internals, nothing can be seen of the kernels, and the Program has none."""
+        program = self._traced_program(graph, interface, form)
+        if self.job.setup.extras is Extras.ALL:
+            note_unused(self.job, self.session.tuning, {"opts", "workgroup"}, self.session.lowering.originals)
+        return program
+
+    def _traced_program(self, graph: Graph, interface: Interface, form: CallForm) -> Program:
+        device, setup = self.session.device, self.job.setup
+        if setup.extras is not Extras.ALL or setup.container_writer:
+            _number_buffers_from(self.job.first_buffer_number)
+        writer = writer_for(graph, device, setup.extras, stores_halves=device != Device.CL or setup.profile.images)
+        if setup.extras is not Extras.ALL:
+            self.traced = tracing.trace_plainly(writer.results, form, device, writer.flags)
+            if any(dtype == "float16" for _, dtype, _ in form["inputs"].values()):
+                # September's daemon rounds such state at each step, and `load` and the reference do not.
+                usual = call_form(interface, by_keyword=True)
+                self.traced.jit.extras["inner"] = tracing.trace_plainly(writer.results, usual, device, writer.flags).jit
+            return Program(interface, {}, {}, ())
+        from . import reading
+
+        # A thneed cannot give a kernel part of a buffer.
+        flags = writer.flags | ({"NO_MEMORY_PLANNER": 1} if self.job.request.kind is Kind.THNEED else {})
+        self.traced = tracing.trace_quickly(writer.results, interface, device, flags, by_keyword=form["by_keyword"])
+        return reading.program_of(self.traced, interface, self.session.lowering.id_of, writer.readers_of_weights())
+
+    def compile(self, program: Program) -> tracing.Traced:
+        """Tracing has compiled the kernels."""
+        return self.traced
+
+    def emulate(self, program: Program) -> dict[bytes, Any] | None:
+        return self.session.twins
+
+    def tune(self, graph: Graph, interface: Interface, form: CallForm) -> None:
+        self.tuned_launches(graph, interface, form)
+
+    def tuned_launches(self, graph: Graph, interface: Interface, form: CallForm) -> list[Any]:
+        """Each result is sent as it is found, so that an interrupted search can go on later."""
+        from ...adapter import search
+
+        self._traced_program(graph, interface, form)
+        lowering, launches, fastest = self.session.lowering, self.traced.launches(), {}
+        kernels: dict[str, Any] = {name: {} for name in lowering.originals}
+        # An AMD GPU's record is for our kernels too.
+        kept: dict[str, Any] = {
+            name: {} for name, entry in self.session.tuning.items() if entry.keys() & {"tile", "optimize"}
+        }
+        with cores.borrow(self.job.lock_folder, cores.count()) as spare:
+            found = search.best_options(lowering, launches, self.job.setup.beam, spare + 1)
+            for done, (name, entry, launch) in enumerate(found):
+                kernels[name], fastest[name] = entry, launch
+                events.progress(done + 1, len(kernels))
+                events.send(tuning={"target": self.session.tuning_target, "kernels": kernels | kept})
+        return [fastest.get(lowering.id_of(item.program) or "", item) for item in launches if item.program is not None]
+
+
+def _number_buffers_from(first: int) -> None:
+    """tinygrad takes two buffers with one number for the same memory, and numbers them from 0 in every process.
+
+    Its counter is found by its type, whatever it is called. `load` runs the test vectors in case there is none.
+    """
+    for holder in {type(part) for part in gc.get_referents(Tensor.empty(1))}:
+        for name in [name for name, value in vars(holder).items() if isinstance(value, itertools.count)]:
+            setattr(holder, name, itertools.count(first))

@@ -1,0 +1,139 @@
+// A library's public functions, which check what a C caller gives.
+#include "cpu_features.c"
+
+enum { DEFAULT_THREADS = 4 };
+
+typedef struct {
+    Model model;
+    int is_busy;
+    _Atomic int is_state_lost;
+    int64_t lengths[LENGTH_COUNT + 1];
+} Instance;
+
+static __thread char last_failure[512];
+
+static int fail(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    int start = snprintf(last_failure, sizeof last_failure / 2, "%s: ", MODEL_NAME);
+    vsnprintf(last_failure + start, sizeof last_failure - start, format, arguments);
+    va_end(arguments);
+    return FAILED;
+}
+
+static int occupy(Instance *instance) {
+    if (!instance) return fail("the model is NULL. Check what opening it gave.");
+    return __atomic_exchange_n(&instance->is_busy, 1, __ATOMIC_ACQUIRE) && fail("another thread is using it. Open one for each thread.");
+}
+
+static int vacate(Instance *instance, int status) { return __atomic_store_n(&instance->is_busy, 0, __ATOMIC_RELEASE), status; }
+
+#define EXCLUSIVELY(instance, work) (occupy(instance) ? FAILED : vacate(instance, ON_DEVICE(&(instance)->model, work)))
+
+// An output that shared memory with anything else would be written while that is still being read.
+static int check_places(const Program *program, void *const *given) {
+    for (long port = 0; port < program->port_count; port++) {
+        const Port *own = program->ports + port;
+        if (own->member == NONE) continue;
+        if (!given[port]) return fail("%s is NULL. Point it at %ld elements.", own->title, own->size);
+        if ((uintptr_t)given[port] % own->element_bytes) return fail("%s is not aligned to its elements. Align it.", own->title);
+        for (long other = 0; port >= program->input_count && other < port; other++)
+            if (given[other] && overlap(given[port], own->bytes, given[other], program->ports[other].bytes))
+                return fail("%s overlaps %s. Give it %ld elements of its own.", own->title, program->ports[other].title, own->size);
+    }
+    return 0;
+}
+
+static int step_with_structs(Instance *instance, const void *inputs, const void *outputs) {
+    if (instance->is_state_lost) return fail("its last reset failed, so its state is unknown. Reset it again.");
+    Model *model = &instance->model;
+    void *given[PORT_COUNT] = {0};
+    for (long port = 0; port < PORT_COUNT; port++) {
+        const char *members = port < model->program.input_count ? inputs : outputs;
+        long member = model->program.ports[port].member;
+        if (members && member != NONE) memcpy(given + port, members + member * sizeof(void *), sizeof(void *));
+    }
+    int status = check_places(&model->program, given) ?: step(model, given, STOPS_AT_CHECKS | CARRIES_STATE);
+    return status != FAILED && LENGTH_COUNT && read_port(model, LENGTHS_PORT, instance->lengths) ? FAILED : status;
+}
+
+static long default_threads(void) {
+    long cores = sysconf(_SC_NPROCESSORS_ONLN);
+#ifdef __linux__
+    cpu_set_t usable;
+    if (!sched_getaffinity(0, sizeof usable, &usable)) cores = CPU_COUNT(&usable);
+#endif
+    return cores < DEFAULT_THREADS ? cores : DEFAULT_THREADS;
+}
+
+static void close_instance(Instance *instance) {
+    if (instance) close_model(&instance->model);
+    free(instance);
+}
+
+static Instance *open_instance(int threads) {
+    if (threads < 0 || threads > MOST_THREADS) return fail("threads is %d. Give 1 to %d, or 0 for the default.", threads, MOST_THREADS), NULL;
+    Instance *instance = calloc(1, sizeof *instance);
+    if (!instance) return fail_for_memory(), NULL;
+    if (!check_features() && !open_model(&instance->model, description, kernels, weights, threads ?: default_threads())) return instance;
+    close_instance(instance);
+    return NULL;
+}
+
+// It gives no status, so the steps after a failure must fail instead.
+static void reset_instance(Instance *instance) {
+    if (!STATE_COUNT) return;
+    int status = EXCLUSIVELY(instance, clear_state(&instance->model));
+    if (instance) instance->is_state_lost = status;
+}
+
+static int exchange_port(Model *model, long port, void *memory, int is_written) {
+    return is_written ? write_port(model, port, memory) : read_port(model, port, memory);
+}
+
+static int exchange_state(Model *model, void *const *members, int is_written) {
+    if (!members) return fail("the state is NULL. Point it at a struct of pointers.");
+    for (long port = 0; port < model->program.input_count; port++) {
+        void *memory = model->program.ports[port].fed_by == NONE ? NULL : *members++;
+        if (memory && exchange_port(model, port, memory, is_written)) return FAILED;
+    }
+    return 0;
+}
+
+PUBLIC(Instance *, open, (int threads), open_instance(threads))
+PUBLIC(void, close, (Instance *it), close_instance(it))
+PUBLIC(void, reset, (Instance *it), reset_instance(it))
+PUBLIC(int, run, (Instance *it, const void *inputs, const void *outputs), EXCLUSIVELY(it, step_with_structs(it, inputs, outputs)))
+PUBLIC(int, get_state, (Instance *it, const void *state), EXCLUSIVELY(it, exchange_state(&it->model, state, 0)))
+PUBLIC(int, set_state, (Instance *it, const void *state), EXCLUSIVELY(it, exchange_state(&it->model, state, 1)))
+PUBLIC(const char *, error, (void), last_failure)
+
+// These are not in the header. They let library_engine.py reach what a caller has no pointer for, and the tensors inside a step.
+PUBLIC(int, exchange, (Instance *it, int port, void *memory), EXCLUSIVELY(it, exchange_port(&it->model, port, memory, port < it->model.program.input_count)))
+PUBLIC(int, launch_alone, (Instance *it, long launch), EXCLUSIVELY(it, run_launch(&it->model.device, it->model.program.launches + launch)))
+PUBLIC(int, operand_bytes, (Instance *it, long launch, long slot, long first, long bytes, void *target),
+       EXCLUSIVELY(it, read_operand(&it->model, launch, slot, first, bytes, target)))
+
+#ifdef DRIVES_NVIDIA
+PUBLIC(int, set_stream, (Instance *it, void *stream), EXCLUSIVELY(it, change_stream(&it->model.device, stream)))
+#else
+static int pin_threads(Pool *pool, const int *cores, int count) {
+#ifdef __linux__
+    if (!cores || count < 1) return fail("no cores were given to pin its threads to. Give at least one.");
+    if (pool->process != getpid() && start_helpers(pool)) return FAILED;
+    for (long thread = 0; thread <= pool->started_count; thread++) {
+        int core = cores[thread % count];
+        cpu_set_t set;
+        CPU_ZERO(&set);
+        if (core >= 0 && core < CPU_SETSIZE) CPU_SET(core, &set);
+        if (pthread_setaffinity_np(thread ? pool->helpers[thread - 1] : pthread_self(), sizeof set, &set))
+            return fail("cannot pin a thread to core %d. Name cores that this process may use.", core);
+    }
+    return 0;
+#else
+    return fail("this system cannot pin threads. Leave them where it puts them.");
+#endif
+}
+
+PUBLIC(int, pin, (Instance *it, const int *cores, int count), EXCLUSIVELY(it, pin_threads(&it->model.device.pool, cores, count)))
+#endif
