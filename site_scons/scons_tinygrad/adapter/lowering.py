@@ -39,7 +39,7 @@ class Lowering:
     borrow_cores: Callable[[int], contextlib.AbstractContextManager[int]]
     progress: Callable[[int, int], None]
     stands_in: bool  # the device is absent, so nothing can be timed on it
-    twins: dict[bytes, Any] | None  # filled with a host build of each kernel
+    twins: dict[Any, Any] | None  # filled with a host build of each kernel
     scope: str  # the real GPU or CPU, which a renderer's target need not name
     ids: dict[tuple[UOp, ...], str] = dataclasses.field(default_factory=dict)
     originals: dict[str, tuple[UOp, Any]] = dataclasses.field(default_factory=dict)
@@ -89,13 +89,13 @@ class Lowering:
             self.ids[program.src], self.originals[name] = name, key[:2]
             if self.twins is not None:
                 twin = programs[len(wanted) + index]
-                self.twins[program.key] = program.arg.globals, twin.arg.globals, twin
+                self.twins[_key_of(program)] = program.arg.globals, twin.arg.globals, twin
         return _with_programs(linear, {call: self._finished[keys[call]] for call in calls})
 
-    def _only_twins(self, calls: list[UOp], context: dict[str, Any], twins: dict[bytes, Any]) -> list[UOp]:
+    def _only_twins(self, calls: list[UOp], context: dict[str, Any], twins: dict[Any, Any]) -> list[UOp]:
         asts = list(dict.fromkeys(call.src[0] for call in calls))
         programs = dict(zip(asts, self._lower_all([_twin_task(ast, context) for ast in asts])))
-        twins |= {twin.key: (twin.arg.globals, twin.arg.globals, twin) for twin in programs.values()}
+        twins |= {_key_of(twin): (twin.arg.globals, twin.arg.globals, twin) for twin in programs.values()}
         return [programs[call.src[0]] for call in calls]
 
     def _tuned(self, ast: UOp, name: str) -> UOp:
@@ -138,6 +138,11 @@ class Lowering:
                 self.cache.put(keys[index], data)
                 self.progress(done + 1, len(missing))
         return [pickle.loads(data or b"") for data in stored]
+
+
+def _key_of(program: UOp) -> tuple[str, bytes]:
+    """Returns what a device is told of a kernel. One code may serve several sizes, which the name tells apart."""
+    return program.arg.function_name, program.src[-1].arg
 
 
 def _with_options(ast: UOp, options: tuple[Any, ...] | None) -> UOp:

@@ -50,7 +50,7 @@ class Pickler(pickle._Pickler):
     def dump_renumbered(self, value: Any, first_number: int, *, opens_cpu: bool) -> None:
         self._numbers = itertools.count(first_number)
         if opens_cpu:
-            source = Path(__file__).with_name("open_cpu.py").read_text(encoding="utf-8") + "open_cpu()\n"
+            source = Path(__file__).with_name("open_cpu.py").read_text(encoding="utf-8") + "open_cpu(is_probed=True)\n"
             statement = pickle._Pickler(self._file, 5)
             statement.fast = True
             statement.dump(_Statement(source))

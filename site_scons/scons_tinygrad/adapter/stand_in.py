@@ -49,11 +49,9 @@ class Twin:
 
     def __init__(self, slots: Sequence[int], host_slots: Sequence[int], program: Any) -> None:
         self._places = [slots.index(slot) for slot in host_slots]
-        if hasattr(program, "to_elf"):
-            self._loaded = CPUProgram(SimpleNamespace(), program.to_elf())
-        else:  # until the end of July 2026
-            device = SimpleNamespace(renderer=None, prof_prg_counter=itertools.count())
-            self._loaded = CPUProgram(device, "", program.src[-1].arg)
+        device = SimpleNamespace(renderer=None, prof_prg_counter=itertools.count())
+        binary = [program.to_elf()] if hasattr(program, "to_elf") else ["", program.src[-1].arg]
+        self._loaded = CPUProgram(device, *binary)
 
     def __call__(self, *memory: _Memory, **_launch: Any) -> float:
         self._loaded.fxn(*(ctypes.c_uint64(memory[place].va_addr) for place in self._places))
@@ -83,14 +81,14 @@ _TARGETS = {
 }
 
 
-def install(name: str, runner_of: Callable[[bytes, bytes], Any] | None = None, *, portable: bool = False) -> None:
-    """`runner_of` is given a program's key and its code, and returns what runs in its place. Without it, none runs."""
+def install(name: str, runner_of: Callable[[str, bytes], Any] | None = None, *, portable: bool = False) -> None:
+    """`runner_of` is given a kernel's name and its code, and returns what runs in its place. Without it, none runs."""
     renderers, graph = ([PortableOpenCLRenderer], None) if portable else _TARGETS[name]
 
-    def runtime(_: Any, binary: Any, *_aux: Any, prg: Any = None, **_options: Any) -> Callable[..., float]:
-        """Until the end of July 2026, it is given a name, the code and the program."""
-        key, code = (binary.profile_key, binary.lib) if prg is None else (prg.key, binary)
-        return runner_of(key, code) if runner_of else lambda *_, **__: 0.0
+    def runtime(first: Any, binary: Any, *_others: Any, **_options: Any) -> Callable[..., float]:
+        """It is given a device and a TinyELF or, until late July 2026, a name and the code."""
+        kernel = (first, binary) if isinstance(binary, bytes) else (binary.name, binary.lib)
+        return runner_of(*kernel) if runner_of else lambda *_, **__: 0.0
 
     class StandIn(Compiled):
         def __init__(self, device: str) -> None:

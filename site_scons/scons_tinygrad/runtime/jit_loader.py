@@ -95,7 +95,9 @@ def _open_device(artifact: Path, manifest: Manifest) -> None:
     if name != Device.CPU:
         locking.refuse_inherited(name, artifact)
     try:
-        device = tinygrad_devices.open_device(name, {"DEV": name} | manifest.flags)
+        device = tinygrad_devices.open_device(
+            name, {"DEV": name} | manifest.flags, has_internals=_has_internals(manifest)
+        )
     except Error as error:
         raise Error(f"{artifact}: built for {name} {wanted}, and this machine {error}") from None
     locking.note_open(name)

@@ -15,12 +15,12 @@ NEEDS_CPU = (Device.CPU, Device.AMD, Device.QCOM)
 _READ_AT_OPEN = ("AMD_IFACE", "GMMU")
 
 
-def open_device(name: str, flags: Mapping[str, str]) -> Any:
+def open_device(name: str, flags: Mapping[str, str], *, has_internals: bool = False) -> Any:
     """The caller's own choice of interface for this device stands. Otherwise the build's applies."""
     import tinygrad
 
     if name in NEEDS_CPU:
-        open_cpu()
+        open_cpu(is_probed=has_internals)
     try:
         with contextlib.ExitStack() as settings:
             if name != Device.CPU and name not in os.environ.get("DEV", ""):

@@ -58,7 +58,7 @@ class Backend:
         """Tracing has compiled the kernels."""
         return self.traced
 
-    def emulate(self, program: Program) -> dict[bytes, Any] | None:
+    def emulate(self, program: Program) -> dict[Any, Any] | None:
         return self.session.twins
 
     def tune(self, graph: Graph, interface: Interface, form: CallForm) -> None:

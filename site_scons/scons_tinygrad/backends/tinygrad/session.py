@@ -20,7 +20,7 @@ USB_LINK_SECONDS = 20
 
 
 class Session:
-    def __init__(self, job: Job, twins: dict[bytes, Any] | None = None) -> None:
+    def __init__(self, job: Job, twins: dict[Any, Any] | None = None) -> None:
         """`twins` are the kernels for this machine that the compile phase of a cross-build made."""
         setup, profile = job.setup, job.setup.profile
         self._job, self.device, self.emulating_cores = job, profile.device, 1
@@ -58,17 +58,17 @@ class Session:
             stand_in.install(str(request.warp_device))
         return self._job.tools.profile.arch
 
-    def _twin_of(self, key: bytes, code: bytes) -> Any:
-        """The twins of our own kernels go by their code, and those of tinygrad's by their program's key."""
+    def _twin_of(self, name: str, code: bytes) -> Any:
+        """The twins of our own kernels go by their code, and those of tinygrad's by their name too."""
         from ...adapter.stand_in import Twin
 
         twins = self.twins or {}
         if code in twins:
             return Emulated(twins[code], lambda: self.emulating_cores)
-        return Twin(*twins[key])
+        return Twin(*twins[name, code])
 
     def _open(self) -> str:
-        profile = self._job.tools.profile
+        setup, profile = self._job.setup, self._job.tools.profile
         if profile.interface == "USB":
             self._wait_for_link()
         if (self.device, profile.renderer, cpu.machine()) == (Device.CPU, "LLVM", "arm64"):
@@ -76,7 +76,7 @@ class Session:
                 from ...adapter import host_llvm
 
                 host_llvm.keep_to_reported_features()
-        device = tinygrad_devices.open_device(self.device, self._job.tools.flags)
+        device = tinygrad_devices.open_device(self.device, setup.flags, has_internals=setup.extras is Extras.ALL)
         return f"{cpu.machine()},native" if self.device == Device.CPU else tinygrad_devices.generation(device)
 
     def _wait_for_link(self) -> None:
