@@ -140,11 +140,6 @@ class Job:
     def library_folder(self) -> Path:
         return self.scratch / "library"
 
-    @property
-    def first_buffer_number(self) -> int:
-        """Each TinyJit numbers its buffers from a place of its own, far from any that a process counts up to."""
-        return (int(self.key[:9], 16) + 1 << 24) + (1 << 60)
-
     def without_winograd(self) -> "Job":
         direct = replace(self.tools, profile=replace(self.tools.profile, winograd=False))
         return replace(self, toolset=direct, failed_with_winograd=True)

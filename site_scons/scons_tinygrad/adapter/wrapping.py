@@ -47,6 +47,8 @@ def wrapped(
         first = traced(copy_in)
         held = {slot: tensor.uop.base for slot, tensor in zip(differing, first.captured.ret)}
         calls = [*_calls_of(first), *(_reading(call, held) for call in calls)]
+    for _, result in moves:
+        _ = result.uop.base.buffer  # until June 2026, a JIT takes one that has no Buffer for scratch memory
     outer = traced(copy_out)
     linear = UOp(Ops.LINEAR, src=(*calls, *_calls_of(outer)))
     if helpers.JIT < 2:
@@ -65,7 +67,7 @@ def _reading(call: UOp, held: Mapping[int, UOp]) -> UOp:
 
     def redirected(argument: UOp) -> UOp:
         parameters = (uop for uop in argument.toposort() if uop.op is Ops.PARAM)
-        slots = {uop: uop.arg.slot for uop in parameters}
+        slots = {uop: getattr(uop.arg, "slot", uop.arg) for uop in parameters}
         return argument.substitute({uop: held[slot] for uop, slot in slots.items() if slot in held})
 
     return call.replace(src=(call.src[0], *map(redirected, call.src[1:])))

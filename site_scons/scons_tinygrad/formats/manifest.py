@@ -272,6 +272,12 @@ def _encoded(value: Any) -> Any:
     return tuple(map(_encoded, value)) if isinstance(value, tuple) and value and is_dataclass(value[0]) else value
 
 
+def buffer_numbers(key: str) -> range:
+    """Each TinyJit numbers its buffers from a place of its own, far from any that a process counts up to."""
+    first = (int(key[:9], 16) + 1 << 24) + (1 << 60)
+    return range(first, first + (1 << 24))
+
+
 def path_of(artifact: Path) -> Path:
     return artifact.with_name(artifact.name + ".json")
 

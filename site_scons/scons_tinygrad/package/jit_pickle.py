@@ -11,7 +11,7 @@ import numpy as np
 
 from ..backends.tinygrad.tracing import Traced, returned
 from ..backends.tools import host_clang
-from ..formats.manifest import Device, Extras
+from ..formats.manifest import Device, Extras, buffer_numbers
 from ..job import Job
 from ..openpilot import containers
 from ..openpilot.containers import Container
@@ -57,7 +57,7 @@ def write(job: Job, traced: Traced, form: CallForm, described: Callable[[Any], A
     with containers.writing(job.output, container) as (file, keep):
         writer = (Numbering if container is Container.OUT_OF_BAND else pickler)(file, 5, buffer_callback=keep)
         if has_internals:
-            writer.dump_renumbered(content, job.first_buffer_number, opens_cpu=setup.profile.device in NEEDS_CPU)
+            writer.dump_renumbered(content, buffer_numbers(job.key).start, opens_cpu=setup.profile.device in NEEDS_CPU)
         else:
             writer.dump(content)
 

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import io
-import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import Error, first_line
 from ..formats import fingerprint, parts
-from ..formats.manifest import Device, Extras, Manifest
+from ..formats.manifest import Device, Extras, Manifest, buffer_numbers
 from ..host import cpu
 from ..openpilot import containers, contracts, roles
 from ..openpilot.containers import Container
@@ -18,7 +17,7 @@ from ..verify import vectors
 from . import locking, tinygrad_devices
 from .engine import Engine
 from .model import Model
-from .plain_engine import PlainEngine, innermost
+from .plain_engine import PlainEngine, RenumberingUnpickler, innermost
 
 
 def load(artifact: Path, whole: Manifest, part: str | None, paths: list[Path], *, allow_other_tinygrad: bool) -> Model:
@@ -125,7 +124,7 @@ def jit_in(paths: Sequence[Path], whole: Manifest, part: str | None = None) -> A
 def _content(paths: Sequence[Path], manifest: Manifest, container: Container) -> Any:
     if manifest.has_tinygrads_container:
         return containers.checkouts_helpers(_package_folder())["load_pickle"](paths[0], out_of_band=True)
-    unpickler: Any = pickle.Unpickler
+    unpickler: Any = functools.partial(RenumberingUnpickler, buffer_numbers(manifest.key))
     if _has_internals(manifest):
         from ..adapter.pickling import Unpickler as unpickler
     with parts.joined(paths) as file:

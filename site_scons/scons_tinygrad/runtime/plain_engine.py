@@ -3,7 +3,9 @@
 Inputs, outputs and state all pass through the host's memory.
 """
 
-from typing import Any
+import itertools
+import pickle
+from typing import IO, Any
 
 import numpy as np
 
@@ -13,6 +15,23 @@ from ..program.call_form import CallForm, call_form
 from . import locking
 from .engine import QueueEngine
 from .tensor_bridge import bridge
+
+_loads = itertools.count(1)
+
+
+class RenumberingUnpickler(pickle._Unpickler):
+    """tinygrad takes two buffers with one number for the same memory, so each load moves its `numbers` elsewhere."""
+
+    def __init__(self, numbers: range, file: IO[bytes], **options: Any) -> None:
+        super().__init__(file, **options)
+        self._numbers, self._distance = numbers, next(_loads) << 61
+
+    def _load_integer(self: Any) -> None:
+        self.load_long1()
+        if self.stack[-1] in self._numbers:
+            self.stack[-1] += self._distance
+
+    dispatch = pickle._Unpickler.dispatch | {pickle.LONG1[0]: _load_integer}
 
 
 def results_of(jit: Any) -> list[Any]:
@@ -58,5 +77,5 @@ class PlainEngine(QueueEngine):
         return bridge().to_numpy(self._results[name])
 
     def tensor(self, name: str, part: tuple[slice, ...] = ()) -> Any:
-        """It is a copy, since two loads of one artifact may share their buffers."""
+        """It is a copy, since tinygrad documents no way to keep a JIT from writing to a Tensor that it is given."""
         return bridge().from_numpy(self.get(name)[part], self._results[name].device)

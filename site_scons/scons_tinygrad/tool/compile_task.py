@@ -107,6 +107,7 @@ class CompileTask(BuildTask):
             return self._build(reason)
         except Error:
             if self._must_hash_all:
+                self.project.folder.mkdir(parents=True, exist_ok=True)
                 self.project.hashes_all.touch()
                 self.project.tools.clear()
                 self._recipe, self._must_hash_all = None, False

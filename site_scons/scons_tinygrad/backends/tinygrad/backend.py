@@ -6,7 +6,7 @@ from typing import Any
 
 from ... import events
 from ...compiler.ir.graph import Graph
-from ...formats.manifest import Device, Extras, Interface, Kind, Target
+from ...formats.manifest import Device, Extras, Interface, Kind, Target, buffer_numbers
 from ...host import cores
 from ...job import Job
 from ...program import Program
@@ -38,7 +38,7 @@ class Backend:
     def _traced_program(self, graph: Graph, interface: Interface, form: CallForm) -> Program:
         device, setup = self.session.device, self.job.setup
         if setup.extras is not Extras.ALL or setup.container_writer:
-            _number_buffers_from(self.job.first_buffer_number)
+            _number_buffers_from(buffer_numbers(self.job.key).start)
         writer = writer_for(graph, device, setup.extras, stores_halves=device != Device.CL or setup.profile.images)
         if setup.extras is not Extras.ALL:
             self.traced = tracing.trace_plainly(writer.results, form, device, writer.flags)
