@@ -22,9 +22,10 @@ import SCons.Node.FS
 
 import scons_tinygrad
 from scons_tinygrad import events, profiles
-from scons_tinygrad.formats.manifest import Kind
+from scons_tinygrad.formats.artifact import Kind
 from scons_tinygrad.host import cores
-from scons_tinygrad.job import EVENT_PREFIX, Job, Request
+from scons_tinygrad.job import EVENT_PREFIX, Job
+from scons_tinygrad.request import Request
 from scons_tinygrad.tool import process, recipe, settings
 from scons_tinygrad.tool.project import Project
 from scons_tinygrad.worker import phases

@@ -1,6 +1,5 @@
 """The one exception that users see, and what its messages share."""
 
-import difflib
 import io
 import sys
 from collections.abc import Iterable
@@ -28,6 +27,8 @@ class NodesRefused(Error):
 
 def choices(wrong: object, known: Iterable[str]) -> str:
     """The remedy for an unknown name: the likely one, and all the valid ones."""
+    import difflib
+
     names = list(known)
     close = difflib.get_close_matches(str(wrong), names, n=1)
     guess = f"Did you mean {close[0]!r}? " if close else ""

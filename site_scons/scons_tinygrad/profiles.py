@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from .errors import Error, choices, whole_number
-from .formats.manifest import Device
+from .formats.artifact import Device
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ import numpy as np
 
 from .. import events
 from ..compiler.ir.graph import Graph
+from ..formats.artifact import Device, Extras
 from ..formats.files import sha256_json
-from ..formats.manifest import Device, Extras, Interface
+from ..formats.manifest import Interface
 from ..job import Job
 from ..program import Launch, Program, Role
 from ..program.call_form import CallForm

@@ -6,7 +6,7 @@ import enum
 import importlib
 from typing import TYPE_CHECKING
 
-from ..formats.manifest import Device, Kind
+from ..formats.artifact import Device, Kind
 from ..host import machine
 from ..profiles import Profile
 

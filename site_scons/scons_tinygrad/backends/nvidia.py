@@ -8,7 +8,8 @@ from .. import events
 from ..compiler.ir.graph import Graph
 from ..errors import DeviceError, Error
 from ..formats import tuning
-from ..formats.manifest import Device, Interface, Target
+from ..formats.artifact import Device
+from ..formats.manifest import Interface, Target
 from ..host import cpu
 from ..job import Job
 from ..program import Launch, Program, Role

@@ -7,7 +7,7 @@ from typing import NotRequired, TypedDict
 import numpy as np
 
 from ..errors import Error
-from ..formats.manifest import Kind
+from ..formats.artifact import Kind
 from . import text
 from .opened import Opened, runs_of
 

@@ -10,7 +10,7 @@ from .. import profiles
 from ..backends import choice
 from ..errors import Error
 from ..formats import fingerprint
-from ..formats.manifest import Device, Kind
+from ..formats.artifact import Device, Kind
 from ..host import cpu, machine, toolchain
 from ..host import device_probe as probe
 from ..profiles import Profile

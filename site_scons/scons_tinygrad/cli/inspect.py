@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 from typing import Any
 
-from ..formats import manifest as manifests
 from ..formats import thneed, verdict
+from ..formats.artifact import artifact_of
 from ..formats.images import Image
 from ..formats.verification import Verification
 from ..runtime.thneed_engine import spec_of
@@ -16,7 +16,7 @@ _WIDEST = 80
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    artifact = manifests.artifact_of(options.artifact)
+    artifact = artifact_of(options.artifact)
     if manifest := manifest_of(artifact):
         found = manifest.document() | ({"warps": list(manifest.warps)} if manifest.warps else {})
         return {key: value for key, value in found.items() if key not in ("vectors", "layers", "checksum")}

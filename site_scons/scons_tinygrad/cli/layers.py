@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, TypedDict
 import numpy as np
 
 from ..errors import Error
-from ..formats import manifest as manifests
 from ..formats import precision
+from ..formats.artifact import artifact_of
 from ..formats.manifest import Manifest
 from ..formats.model_file import ModelFile
 from ..host import toolchain
@@ -49,7 +49,7 @@ class Result(TypedDict):
 
 
 def run(options: argparse.Namespace) -> Result:
-    artifact = manifests.artifact_of(options.artifact)
+    artifact = artifact_of(options.artifact)
     manifest = manifest_of(artifact)
     refuse_library(artifact, manifest)
     if manifest is None or manifest.source is None:

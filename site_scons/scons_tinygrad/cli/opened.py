@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ..errors import Error, whole_number
 from ..formats import manifest as manifests
-from ..formats.manifest import Kind, Manifest
+from ..formats.artifact import Kind, artifact_of, manifest_path
+from ..formats.manifest import Manifest
 from ..runtime import loader
 from ..verify.samples import Arrays, Sample
 
@@ -15,7 +16,7 @@ MAX_RUNS = 1_000_000
 
 def manifest_of(artifact: Path) -> Manifest | None:
     """Only a thneed can do without one."""
-    if artifact.suffix == ".thneed" and not manifests.path_of(artifact).exists():
+    if artifact.suffix == ".thneed" and not manifest_path(artifact).exists():
         return None
     return manifests.read(artifact)
 
@@ -31,7 +32,7 @@ def runs_of(options: argparse.Namespace) -> int:
 
 class Opened:
     def __init__(self, path: Path, options: argparse.Namespace, part: str | None = None) -> None:
-        self.path, start = manifests.artifact_of(path), time.perf_counter()
+        self.path, start = artifact_of(path), time.perf_counter()
         part = part or getattr(options, "part", None)
         self.model = loader.load(
             self.path, threads=options.threads, allow_other_tinygrad=options.allow_other_tinygrad, part=part

@@ -13,6 +13,7 @@ from typing import TypedDict
 
 from ..errors import Error
 from ..formats import manifest as manifests
+from ..formats.artifact import manifest_path
 from ..host import cores
 from ..openpilot.roles import MONITORING_SIZE
 
@@ -97,6 +98,6 @@ def _tried(root: Path, folder: Path, build: str) -> Readiness:
         last = (result.stderr.strip().splitlines() or ["scons failed"])[-1]
         return {"ok": False, "detail": last.partition(".onnx: ")[2].partition(" Log: ")[0] or last}
     notes = [line.removeprefix("scons-tinygrad: ") for line in result.stdout.splitlines()]
-    if manifests.path_of(artifact := folder / "m.pkl").exists():
+    if manifest_path(artifact := folder / "m.pkl").exists():
         notes.insert(0, "our kernels" if manifests.read(artifact).stats["c_kernels"] else "tinygrad's kernels")
     return {"ok": True, "detail": "; ".join(notes)}

@@ -7,6 +7,7 @@ from typing import Required, TypedDict
 from ..errors import Error
 from ..formats import manifest as manifests
 from ..formats import onnx_file, parts, publish, verdict
+from ..formats.artifact import artifact_of, manifest_path
 from ..formats.files import sha256_file
 from ..formats.manifest import Manifest
 from ..library import names
@@ -44,15 +45,13 @@ def _artifacts(options: argparse.Namespace) -> list[Path]:
     """In a folder, a pickle with no manifest is foreign, and fails. A build's own folders are left out."""
     folder = options.artifact
     if not folder.is_dir():
-        return [manifests.artifact_of(folder)]
+        return [artifact_of(folder)]
     if options.onnx:
         raise Error(f"{folder}: --onnx compares one artifact. Name it.")
     paths = (
         path for path in folder.rglob("*") if not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )
-    artifacts = {
-        manifests.artifact_of(path) for path in paths if path.is_file() and not path.with_name("compile.json").exists()
-    }
+    artifacts = {artifact_of(path) for path in paths if path.is_file() and not path.with_name("compile.json").exists()}
     found = sorted(filter(_is_artifact, artifacts))
     if not found:
         raise Error(f"{folder}: it holds no artifacts. Run scons, or check the path.")
@@ -62,7 +61,7 @@ def _artifacts(options: argparse.Namespace) -> list[Path]:
 def _is_artifact(path: Path) -> bool:
     """A library with no manifest is none of a model."""
     if path.suffix in names.SUFFIXES:
-        return manifests.path_of(path).exists()
+        return manifest_path(path).exists()
     return path.suffix in (".pkl", ".thneed") and not path.name.endswith("_metadata.pkl")
 
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..errors import Error, choices
+from ..formats.artifact import Device
 from ..formats.images import Fit, matrix_name
-from ..formats.manifest import Device, Interface, TensorSpec
+from ..formats.manifest import Interface, TensorSpec
 from .frontend.imported import Imported, usual_state
 from .ir import dtypes
 from .ir.dtypes import FLOAT, HALF

@@ -67,6 +67,11 @@ def version_of(package: Path) -> str:
     return match[1].decode() if match else "unversioned"
 
 
+def openpilot_helpers_of(package: Path) -> Path:
+    """Since September 2026 a checkout of tinygrad has the writer and the reader of openpilot's container."""
+    return package.parent / "examples/openpilot/helpers.py"
+
+
 def has_legacy_flags(package: Path) -> bool:
     """Up to 0.12, DEV named only a device. Only the signs of an old tinygrad can be known, so those are looked for."""
     helpers = package / "helpers.py"

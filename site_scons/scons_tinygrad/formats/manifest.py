@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ..errors import Error
 from . import publish
+from .artifact import REBUILD, Extras, Source, manifest_path
 from .files import plain_name, read_versioned, sha256_file, sha256_json, write_json
 from .fingerprint import Fingerprint
 from .images import Image
@@ -19,36 +20,8 @@ from .verification import Vector, Verification
 Item = TypeVar("Item")
 
 FORMAT = 2
-REBUILD = "Run scons, or copy the artifact again."
 # Two more outputs of the pickle, if the model needs them. The loader reads them, and shows its caller neither.
 LENGTHS, CHECKS = "scons-tinygrad/lengths", "scons-tinygrad/checks"
-
-
-class Kind(enum.StrEnum):
-    LIBRARY = "library"
-    METADATA = "metadata"
-    MODEL = "model"
-    THNEED = "thneed"
-    WARP = "warp"
-
-
-class Device(enum.StrEnum):
-    """Those of tinygrad's devices that we treat in ways of their own. A profile may name any other."""
-
-    AMD = "AMD"
-    CL = "CL"
-    CPU = "CPU"
-    CUDA = "CUDA"
-    NPY = "NPY"
-    QCOM = "QCOM"
-
-
-class Extras(enum.StrEnum):
-    """How much of tinygrad's internals built a TinyJit, from the most to none."""
-
-    ALL = "all"
-    ARITHMETIC = "arithmetic"  # only our mends to how it computes
-    NONE = "none"
 
 
 @dataclass(frozen=True)
@@ -175,13 +148,6 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Source:
-    path: str  # from the artifact's folder
-    sha256: str
-    external_data: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Target:
     device: str
     arch: str
@@ -256,7 +222,7 @@ class Manifest:
 
 
 def _write(artifact: Path, body: dict[str, Any]) -> None:
-    write_json(path_of(artifact), {**body, "checksum": sha256_json(body)})
+    write_json(manifest_path(artifact), {**body, "checksum": sha256_json(body)})
 
 
 @functools.cache
@@ -278,15 +244,6 @@ def buffer_numbers(key: str) -> range:
     return range(first, first + (1 << 24))
 
 
-def path_of(artifact: Path) -> Path:
-    return artifact.with_name(artifact.name + ".json")
-
-
-def artifact_of(path: Path) -> Path:
-    """Users name an artifact by its pickle, its index or its manifest."""
-    return path.with_suffix("") if path.suffix in (".json", ".parts", ".chunkmanifest") else path
-
-
 def _checked_body(path: Path) -> dict[str, Any]:
     body = read_versioned(path, "manifest", FORMAT, REBUILD)
     if body.pop("checksum", None) != sha256_json(body):
@@ -296,13 +253,13 @@ def _checked_body(path: Path) -> dict[str, Any]:
 
 def note_checked_on_target(artifact: Path) -> None:
     """All else stays as it is, with its format and any keys that we do not know."""
-    body = _checked_body(path_of(artifact))
+    body = _checked_body(manifest_path(artifact))
     body["verification"]["checked_on_target"] = True
     _write(artifact, body)
 
 
 def read(artifact: Path) -> Manifest:
-    body = _checked_body(path := publish.locate(artifact, path_of(artifact).name))
+    body = _checked_body(path := publish.locate(artifact, manifest_path(artifact).name))
     try:
         manifest = _from_body(body)
     except (KeyError, TypeError, AttributeError, ValueError) as error:

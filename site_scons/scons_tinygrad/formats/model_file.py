@@ -7,8 +7,8 @@ from typing import Any
 
 from . import onnx_file, onnx_sparse, onnx_text, pinned, protobuf
 from .onnx_file import EXTERNAL_DATA_FIELD, GRAPH_FIELD, INITIALIZER_FIELD
+from .pinned import ITSELF
 
-ITSELF = ""  # the location of the weights that are left in the model's own file
 _SMALLEST_LEFT = 16 << 10
 _TYPE_FIELD, _RAW_DATA_FIELD, _LOCATION_FIELD = 2, 9, 14
 _EXTERNAL = 1

@@ -1,6 +1,5 @@
 """The builders' `outputs` and `constants`, applied to a parsed model. Compiler and reference start from that."""
 
-import difflib
 import math
 import struct
 from collections.abc import Collection, Sequence
@@ -84,6 +83,8 @@ def _choose_outputs(graph: Any, names: Sequence[str]) -> None:
     known += [value.name for value in (*graph.input, *graph.initializer)]
     for name in (name for name in names if name not in known):
         of_node = [node.output[0] for node in graph.node if node.name == name and node.output]
+        import difflib
+
         close = of_node or difflib.get_close_matches(name, known, n=1)
         guess = f"Did you mean {close[0]!r}? " if close else ""
         own = ", ".join(value.name for value in graph.output)

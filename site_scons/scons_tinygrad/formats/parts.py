@@ -4,17 +4,22 @@
 style, holds only the count.
 """
 
+from __future__ import annotations
+
 import io
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import Error
 from . import publish
+from .artifact import REBUILD
 from .files import copy_hashing, sha256_file
-from .manifest import REBUILD, Manifest, Piece
+
+if TYPE_CHECKING:
+    from .manifest import Manifest
 
 DEFAULT_CHUNK_BYTES = 45 << 20
 MAX_CHUNKS = 9999
@@ -40,7 +45,10 @@ def split(whole: Path, manifest: Manifest, artifact: Path, chunk_bytes: int, sty
             f"{artifact}: chunks of {chunk_bytes} bytes would make {count} files, and the limit is {MAX_CHUNKS}. "
             "Raise chunk_bytes or TG_CHUNK_BYTES."
         )
-    from concurrent.futures import ThreadPoolExecutor  # which a build with nothing to do has no time to import
+    # A build with nothing to do has no time to import these.
+    from concurrent.futures import ThreadPoolExecutor
+
+    from .manifest import Piece
 
     def cut(number: int, name: str) -> Piece:
         if count == 1:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from ..errors import Error
 
+ITSELF = ""  # the location of the weights that are left in the model's own file
+
 Stamp = list[int]
 _READ_AHEAD_BYTES = 16 << 10  # a parser asks for a few bytes at a time
 

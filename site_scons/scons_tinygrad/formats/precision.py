@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Mapping
 
-from .manifest import Device
+from .artifact import Device
 
 
 class Precision(enum.StrEnum):

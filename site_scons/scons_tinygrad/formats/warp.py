@@ -1,12 +1,16 @@
 """The geometry of a warp over an NV12 camera frame."""
 
+from __future__ import annotations
+
 import enum
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .frames import Frame
-from .manifest import Interface, TensorSpec
+
+if TYPE_CHECKING:
+    from .manifest import Interface
 
 NEUTRAL_CHROMA = 128
 
@@ -19,8 +23,7 @@ class Form(enum.StrEnum):
     LUMA = "luma"
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """The inputs that hold one camera's frame and matrix."""
 
     frame: str
@@ -45,7 +48,7 @@ class Warp:
     form: str | None = None  # None is called by position: with queues, or else for luma alone
 
     @staticmethod
-    def from_record(record: Mapping[str, Any]) -> "Warp":
+    def from_record(record: Mapping[str, Any]) -> Warp:
         """As in a manifest, to which a later release may have added keys."""
         frame = Frame(*(record["frame"][item.name] for item in fields(Frame)))
         return Warp(frame, **{item.name: record[item.name] for item in fields(Warp)[1:] if item.name in record})
@@ -69,6 +72,7 @@ class Warp:
 
     def interface(self, device: str) -> Interface:
         """The inputs and the outputs are in call order."""
+        from .manifest import Interface, TensorSpec  # which a build with nothing to do has no time to import
 
         def pixels(name: str, *shape: int) -> TensorSpec:
             return TensorSpec(name, shape, "uint8", device)

@@ -6,7 +6,7 @@ import platform
 import sys
 from pathlib import Path
 
-from ..formats.manifest import Device
+from ..formats.artifact import Device
 from ..profiles import Profile
 from . import cpu, toolchain
 

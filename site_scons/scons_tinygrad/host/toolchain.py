@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import hashlib
 import importlib.util
 import os
@@ -16,7 +17,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ..errors import Error
-from ..formats.manifest import Device
+from ..formats.artifact import Device
 from ..profiles import Profile
 from . import cpu
 
@@ -120,7 +121,9 @@ def find_llvm() -> Path | None:
     if sys.platform == "darwin":
         found = [path for root in ("/opt/homebrew", "/usr/local") for path in Path(root).glob(_BREW_LLVM)]
     else:
-        found = [path for folder in library_folders() for path in folder.glob("libLLVM*.so*")]
+        found = [
+            Path(path) for folder in library_folders() for path in glob.glob(f"{glob.escape(str(folder))}/libLLVM*.so*")
+        ]
     versions = {}
     for path in (path.resolve() for path in found if path.is_file()):
         if (version := _version_in_name(path)) >= OLDEST_LLVM:

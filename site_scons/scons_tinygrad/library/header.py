@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 from string import Template
 
-from ..formats.manifest import Device, Manifest, TensorSpec
+from ..formats.artifact import Device
+from ..formats.manifest import Manifest, TensorSpec
 from .names import Member, Namer, Names, in_comment
 
 _C_TYPES = {"bool": "bool", "float32": "float", "float64": "double"}

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 
 from ..errors import Error
-from ..formats.manifest import Device
+from ..formats.artifact import Device
 from ..host import cpu
 from ..profiles import Profile
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..errors import Error
+from ..formats.fingerprint import openpilot_helpers_of
 
 _LENGTH = struct.Struct("<q")
 _ALIGNMENT = 64  # of data that `load` maps
@@ -25,15 +26,10 @@ class Container(enum.Enum):
     ARENA = enum.auto()  # one block follows, of which the pickle's persistent ids may name parts
 
 
-def checkouts_helpers_file(package: Path) -> Path:
-    """Since September 2026 a checkout of tinygrad has the writer and the reader of openpilot's container."""
-    return package.parent / "examples/openpilot/helpers.py"
-
-
 def checkouts_helpers(package: Path) -> dict[str, Any]:
     import runpy
 
-    if not (path := checkouts_helpers_file(package)).is_file():
+    if not (path := openpilot_helpers_of(package)).is_file():
         raise Error(f"{path} is missing, and only it reads this artifact. Use the checkout of tinygrad that built it.")
     return runpy.run_path(str(path))
 

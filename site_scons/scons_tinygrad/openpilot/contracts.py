@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ..formats.artifact import Device
 from ..formats.frames import Frame, planes_only
-from ..formats.manifest import Device
 from ..formats.warp import Form, Warp
 from ..host import machine, toolchain
 from ..profiles import Profile

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import Error
-from ..formats.manifest import Device, Interface, Manifest
+from ..formats.artifact import Device
+from ..formats.manifest import Interface, Manifest
 from ..formats.onnx_cut import Cut
 from . import queues
 from .containers import Container

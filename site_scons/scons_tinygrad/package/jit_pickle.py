@@ -11,7 +11,8 @@ import numpy as np
 
 from ..backends.tinygrad.tracing import Traced, returned
 from ..backends.tools import host_clang
-from ..formats.manifest import Device, Extras, buffer_numbers
+from ..formats.artifact import Device, Extras
+from ..formats.manifest import buffer_numbers
 from ..job import Job
 from ..openpilot import containers
 from ..openpilot.containers import Container

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..formats.artifact import Device
 from ..formats.events import KernelCost
-from ..formats.manifest import Device, KernelRecord, Manifest, run_order
+from ..formats.manifest import KernelRecord, Manifest, run_order
 from ..formats.precision import Precision
 from .engine import Engine, KernelTime
 

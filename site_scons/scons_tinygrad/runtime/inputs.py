@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
+from ..formats.artifact import Device
 from ..formats.images import Image
-from ..formats.manifest import Device, TensorSpec
+from ..formats.manifest import TensorSpec
 from . import locking
 from .cuda import arrays
 from .engine import Engine

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..adapter import alternate, capture, devices, launches, tensors
-from ..formats.manifest import Device, Manifest, TensorSpec, first_runs
+from ..formats.artifact import Device
+from ..formats.manifest import Manifest, TensorSpec, first_runs
 from ..verify.cases import Inside
 from . import locking
 from .engine import KernelTime, QueueEngine

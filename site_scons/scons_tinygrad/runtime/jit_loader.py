@@ -9,7 +9,8 @@ from typing import Any
 
 from ..errors import Error, first_line
 from ..formats import fingerprint, parts
-from ..formats.manifest import Device, Extras, Manifest, buffer_numbers
+from ..formats.artifact import Device, Extras
+from ..formats.manifest import Manifest, buffer_numbers
 from ..host import cpu
 from ..openpilot import containers, contracts, roles
 from ..openpilot.containers import Container

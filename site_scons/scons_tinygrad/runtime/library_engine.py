@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
-from ..formats.manifest import Device, Manifest
+from ..formats.artifact import Device
+from ..formats.manifest import Manifest
 from ..library.names import Names, ports_of
 from ..verify.cases import Inside
 from . import layer_memory, locking

@@ -9,7 +9,8 @@ from ..adapter.spare_buffers import forget_spare_buffers
 from ..errors import DeviceError, Error, choices, whole_number
 from ..formats import manifest as manifests
 from ..formats import parts, publish
-from ..formats.manifest import Device, Kind, Manifest
+from ..formats.artifact import Device, Kind, artifact_of
+from ..formats.manifest import Manifest
 from ..host import cores, cpu
 from . import locking, mapping
 from .binding import Instance, ProgramFile
@@ -31,7 +32,7 @@ def load(
     allow_other_tinygrad: bool = False,
     part: str | None = None,
 ) -> Model:
-    artifact = manifests.artifact_of(Path(path))
+    artifact = artifact_of(Path(path))
     threads = (
         min(cores.count(), DEFAULT_THREADS) if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
     )

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..formats.manifest import Device, Manifest, TensorSpec
+from ..formats.artifact import Device
+from ..formats.manifest import Manifest, TensorSpec
 from ..library.names import ports_of
 from ..verify.cases import Inside
 from . import layer_memory, locking

@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import Error, choices, first_line
 from ..formats import manifest as manifests
 from ..formats import parts, publish, thneed
+from ..formats.artifact import manifest_path
 from ..formats.manifest import TensorSpec
 from . import locking
 from .engine import KernelTime, QueueEngine
@@ -37,7 +38,7 @@ def open_device() -> tuple[Any, Any]:
 
 def load(path: Path, part: str | None = None) -> Model:
     """A file of ours has a manifest beside it, which is checked. Any other stands alone."""
-    manifest = manifests.read(path) if publish.locate(path, manifests.path_of(path).name).exists() else None
+    manifest = manifests.read(path) if publish.locate(path, manifest_path(path).name).exists() else None
     recording = thneed.read(parts.checked_paths(path, manifest)[0] if manifest else path)
     locking.refuse_inherited("CL", path)
     try:

@@ -8,7 +8,7 @@ from typing import Any
 from ..adapter import cuda_sharing
 from ..adapter.open_cpu import open_cpu
 from ..errors import DeviceError, first_line
-from ..formats.manifest import Device
+from ..formats.artifact import Device
 
 # These devices keep their queues or signals in CPU buffers.
 NEEDS_CPU = (Device.CPU, Device.AMD, Device.QCOM)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pkgutil
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,10 +14,10 @@ import SCons.Errors
 from .. import profiles
 from ..errors import Error, choices, print_any_name, whole_number
 from ..formats import frames, warp
-from ..formats.manifest import Kind
+from ..formats.artifact import Kind
 from ..host import toolchain
-from ..job import Request
-from . import action, arguments, declaring, library, openpilot, settings
+from ..request import Request
+from . import action, arguments, declaring, settings
 from . import project as projects
 from .split_task import SplitTask
 
@@ -33,16 +34,16 @@ def add_to(env: Any) -> None:
 def _arguments_of(builder: Callable[..., Any]) -> tuple[inspect.Signature, list[str]]:
     """With the names that a build file may use."""
     signature = inspect.signature(builder)
-    of_request = inspect.signature(declaring.model_request).parameters if builder in _OF_MODELS else ()
+    of_request = inspect.signature(declaring.model_request).parameters if "keywords" in signature.parameters else ()
     names = dict.fromkeys([*signature.parameters, *of_request])
     return signature, [name for name in names if name not in ("env", "keywords", "kind", "final", "onnx")]
 
 
-def _reporting(name: str, builder: Callable[..., Any]) -> Callable[..., Any]:
+def _reporting(name: str, found: Callable[..., Any] | str) -> Callable[..., Any]:
     """SCons prints a UserError with no traceback, but would give our line for it, not the build file's."""
 
-    @functools.wraps(builder)
     def method(env: Any, *positional: Any, **keywords: Any) -> Any:
+        builder = pkgutil.resolve_name(f"{__package__}.{found}") if isinstance(found, str) else found
         variables = {key: keywords.pop(key) for key in list(keywords) if key.isupper()}
         try:
             signature, known = _arguments_of(builder)
@@ -194,15 +195,15 @@ def _report(env: Any, target: Any, source: Any) -> list[Any]:
     return action.declare(task, [task.artifact], arguments.built_nodes(env, source), uses_tinygrad=False)
 
 
-_OF_MODELS = _model, _thneed, library.library
-_BUILDERS: dict[str, Callable[..., Any]] = {
+# Those that are named are imported when a build file first calls them.
+_BUILDERS: dict[str, Callable[..., Any] | str] = {
     "OnnxMetadata": _metadata,
     "TinygradModel": _model,
-    "ModelLibrary": library.library,
+    "ModelLibrary": "library:library",
     "DrivingWarp": _driving_warp,
     "LumaWarp": _luma_warp,
     "Thneed": _thneed,
-    "OpenpilotModels": openpilot.models,
+    "OpenpilotModels": "openpilot:models",
     "TinygradProfile": declaring.profile_of,
     "TinygradBundle": _bundle,
     "TinygradReport": _report,

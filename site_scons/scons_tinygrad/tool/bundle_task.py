@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
-from ..formats import bundle, fingerprint
-from ..openpilot import containers
+from ..formats import fingerprint
 from .project import PACKAGE, Project
 from .settings import Settings
 from .task import BuildTask, Built, Record
@@ -46,7 +45,7 @@ class BundleTask(BuildTask):
             files |= {
                 f"tinygrad/{name}": tree / name for name in fingerprint.source_files(tree, fingerprint.EVERYTHING)
             }
-            if (helpers := containers.checkouts_helpers_file(tree)).is_file():
+            if (helpers := fingerprint.openpilot_helpers_of(tree)).is_file():
                 files[str(helpers.relative_to(tree.parent))] = helpers
         ours = (
             name
@@ -66,6 +65,8 @@ class BundleTask(BuildTask):
         return "its contents or its key changed"
 
     def build(self, reason: str) -> Built:
+        from ..formats import bundle
+
         self.announce(self.verb, reason)
         files, parts = self._files(), self.recipe_parts()
         hashes = {path: parts["files"][name] for name, path in files.items()}

@@ -7,12 +7,11 @@ from typing import Any
 from .. import profiles
 from ..backends import choice
 from ..errors import Error
-from ..formats import manifest as manifests
 from ..formats import onnx_file
-from ..formats.manifest import Kind
+from ..formats.artifact import Kind, manifest_path
 from ..host import machine
-from ..job import Request
 from ..profiles import Profile
+from ..request import Request
 from . import action, arguments, settings
 from . import project as projects
 from .compile_task import CompileTask
@@ -69,7 +68,7 @@ def declare(
     if profile and profile.compile_only:
         final, is_split = final.with_name(f"{final.name}.report.json"), False
     task = CompileTask(projects.of(env), env, request, profile, settings.read(env), final, is_split=is_split)
-    targets = [task.artifact, *[manifests.path_of(task.artifact)] * task.has_manifest]
+    targets = [task.artifact, *[manifest_path(task.artifact)] * task.has_manifest]
     if is_split:
         # The manifest stands for a pickle that is no product. openpilot fails on any node of over 50 MiB.
         targets = targets[-1:]
@@ -123,7 +122,7 @@ def model_request(
 
 
 def declare_split(task: SplitTask) -> list[Any]:
-    targets = [task.artifact.with_name(f"{task.artifact.name}.{task.style}"), manifests.path_of(task.artifact)]
+    targets = [task.artifact.with_name(f"{task.artifact.name}.{task.style}"), manifest_path(task.artifact)]
     return action.declare(
         task, targets, [node for part in task.made_from for node in part.targets], uses_tinygrad=False
     )

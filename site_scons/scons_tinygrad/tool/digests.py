@@ -27,6 +27,11 @@ class Digests:
     def of(self, file: Path | str) -> str:
         return self._remembered(str(file), [file], lambda: sha256_file(file))
 
+    def under(self, stamp: Stamp, file: str) -> str | None:
+        """Returns the hash that is remembered for a file with this status."""
+        entry = self._known.get(file)
+        return entry[1] if entry and entry[0] == [stamp] else None
+
     def of_model(self, path: Path) -> onnx_file.Scan:
         return self._remembered(f"onnx:{path}", onnx_file.pieces(path), lambda: onnx_file.scan(path))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import Error
 from ..formats import manifest as manifests
-from ..formats.manifest import Device, Kind
+from ..formats.artifact import Device, Kind
 from ..library import header, names, packages, targets
 from . import action, arguments, declaring, settings
 from . import project as projects

@@ -9,13 +9,13 @@ from typing import Any
 
 from ..errors import Error, choices
 from ..formats import onnx_file
+from ..formats.artifact import Device, Kind
 from ..formats.frames import Frame, frame_of
-from ..formats.manifest import Device, Kind
 from ..host import toolchain
-from ..job import Request
 from ..openpilot import contracts
 from ..openpilot.contracts import CONTRACTS, Contract, ModelFile, WarpFile
 from ..profiles import Profile
+from ..request import Request
 from . import action, arguments, declaring, settings
 from . import project as projects
 from .compile_task import CompileTask

@@ -97,8 +97,9 @@ class Project:
 
     def _hash_code(self, file: str) -> str:
         """There are hundreds, and pathlib would take longer than all else in a build with nothing to do."""
-        self._code_stamps.setdefault(file, stamp_of(file))
-        return self.digests.of(file)
+        stamp = stamp_of(file)
+        self._code_stamps.setdefault(file, stamp)
+        return self.digests.under(stamp, file) or self.digests.of(file)
 
     def touched_code(self) -> Path | None:
         """A file of ours or tinygrad's that was written after it was hashed, even if it has since been put back."""

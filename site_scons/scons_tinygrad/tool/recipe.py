@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -11,22 +11,17 @@ from .. import profiles
 from ..backends import choice
 from ..errors import Error
 from ..formats import fingerprint, onnx_file, tuning
+from ..formats.artifact import Device, Kind, Source
 from ..formats.files import sha256_json
-from ..formats.manifest import Device, Kind, Source
-from ..formats.model_file import ITSELF
-from ..formats.pinned import Pin
+from ..formats.pinned import ITSELF, Pin
 from ..host import cpu, machine, toolchain
-from ..job import Request, Setup, Toolset
-from ..library import names
-from ..openpilot import containers, roles
-from ..openpilot.roles import Role
 from ..profiles import Profile
+from ..request import Request, Setup, Toolset
 from .project import Project
 from .settings import Settings
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     parts: dict[str, Any]
     shared_parts: dict[str, Any]  # that another machine's build must agree in
     source: Source | None
@@ -80,7 +75,7 @@ def make(
     files: dict[str, str] = {}
     if profile:
         # Targets of one kind nearly all have the same.
-        key = repr(wanted := (profile, settings, request.kind, roles.named(request.role)))
+        key = repr(wanted := (profile, settings, request.kind, request.role))
         found = (not fresh and project.tools.get(key)) or _tools(project, *wanted, fresh=fresh)
         project.tools.setdefault(key, found)
         setup, of_tools, host, files = found
@@ -98,7 +93,7 @@ def make(
 
 
 def _tools(
-    project: Project, profile: Profile, settings: Settings, kind: Kind, role: Role | None, *, fresh: bool
+    project: Project, profile: Profile, settings: Settings, kind: Kind, role: str | None, *, fresh: bool
 ) -> _Tools:
     backend = choice.chosen(profile, kind)
     if not backend.needs_tinygrad:
@@ -133,16 +128,24 @@ def _tools(
         return _Tools(tools, shared | {"target": [profile.device, profile.arch, profile.platform]}, host, {})
     setup, files = _with_tinygrad(project, kind, tools, settings, host, fresh=fresh)
     shared |= {"flags": setup.flags, "tinygrad": setup.tinygrad.digest}
-    writer = containers.checkouts_helpers_file(setup.tinygrad_folder)
-    if role and role.container is containers.Container.ARENA and writer.is_file():
+    writer = fingerprint.openpilot_helpers_of(setup.tinygrad_folder)
+    if writer.is_file() and _is_in_an_arena(role):
         setup, shared["tinygrad's writer"] = replace(setup, container_writer=writer), project.digests.of(writer)
     return _Tools(setup, shared, host, files)
+
+
+def _is_in_an_arena(role: str | None) -> bool:
+    from ..openpilot import containers, roles
+
+    return (found := roles.named(role)) is not None and found.container is containers.Container.ARENA
 
 
 def _tuning_records(request: Request, profile: Profile, settings: Settings) -> dict[str, Any]:
     """A library takes those of the pickle beside it."""
     name, wanted = request.name, tuning.target_key(profile.device, profile.arch)
     if request.kind is Kind.LIBRARY:
+        from ..library import names
+
         name = str(PurePath(name).with_name(f"{names.stem_of(name)}_tinygrad.pkl"))
     records = tuning.read(settings.tuning).get(name, {})
     return {key: own for key, own in records.items() if key == wanted or (not profile.cross and key.startswith(wanted))}

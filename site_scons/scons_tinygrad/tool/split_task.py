@@ -1,15 +1,19 @@
 """Cuts a full pickle into parts."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..formats import manifest as manifests
 from ..formats import parts, publish
-from ..formats.manifest import Manifest
+from ..formats.artifact import manifest_path
 from .compile_task import CompileTask
 from .task import BuildTask, Built, Record
+
+if TYPE_CHECKING:
+    from ..formats.manifest import Manifest
 
 
 class SplitTask(BuildTask):
@@ -36,6 +40,8 @@ class SplitTask(BuildTask):
 
     @contextlib.contextmanager
     def whole_file(self) -> Iterator[tuple[Path, Manifest]]:
+        from ..formats import manifest as manifests
+
         yield self.whole.artifact, manifests.read(self.whole.artifact)
 
     def build(self, reason: str) -> Built:
@@ -45,4 +51,4 @@ class SplitTask(BuildTask):
             chunks = parts.split(path, manifest, self.artifact, self.chunk_bytes, self.style).chunks
         for chunk in chunks:
             self.project.digests.note(self.artifact.with_name(chunk.name), chunk.sha256)
-        return Built([manifests.path_of(self.artifact), *publish.split_files(self.artifact)])
+        return Built([manifest_path(self.artifact), *publish.split_files(self.artifact)])

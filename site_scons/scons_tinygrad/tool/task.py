@@ -4,9 +4,8 @@ import contextlib
 import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict, cast
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, cast
 
 from ..errors import Error
 from ..formats import publish
@@ -38,8 +37,7 @@ class Record(TypedDict):
     event: NotRequired[BuildEvent]
 
 
-@dataclass(frozen=True)
-class Built:
+class Built(NamedTuple):
     files: list[Path]
     recipe: dict[str, Any] | None = None  # if not the one that the task has afterwards
 

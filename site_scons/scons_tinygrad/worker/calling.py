@@ -80,9 +80,9 @@ def called(jit: Any, form: CallForm, model: Callable[[Arrays], Arrays], tensors:
     # If one output feeds several inputs, only one of them can be its memory.
     updated = {name: output for output, name in {output: name for name, output in form["state"].items()}.items()}
     if form["call"] == Call.FILLS:
-        outputs = form["outputs"].items()
+        described = form["outputs"].items()
         delivered = {
-            name: tensors.from_numpy(np.zeros(shape, dtype), device) for name, (shape, dtype, device) in outputs
+            name: tensors.from_numpy(np.zeros(shape, dtype), device) for name, (shape, dtype, device) in described
         }
         delivered |= {output: tensors.alias(values[name]) for name, output in updated.items()}
         jit(output_buffers=delivered, **values)

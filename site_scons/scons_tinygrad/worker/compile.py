@@ -11,7 +11,8 @@ import numpy as np
 
 from ..backends import choice, tools
 from ..compiler import dumping
-from ..formats.manifest import Device, Kind, Manifest, Piece
+from ..formats.artifact import Device, Kind
+from ..formats.manifest import Manifest, Piece
 from ..host import cpu
 from ..job import Job
 from ..openpilot import contracts, roles

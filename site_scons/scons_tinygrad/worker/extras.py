@@ -10,8 +10,9 @@ from pathlib import Path
 from .. import events
 from ..cache.kernels import KernelCache
 from ..formats import frames, warp
-from ..formats.manifest import Extras, Kind
-from ..job import Job, Request
+from ..formats.artifact import Extras, Kind
+from ..job import Job
+from ..request import Request
 from .phases import Outcome, Status, run_all
 
 NEWEST_THAT_WORKS = "0.14.0, or a commit up to a9069c177 of 22 August 2026"

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from .. import events
 from ..errors import DeviceError, Error, LinkIsDown, first_line
 from ..formats import fingerprint
-from ..formats.manifest import Kind
+from ..formats.artifact import Kind
 from ..job import REFERENCE_BESIDE_BYTES, Job
 from .board import Board, PipedBoard, ServedBoard, Topic
 

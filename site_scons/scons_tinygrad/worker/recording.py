@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from .. import events
 from ..cache.kernels import KernelCache
 from ..errors import Error
-from ..formats.manifest import Extras, KernelRecord, Manifest, Piece, Target
+from ..formats.artifact import Extras
+from ..formats.manifest import KernelRecord, Manifest, Piece, Target
 from ..job import Job
 from ..program import Program
 from . import source

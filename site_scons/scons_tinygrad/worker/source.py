@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from .. import events
 from ..errors import Error, NodesRefused
-from ..formats.manifest import CHECKS, LENGTHS, Device, Interface, Kind
+from ..formats.artifact import Device, Kind
+from ..formats.manifest import CHECKS, LENGTHS, Interface
 from ..job import Job
 from ..openpilot import roles
 from .board import Board, Topic

@@ -8,7 +8,8 @@ import numpy as np
 from .. import events
 from ..errors import Error
 from ..formats import manifest as manifests
-from ..formats.manifest import Extras, Kind, Manifest
+from ..formats.artifact import Device, Extras, Kind
+from ..formats.manifest import Manifest
 from ..host import cores
 from ..job import Job
 from ..runtime import costs, loader, mapping
@@ -25,7 +26,7 @@ SLOWEST_KERNELS = 8
 
 def run(job: Job, board: Board) -> None:
     manifest, twin, is_cross = manifests.read(job.output), board.wait_for(Topic.TWIN), job.tools.profile.cross
-    emulates_a_gpu = is_cross and manifest.stats["c_kernels"] and manifest.target.device != manifests.Device.CPU
+    emulates_a_gpu = is_cross and manifest.stats["c_kernels"] and manifest.target.device != Device.CPU
     if emulates_a_gpu:
         board.wait_for(Topic.PLAN)  # until then the reference has more use for the cores
     with cores.borrow(job.lock_folder, cores.count() if emulates_a_gpu else 0) as spare:

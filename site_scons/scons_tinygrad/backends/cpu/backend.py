@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from ...compiler.ir.graph import Graph
-from ...formats.manifest import Device, Interface, Target
+from ...formats.artifact import Device
+from ...formats.manifest import Interface, Target
 from ...host import cpu
 from ...job import Job
 from ...library import targets

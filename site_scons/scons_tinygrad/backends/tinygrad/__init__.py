@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ...formats.manifest import Device, Extras
+from ...formats.artifact import Device, Extras
 from ...runtime.tensor_bridge import bridge
 
 if TYPE_CHECKING:

@@ -6,7 +6,8 @@ from typing import Any
 
 from ... import events
 from ...compiler.ir.graph import Graph
-from ...formats.manifest import Device, Extras, Interface, Kind, Target, buffer_numbers
+from ...formats.artifact import Device, Extras, Kind
+from ...formats.manifest import Interface, Target, buffer_numbers
 from ...host import cores
 from ...job import Job
 from ...program import Program

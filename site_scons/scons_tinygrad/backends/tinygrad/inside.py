@@ -2,7 +2,8 @@
 
 from ...compiler import pipeline
 from ...compiler.frontend.opened import OpenedModel
-from ...formats.manifest import Device, Extras, Manifest
+from ...formats.artifact import Device, Extras
+from ...formats.manifest import Manifest
 from ...formats.model_file import ModelFile
 from ...formats.precision import halves_on
 from ...openpilot import roles

@@ -10,7 +10,8 @@ from ... import events
 from ...cache.kernels import KernelCache
 from ...errors import Error, LinkIsDown
 from ...formats import tuning
-from ...formats.manifest import Device, Extras, Kind, Target
+from ...formats.artifact import Device, Extras, Kind
+from ...formats.manifest import Target
 from ...host import cores, cpu, device_probe
 from ...job import Job
 from ...runtime import tinygrad_devices

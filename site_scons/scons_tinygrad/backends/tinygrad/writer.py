@@ -17,7 +17,7 @@ from ...compiler.passes.pictures import spell_out_pictures
 from ...compiler.passes.regions import spell_out_detection
 from ...compiler.passes.unroll import unroll_loops
 from ...errors import Error, NodesRefused, first_line
-from ...formats.manifest import Device
+from ...formats.artifact import Device
 from ...runtime.tensor_bridge import bridge
 from . import clamps, division, documented, elements, error_function, jumps, structures
 

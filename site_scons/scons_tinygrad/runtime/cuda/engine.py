@@ -10,7 +10,8 @@ import numpy as np
 
 from ...adapter import cuda_sharing
 from ...errors import Error
-from ...formats.manifest import LENGTHS, Device, Manifest, TensorSpec
+from ...formats.artifact import Device
+from ...formats.manifest import LENGTHS, Manifest, TensorSpec
 from ...formats.warp import Warp
 from .. import locking
 from ..binding import CARRIES_STATE, LEAVES_QUEUED, READS_IN_PLACE, STOPS_AT_CHECKS, Instance, ProgramFile

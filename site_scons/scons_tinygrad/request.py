@@ -1,0 +1,86 @@
+"""What a build file asks for, and the tools that it is built with."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .errors import Error, choices
+from .formats.artifact import Extras, Kind
+from .formats.fingerprint import Fingerprint
+from .formats.images import Image
+from .formats.onnx_cut import Cut
+from .formats.warp import Warp
+from .profiles import Profile
+
+
+@dataclass(frozen=True)
+class Request:
+    """A builder's arguments, checked."""
+
+    kind: Kind
+    name: str  # the target's path in the project, the same in every checkout and variant
+    onnx: Path | None = None
+    warp: Warp | None = None
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    state: dict[str, str] | None = None  # input to the output that feeds it; None finds `next_X`
+    tolerance: float | dict[str, float] | None = None  # for every output, or by name
+    inputs: Path | None = None
+    known_good: Path | None = None
+    known_good_tolerance: float = 1e-2
+    budget: dict[str, int] = field(default_factory=dict)
+    precision: str | None = None
+    outputs: tuple[str, ...] = ()  # none are the model's own
+    constants: dict[str, Any] = field(default_factory=dict)
+    capacity: int | None = None
+    images: dict[str, Image] = field(default_factory=dict)
+    role: str | None = None  # for one of openpilot's daemons
+    warp_device: str | None = None  # from which that daemon gives the frames, if not the model's own
+
+    @property
+    def cut(self) -> Cut:
+        from .openpilot import roles
+
+        cut = Cut(self.outputs, self.constants, self.shapes, self.capacity, self.images)
+        return roles.fitted(cut, roles.named(self.role))
+
+    @property
+    def by_keyword(self) -> bool:
+        return self.warp is None or self.warp.form is not None
+
+    def tolerances(self, outputs: Sequence[str]) -> dict[str, float]:
+        if not isinstance(self.tolerance, dict):
+            return {} if self.tolerance is None else dict.fromkeys(outputs, self.tolerance)
+        for name in self.tolerance.keys() - set(outputs):
+            raise Error(f"tolerance names {name!r}, which is not an output. {choices(name, outputs)}")
+        return self.tolerance
+
+
+@dataclass(frozen=True)
+class Toolset:
+    """The target and the compilers that a job runs with."""
+
+    profile: Profile
+    backend: str  # a BackendName
+    flags: dict[str, str]  # tinygrad's
+    clang: list[str]
+    compiler: str
+    kernel_cache: Path | None
+    own_kernel_salt: str
+    tuning: dict[str, Any]
+    ptxas: Path | None = None
+    beam: int = 0  # above zero, the job only searches
+
+
+@dataclass(frozen=True)
+class Setup(Toolset):
+    """The toolset of a back end that needs tinygrad."""
+
+    _: KW_ONLY
+    tinygrad_folder: Path
+    tinygrad: Fingerprint
+    kernel_salt: str  # all that shapes a kernel of tinygrad's besides its own text
+    extras: Extras = Extras.ALL
+    container_writer: Path | None = (
+        None  # the checkout's own, if it has one and the artifact is for September's daemons
+    )
