@@ -62,13 +62,13 @@ class Backend:
             words(launch.threads) + block(launch.name) + block(ptx[source]) + block(machine_code.get(ptx[source], b""))
             for source, launch in program.sources.items()
         )
-        return Kernels(b"".join([words(self._gpu.generation, self._gpu.overlaps), *records]), "cuda.c")
+        return Kernels(b"".join([words(self._gpu.generation, self._gpu.overlaps), *records]), Device.CUDA)
 
     def emulate(self, program: Program) -> Kernels | None:
         if not self._profile.cross:
             return None
         objects = emulating_objects(program.sources, self._gpu, self._host_clang)
-        return Kernels(kernel_code(list(objects.values())), "cpu.c", emulates=True)
+        return Kernels(kernel_code(list(objects.values())), Device.CPU, emulates=True)
 
     def tune(self, graph: Graph, interface: Interface, form: CallForm) -> None:
         found = tile_search.best_tiles(graph, interface, self._gpu, self._record, self._job.tools.beam, self._seconds)
@@ -78,7 +78,7 @@ class Backend:
         """Times some of a program's launches, on zeros."""
         program = replace(whole, launches=tuple(replace(launch, loop=()) for launch in launches))
         kernels = self.compile(program)
-        start = all_but_the_weights(program, kernels, tools.runtimes_for(self._job, kernels, [cpu.machine()]))
+        start = all_but_the_weights(program, kernels, tools.runtimes_for(self._job, Device.CUDA, [cpu.machine()]))
         (memory := aligned_bytes(len(start) + program.bytes_of(Role.CONSTANT))).fill(0)
         memory.data[: len(start)] = start
         instance, seconds = Instance(ProgramFile(memory), 1, Error), ctypes.c_double()

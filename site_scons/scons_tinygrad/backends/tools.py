@@ -7,7 +7,7 @@ from .. import events
 from ..cache.kernels import KernelCache
 from ..host import cores, cpu
 from ..job import Job
-from ..program.file import Kernels, RuntimeCode
+from ..program.file import RuntimeCode
 from ..runtime import c
 from .compiling import Workshop
 from .cpu import linking
@@ -23,9 +23,9 @@ def host_clang(job: Job) -> Clang:
     return Clang(job.tools.clang, f"{cpu.machine()},native", workshop)
 
 
-def runtimes_for(job: Job, kernels: Kernels, machines: Iterable[str]) -> dict[str, RuntimeCode]:
-    """Returns the C runtime that runs such kernels, as machine code for each machine."""
-    source, found = c.embedded_source(kernels.device_file, *["EMULATES"] * kernels.emulates), {}
+def runtimes_for(job: Job, device: str, machines: Iterable[str], *, emulates: bool = False) -> dict[str, RuntimeCode]:
+    """Returns the C runtime for a device, as machine code for each machine."""
+    source, found = c.embedded_source(device, emulates=emulates), {}
     for machine in machines:
         clang = Clang(job.tools.clang, _OLDEST[machine], host_clang(job).workshop)
         found[machine] = linking.runtime_code(clang.objects([source], "-O1")[source], machine)

@@ -10,6 +10,7 @@ from ..library.names import Names, ports_of, string_literal
 from ..program import Program, Role
 from ..program.description import description_of, title_of
 from ..program.file import Kernels
+from ..runtime import c
 
 MAX_WEIGHT_BYTES = 7 << 28  # a program's code must reach all its constants with 32 bits
 OWN, TWIN = "own", "twin"  # the stems of their files. A twin has kernels for this machine
@@ -58,7 +59,7 @@ def _source_of(manifest: Manifest, names: Names, kernels: Kernels, kernels_file:
         "LENGTH_COUNT": sum(spec.size for spec in manifest.outputs if spec.name == LENGTHS),
         "LENGTHS_PORT": outputs.get(LENGTHS, 0),
     } | ({"EMULATES": ""} if kernels.emulates else {})
-    files = "vectors.h", "program.c", "device.h", kernels.device_file, "model.c", "library.c", "self_test.c"
+    files = "vectors.h", *c.core_files(kernels.device), "library.c", "self_test.c"
     parts = [
         *(f"#define {name} {value}" for name, value in definitions.items()),
         '#include "library.h"',

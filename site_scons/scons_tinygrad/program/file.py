@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..formats.artifact import Device
 from . import Program, Role
 from .call_form import CallForm
 from .description import description_of, words
@@ -24,13 +25,13 @@ class Kernels:
     """A Program's kernels, compiled, in the form that one of the runtime's devices reads."""
 
     data: bytes
-    device_file: str  # in runtime/c
+    device: str  # CPU or CUDA
     cpu_features: tuple[str, ...] = ()  # that they may use
     emulates: bool = False  # they are a GPU's, built to run on this machine's CPU
 
     @property
     def are_executable(self) -> bool:
-        return self.device_file == "cpu.c"
+        return self.device == Device.CPU
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,19 @@
 """The compile phase: from the source to the artifact, and a manifest that is not yet verified."""
 
-import functools
 import gc
 import json
 import shutil
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
-
-from ..backends import choice, tools
+from ..backends import choice
 from ..compiler import dumping
-from ..formats.artifact import Device, Kind
-from ..formats.manifest import Manifest, Piece
-from ..host import cpu
+from ..formats.artifact import Kind
 from ..job import Job
-from ..openpilot import contracts, roles
-from ..openpilot.containers import Container
-from ..program import Program
-from ..program.call_form import CallForm, call_form
-from ..program.file import Kernels, all_but_the_weights
+from ..openpilot import roles
+from ..program.call_form import call_form
 from . import recording, source
 from .board import Board, Topic
+from .packaging import Packager
 
 REPORT_FORMAT = 1
 
@@ -48,6 +40,7 @@ def run(job: Job, board: Board) -> None:
     board.post(Topic.USES_WINOGRAD, any(launch.name.startswith("winograd") for launch in program.launches))
     del graph  # the program has its own copy of most weights
     gc.collect()
+    packager = Packager(job, form, model.properties)
     code = backend.compile(program)
     twin = None if job.tools.profile.compile_only else backend.emulate(program)
     stats = recording.stats_of(program, backend.caches, is_ours=backend.writes_its_own_kernels)
@@ -57,62 +50,7 @@ def run(job: Job, board: Board) -> None:
         name = job.tools.flags.get("DEV", f"{target.device}::{target.arch}")
         job.output.write_text(json.dumps({"format": REPORT_FORMAT, "target": name, **stats}, indent=1) + "\n")
         return
-    manifest = recording.manifest_of(job, model, program, target, stats)
-    described = functools.partial(_described, form, role, model.properties)
-    container = role.container if role else Container.PICKLE
-    if not isinstance(code, Kernels):
-        if request.kind is Kind.THNEED:
-            from ..package import thneed
-
-            thneed.write(job.output, program)
-        else:
-            from ..package import jit_pickle
-
-            del program  # the JIT has its own copy of the weights
-            jit_pickle.write(job, code, form, described, container)
-    elif request.kind is Kind.LIBRARY:
-        from ..package import library
-
-        library.write_sources(job.library_folder, manifest, program, code, twin)
-        job.output.touch()
-    else:
-        from ..package import program_pickle
-
-        start = all_but_the_weights(program, code, tools.runtimes_for(job, code, _machines_of(job, manifest)), form)
-        place = program_pickle.write(job.output, start, program.weights(), described, container)
-        manifest, twin = replace(manifest, program=place), twin and _twin_file(job, program, twin)
+    manifest, twin = packager.write(recording.manifest_of(job, model, program, target, stats), program, code, twin)
+    manifest.write(job.output)
     board.post(Topic.TWIN, twin)
     board.post(Topic.CALL_FORM, form)
-    # The others are hashed while they are verified.
-    size = job.output.stat().st_size
-    piece = Piece.of(job.output) if request.kind is Kind.THNEED else Piece(job.output.name, size, "")
-    replace(manifest, file=piece).write(job.output)
-
-
-def _machines_of(job: Job, manifest: Manifest) -> list[str]:
-    """One generation of GPU may sit beside either kind of CPU."""
-    if manifest.target.device == Device.CPU:
-        return [manifest.target.arch.partition(",")[0]]
-    return ["arm64", "x86_64"] if job.tools.profile.cross else [cpu.machine()]
-
-
-def _twin_file(job: Job, program: Program, twin: Kernels) -> bytes:
-    return all_but_the_weights(program, twin, tools.runtimes_for(job, twin, [cpu.machine()]))
-
-
-def _described(form: CallForm, role: roles.Role | None, properties: dict[str, str], jit: Any) -> Any:
-    """Returns what the pickle holds: the JIT, or for September's daemons a dict that also describes it."""
-    if not (role and role.is_described):
-        return jit
-    if not role.inputs:
-        inputs = {name: (shape, np.dtype(dtype).str, device) for name, (shape, dtype, device) in form["inputs"].items()}
-        return {contracts.RUN_KEY: jit, "metadata": {}, "input_specs": inputs}
-    input_shapes, output_shapes = (
-        {name: own[0] for name, own in side.items()} for side in (form["inputs"], form["outputs"])
-    )
-    return {
-        contracts.RUN_KEY: jit,
-        "metadata": {"metadata": properties, "input_shapes": input_shapes, "output_shapes": output_shapes},
-        "input_specs": form["inputs"],
-        "output_specs": form["outputs"],
-    }

@@ -48,4 +48,4 @@ class Backend:
 
 
 def _compiled(program: Program, clang: Clang) -> Kernels:
-    return Kernels(kernel_code(list(clang.objects(list(program.sources)).values())), "cpu.c")
+    return Kernels(kernel_code(list(clang.objects(list(program.sources)).values())), Device.CPU)

@@ -12,7 +12,12 @@ def source_of(name: str) -> str:
     return re.sub(r'(?m)^#include "(.*)"\n', lambda included: source_of(included[1]), text)
 
 
-def embedded_source(device_file: str, *definitions: str) -> str:
-    """Returns the runtime of a pickle. `device_file` is cpu.c or cuda.c."""
-    files = "freestanding.h", "program.c", "device.h", device_file, "model.c", "embedded.c"
-    return "".join([*(f"#define {name}\n" for name in definitions), *map(source_of, files)])
+def core_files(device: str) -> list[str]:
+    """Returns what a pickle and a library have in common, in order."""
+    return ["program.c", "device.h", f"{device.lower()}.c", "model.c"]
+
+
+def embedded_source(device: str, *, emulates: bool) -> str:
+    """Returns the runtime of a pickle."""
+    files = "freestanding.h", *core_files(device), "embedded.c"
+    return "#define EMULATES\n" * emulates + "".join(map(source_of, files))
