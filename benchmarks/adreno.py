@@ -9,7 +9,7 @@ from scons_tinygrad import profiles
 
 from .cpu import model_files
 from .harness import SHAPES, project, python, scons, stock_variables, table
-from .release import RELEASE, both_sites
+from .release import FIRST_RELEASE, both_sites
 
 
 def counts(folder, site, name, file):
@@ -55,10 +55,10 @@ def beside_stock(work, files):
 
 
 def run(work):
-    files, sites, rows = model_files(work), both_sites(work), []
+    files, sites, rows = model_files(work), both_sites(work, FIRST_RELEASE), []
     beside_stock(work, files)
     for name, file in files.items():
         kernels, reads = zip(*(counts(work / "project", site, name, file) for site in sites))
         rows.append([name, *kernels, *reads])
-    headings = [f"{measure}, {when}" for measure in ("Kernels", "Image reads") for when in (RELEASE, "today")]
+    headings = [f"{measure}, {when}" for measure in ("Kernels", "Image reads") for when in (FIRST_RELEASE, "today")]
     table("On the null profile", ["Model", *headings], rows)

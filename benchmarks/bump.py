@@ -32,15 +32,15 @@ def measure(work, checkout, name, file):
     device = next(filter(stock, ("CPU:LLVM", "CPU")), None)
     bump(checkout)
     ours = scons(folder, TINYGRAD_ROOT=checkout)
-    assert "rangeify" in ours.output
+    no_op = scons(folder, TINYGRAD_ROOT=checkout)
     bump(checkout)
     theirs = device and stock(device)
-    return [name, theirs, ours.seconds, ratio(theirs, ours.seconds)]
+    return [name, theirs, ours.seconds, ratio(theirs, ours.seconds), ours.seconds / no_op.seconds]
 
 
 def run(work):
     checkout = work / "checkout"
     shutil.copytree(toolchain.package_folder("tinygrad"), checkout / "tinygrad")
     rows = [measure(work, checkout, name, file) for name, file in model_files(work).items()]
-    rows.append(["geometric mean", "", "", geometric_mean(row[3] for row in rows)])
-    table("After a bump of tinygrad", ["Model", "Stock (s)", "Ours (s)", "Times faster"], rows)
+    rows.append(["geometric mean", "", "", *(geometric_mean(row[column] for row in rows) for column in (3, 4))])
+    table("After a bump of tinygrad", ["Model", "Stock (s)", "Ours (s)", "Times faster", "Ours / a no-op"], rows)

@@ -1,7 +1,7 @@
 """On an NVIDIA GPU: each model's step beside PyTorch's, then the driving warp and the frame loop.
 
 Usage: python -m benchmarks.gpu [--release FOLDER] [--tune N] [--work FOLDER] [MODEL...]
-It needs torch, torchvision and timm. FOLDER is the site_scons of an earlier release, to be timed too.
+It needs torch, torchvision and timm. FOLDER is the site_scons of the latest release, to be timed too.
 """
 
 import argparse

@@ -81,9 +81,8 @@ def main():
     models = {name: scons_tinygrad.load(path) for name, path in artifacts.items()}
     (ours,) = models["ours"].tensors(inputs).values()
     difference = (torch.as_tensor(ours, device="cuda") - expected).abs().max() / expected.abs().max()
-    on_the_host = {name: x.cpu().numpy() for name, x in inputs.items()}  # the first release takes no other
     for name, model in models.items():
-        steps[name] = functools.partial(model.tensors, on_the_host if name == "release" else inputs)
+        steps[name] = functools.partial(model.tensors, inputs)
     print(json.dumps(median_ms(steps) | {"difference": difference.item()}), flush=True)
 
 

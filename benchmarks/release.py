@@ -1,4 +1,4 @@
-"""Builds and steps on the CPU, beside those of the first release. The two take turns."""
+"""Builds and steps on the CPU, beside those of the latest release. The two alternate."""
 
 import json
 import pickle
@@ -14,7 +14,7 @@ from scons_tinygrad.verify.samples import Sample
 from .cpu import model_files, retrain
 from .harness import ROOT, SHAPES, geometric_mean, project, python, scons, table
 
-RELEASE, ROUNDS = "d54601a", 3
+FIRST_RELEASE, LATEST_RELEASE, ROUNDS = "d54601a", "8ce159c", 3
 STEP = """
 import pickle, sys, time, scons_tinygrad
 model, inputs = scons_tinygrad.load("m_tinygrad.pkl", threads=1), pickle.load(open("inputs", "rb"))
@@ -59,9 +59,9 @@ def compared(measure, work, sites, *arguments):
     return [then[0], now[0], *(ours / theirs for ours, theirs in zip(now, then))]
 
 
-def both_sites(work):
+def both_sites(work, release):
     """The folders that hold the release's package and today's."""
-    archive = subprocess.run(["git", "archive", RELEASE, "site_scons"], cwd=ROOT, capture_output=True, check=True)
+    archive = subprocess.run(["git", "archive", release, "site_scons"], cwd=ROOT, capture_output=True, check=True)
     subprocess.run(["tar", "-x", "-C", work], input=archive.stdout, check=True)
     sites = (work / "site_scons", ROOT / "site_scons")
     for site in sites:
@@ -70,9 +70,10 @@ def both_sites(work):
 
 
 def run(work):
-    sites, cold = both_sites(work), [f"Cold build, {RELEASE} (s)", "Cold build, today (s)", "Cold build, ratio"]
+    sites = both_sites(work, LATEST_RELEASE)
+    cold = ["Cold build, release (s)", "Cold build, today (s)", "Cold build, ratio"]
     rows = [[name, *compared(warp_round, work, sites, name)] for name in ("DrivingWarp", "LumaWarp")]
-    table(f"Warps: today's time over that of {RELEASE}", ["Warp", *cold, "Step, ratio"], rows)
+    table("Warps: today's time over the release's", ["Warp", *cold, "Step, ratio"], rows)
     rows = [[name, *compared(one_round, work, sites, name, file)] for name, file in model_files(work).items()]
     rows.append(["geometric mean", "", "", *(geometric_mean(row[column] for row in rows) for column in (3, 4, 5))])
-    table(f"Models: today's time over that of {RELEASE}", ["Model", *cold, "New weights, ratio", "Step, ratio"], rows)
+    table("Models: today's time over the release's", ["Model", *cold, "New weights, ratio", "Step, ratio"], rows)
