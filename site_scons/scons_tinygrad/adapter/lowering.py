@@ -226,12 +226,14 @@ def _lower(task: tuple[UOp, Any, dict[str, Any]]) -> bytes:
     from tinygrad.codegen.opt import KernelOptError
 
     from .arithmetic import keep_exact_in
+    from .image_selections import select_among_floats
     from .index_division import multiply_to_divide_in
     from .remembering import simplifications
 
     ast, renderer, context = task
     sys.setrecursionlimit(20000)
     keep_exact_in(renderer)  # this may be a helper process
+    select_among_floats()
     if _is_mesas(renderer):
         multiply_to_divide_in(renderer)
     with Context(**context), simplifications():

@@ -15,6 +15,7 @@ _TINY_HALF, _TINY_FLOAT = 1e-6, 1e-30
 _STEEP_AT_ZERO = ("Log", "Reciprocal", "Div")
 _RECURRENT_OPERANDS = (2, 5, 6)  # the recurrence's weights, and the first states
 _LARGEST_RECURRENT = 64
+_LARGEST_MASK = 64
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ def of_operands(graph: GraphProto, types: Mapping[str, int], varying: set[str], 
             name = node.input[-1]
             tiniest, precision = (_TINY_HALF, "fp16") if name in halved else (_TINY_FLOAT, "fp32")
             yield Range(name, tiniest, math.inf, f"tensor {name!r} underflows {precision}", of_sizes=True)
+        elif node.op_type == "DeformConv" and node.input[0] in halved:
+            # Inside the node, each pixel times its mask is stored as a half.
+            for name in varying.intersection(node.input[4:]):
+                yield Range(name, -_LARGEST_MASK, _LARGEST_MASK, f"tensor {name!r} is too large a mask for fp16")
         elif node.op_type in ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM") or node.doc_string == quantised_lstm.MARK:
             # These multiply the error of onnxruntime's own gates, inside the node, where no noise can be put.
             places = (0, 1) if node.op_type == "Scan" else _RECURRENT_OPERANDS
