@@ -1,8 +1,10 @@
+import gc
 import os
 
 import pytest
 
 from support import needs
+from support.builder import Builder
 from support.project import Project
 
 
@@ -24,6 +26,12 @@ def isolated(tmp_path_factory):
     )
     os.environ["TINYGRAD_LOCK_DIR"] = str(tmp_path_factory.mktemp("locks"))
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    gc.freeze()  # each compile collects garbage, and would go through all that pytest has imported
+
+
+@pytest.fixture
+def builder(tmp_path):
+    return Builder(tmp_path / "built here é")
 
 
 @pytest.fixture

@@ -24,3 +24,4 @@ jobs:
       - run: ./dev scons -j4 profile=cross-arm64 bundle
       # The real models are not in the repository. Without CI set, the tests that need them skip.
       - run: env -u CI ./dev pytest
+      - run: env -u CI ./dev pytest tests/slow

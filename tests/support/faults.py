@@ -21,6 +21,6 @@ def miscompiled_as(project, mutant, also=""):
     project.save("mutant", mutant)
     swap = (
         "import onnx; from scons_tinygrad.compiler.frontend import onnx_source; "
-        "onnx_source.parse = lambda _: onnx.load('mutant.onnx')"
+        f"onnx_source.parse = lambda _: onnx.load({str(project / 'mutant.onnx')!r})"
     )
     return project.hook(also + IN_WORKER + swap)

@@ -138,3 +138,12 @@ def assert_follows_state(model, path, tolerance=1e-4):
     model.reset()
     for frame, expected in zip(frames, steps_with_state(path, frames)):
         assert_close(model(x_img=frame), expected, tolerance)
+
+
+def sparse(array, name="w", *, flat=True, raw=True):
+    def tensor(own, label):
+        kind = helper.np_dtype_to_tensor_dtype(own.dtype)
+        return numpy_helper.from_array(own, label) if raw else helper.make_tensor(label, kind, own.shape, own.ravel())
+
+    indices = np.flatnonzero(array) if flat else np.argwhere(array)
+    return helper.make_sparse_tensor(tensor(array[array != 0], name), tensor(indices, ""), array.shape)

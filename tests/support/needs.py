@@ -12,13 +12,12 @@ from scons_tinygrad.host import toolchain
 
 ROOT = Path(__file__).parents[2]
 INSTALLABLE = " (.ci/install)"
-slow = pytest.mark.skipif("TINYGRAD_SLOW" not in os.environ, reason="needs TINYGRAD_SLOW=1")
+# Each takes minutes, which CI does not have.
+emulated_real_models = pytest.mark.skipif(
+    "TINYGRAD_EMULATE_REAL_MODELS" not in os.environ, reason="needs TINYGRAD_EMULATE_REAL_MODELS=1"
+)
 # AMD's emulator is in tinygrad's git tree only.
 tinygrad_checkout = pytest.mark.skipif("TINYGRAD_CHECKOUT" not in os.environ, reason="needs TINYGRAD_CHECKOUT")
-
-
-def slow_cases(*cases):
-    return [pytest.param(case, marks=slow) for case in cases]
 
 
 def provided(found, what):

@@ -145,3 +145,7 @@ def changed(model, name, shape=None, dtype=None, new_name=None):
     sizes = shape or [dim.dim_value for dim in tensor.shape.dim]
     value.CopyFrom(onnx.helper.make_tensor_value_info(new_name or name, dtype or tensor.elem_type, sizes))
     return model
+
+
+def names_in(folder):
+    return {path.name for path in folder.iterdir() if not path.name.endswith((".onnx", ".pkl.json"))}

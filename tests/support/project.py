@@ -40,7 +40,9 @@ class Result:
         return self.lines("compile")
 
 
-class Project:
+class Folder:
+    """Holds models, and what is built from them. Each subclass has its own way to run a `command`."""
+
     def __init__(self, path):
         self.path = path
         path.mkdir(parents=True)
@@ -48,16 +50,33 @@ class Project:
     def __truediv__(self, name):
         return self.path / name
 
+    def save(self, name, model):
+        path = self / f"{name}.onnx"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(model, path) if isinstance(model, Path) else onnx.save(model, path)
+
+    def hook(self, code):
+        """Variables that make every Python process of a build run `code` as it starts."""
+        (self / "hooks").mkdir(exist_ok=True)
+        (self / "hooks/sitecustomize.py").write_text(textwrap.dedent(code))
+        return {"PYTHONPATH": str(self / "hooks")}
+
+    def load(self, name="m", **options):
+        return scons_tinygrad.load(self / (name if "." in name[-8:] else f"{name}_tinygrad.pkl"), **options)
+
+    def manifest(self, name="m_tinygrad.pkl"):
+        return json.loads((self / f"{name}.json").read_text())
+
+    def command_json(self, *arguments):
+        return json.loads(self.command(*arguments, "--json"))
+
+
+class Project(Folder):
     def declare(self, body, **models):
         (self / "SConstruct").write_text(HEADER + textwrap.dedent(body), encoding="utf-8")
         for name, model in models.items():
             self.save(name, model)
         return self
-
-    def save(self, name, model):
-        path = self / f"{name}.onnx"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(model, path) if isinstance(model, Path) else onnx.save(model, path)
 
     def sibling(self, name):
         """Another checkout of the same sources."""
@@ -78,12 +97,6 @@ class Project:
     def copy_tinygrad(self):
         shutil.copytree(toolchain.package_folder("tinygrad"), self / "tinygrad_repo/tinygrad")
         return self / "tinygrad_repo/tinygrad"
-
-    def hook(self, code):
-        """Variables that make every Python process of a build run `code` as it starts."""
-        (self / "hooks").mkdir(exist_ok=True)
-        (self / "hooks/sitecustomize.py").write_text(textwrap.dedent(code))
-        return {"PYTHONPATH": str(self / "hooks")}
 
     def start(self, *command, env=None, **options):
         variables = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
@@ -123,15 +136,6 @@ class Project:
 
     def command(self, *arguments, **options):
         return self.run(sys.executable, "-m", "scons_tinygrad.cli", *arguments, **options).output
-
-    def command_json(self, *arguments):
-        return json.loads(self.command(*arguments, "--json"))
-
-    def load(self, name="m", **options):
-        return scons_tinygrad.load(self / (name if "." in name[-8:] else f"{name}_tinygrad.pkl"), **options)
-
-    def manifest(self, name="m_tinygrad.pkl"):
-        return json.loads((self / f"{name}.json").read_text())
 
     def event(self, name="m_tinygrad.pkl"):
         return json.loads((self / f"build/tinygrad/{name}/compile.json").read_text())["event"]

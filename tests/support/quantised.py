@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from onnx.reference import ReferenceEvaluator
 
 from .graphs import Graph
 
@@ -149,3 +150,8 @@ def inputs(seed=0):
     x = np.random.default_rng(seed).integers(-100, 156, SIZE).astype(np.float32) / 64
     x[:2] = -100 / 64, 155 / 64
     return {"x": x}
+
+
+def exact(model):
+    """onnxruntime's own products saturate on some CPUs."""
+    return ReferenceEvaluator(model).run(None, inputs())[0]

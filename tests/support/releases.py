@@ -32,7 +32,7 @@ class Release:
         (self.site / "sitecustomize.py").write_text(_WITNESS.format(log=str(self.log)))
 
     def scons(self, project, *arguments, env=None):
-        return self._alone(project.scons, arguments, env, "worker/compile.py")
+        return self._alone(project.scons, arguments, env, "worker/__main__.py")
 
     def command(self, project, *arguments):
         return self._alone(project.command, arguments, None, "cli/__init__.py")

@@ -1,0 +1,82 @@
+"""A refusal names a remedy that works, and none that does not."""
+
+import ast
+import re
+
+import numpy as np
+import pytest
+
+from support.texts import model_of
+
+
+def refusal_of(builder, text, **arguments):
+    return builder.refusal(model_of(text), **arguments)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(bfloat16[4] x) => (y) { y = Add(x, x) }",
+        "(bfloat16[4] x) => (y) { y = Identity(x) }",
+        "(float[4] x) => (y) { y = Cast<to=1>(Cast<to=16>(Add(x, x))) }",
+    ],
+)
+def test_bfloat16(builder, text):
+    assert "bfloat16. Export the model with float32 or float16 in its place." in refusal_of(builder, text)
+    builder.build(model_of(text.replace("bfloat16", "float16").replace("to=16", "to=10")))
+
+
+def test_random_numbers(builder):
+    refusal = refusal_of(builder, "(float[4] x) => (y) { noise = RandomNormalLike(x)  y = Add(x, noise) }")
+    assert refusal.endswith("Export the model with its random numbers as an input.")
+    builder.build(model_of("(float[4] x, float[4] noise) => (y) { y = Add(x, noise) }"))
+    assert "in evaluation mode" in refusal_of(builder, "(float[4] x) => (y) { y = Dropout(x, 0.5, Less(0, 1)) }")
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("(y) { y = MaxPool<kernel_shape=[2]>(Reshape(Slice(x, [0], n), [1, 1, -1])) }", [1, 2, 3]),
+        ("(y) { y = DFT<onesided=1>(Reshape(Slice(x, [0], n), [1, -1, 1])) }", [6, 0, -2, 2, -2, 0]),
+        ("(y) { y = Reshape(x, Concat<axis=0>(n, [-1])) }", [0, 1, 2, 3]),
+        ("(y, next_x) { y = Neg(x)  next_x = Slice(x, [0], n) }", None),
+    ],
+)
+def test_a_size_that_a_constant_would_fix(builder, body, expected):
+    assert refusal_of(builder, f"(float[4] x, int64[1] n) => {body}").endswith("Pin that with constants={'n': ...}.")
+    if expected:
+        builder.build(constants={"n": 4})
+        np.testing.assert_allclose(builder.load()(x=[0, 1, 2, 3])["y"].ravel(), expected, atol=1e-5)
+
+
+def test_nobody_is_told_to_pin_a_picture(builder):
+    pooled = "MaxPool<kernel_shape=[2]>(Reshape(Compress(x, Greater(x, 0.0)), [1, 1, -1]))"
+    assert "constants" not in refusal_of(builder, f"(float[999] x, float[1] gain) => (y) {{ y = Mul({pooled}, gain) }}")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Relu(Det(Cast<to=1>(Reshape(x, [2, 2]))))",
+        "y = Exp(Neg(Exp(Neg(Exp(Neg(Det(Reshape(Mul(x, 2.0), [2, 2]))))))))",
+    ],
+)
+def test_no_cut_is_suggested_that_leaves_next_to_nothing(builder, body):
+    assert "outputs=" not in refusal_of(builder, f"(float[4] x) => (y) {{ {body} }}")
+
+
+def test_a_suggested_cut_builds(builder):
+    refusal = refusal_of(builder, "(float[2,2] x) => (y) { h = Relu(Neg(x))  y = Exp(Det(h)) }")
+    builder.build(outputs=ast.literal_eval(re.search(r"outputs=(\[.*?\])", refusal)[1]))
+    assert builder.load()(x=[[1, -2], [3, -4]])["h"].tolist() == [[0, 2], [0, 4]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"outputs": ["k"]}, "outputs=['k'] depends on none of its inputs. Name a tensor that does."),
+        ({"constants": {"x": 1}}, "constants fixes all its inputs, which leaves nothing to compute."),
+    ],
+)
+def test_a_cut_that_leaves_nothing(builder, arguments, message):
+    assert message in refusal_of(builder, "(float[4] x) => (y) { k = Neg([1.0])  y = Add(x, k) }", **arguments)
