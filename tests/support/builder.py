@@ -15,9 +15,10 @@ from scons_tinygrad import Error, cli, profiles
 from scons_tinygrad.compiler.frontend import onnx_source
 from scons_tinygrad.formats import manifest as manifests
 from scons_tinygrad.formats import verdict
-from scons_tinygrad.formats.manifest import Kind
-from scons_tinygrad.job import Evidence, Job, Request
+from scons_tinygrad.formats.artifact import Kind, manifest_path
+from scons_tinygrad.job import Evidence, Job
 from scons_tinygrad.library import targets
+from scons_tinygrad.request import Request
 from scons_tinygrad.tool import arguments, process, recipe, settings
 from scons_tinygrad.tool.project import Project
 from scons_tinygrad.worker import phases
@@ -90,7 +91,7 @@ class Builder(Folder):
                 parse = (lambda _: copy.deepcopy(mutant)) if mutant else onnx_source.parse
                 with mock.patch.object(onnx_source, "parse", parse):
                     _run_here(job)
-        for path in (output, manifests.path_of(output)):
+        for path in (output, manifest_path(output)):
             path.replace(self / path.name)
         return None if chosen.cross else self.load(request.name)
 

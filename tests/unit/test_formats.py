@@ -12,6 +12,7 @@ import pytest
 
 from scons_tinygrad import Error
 from scons_tinygrad.formats import bundle, manifest, onnx_file, parts, tuning
+from scons_tinygrad.formats.artifact import manifest_path
 from scons_tinygrad.formats.fingerprint import Fingerprint
 from scons_tinygrad.verify import recorded, samples
 from support import graphs
@@ -64,8 +65,8 @@ def test_split_then_join_is_the_identity(tmp_path):
 def test_a_mutated_manifest_is_refused_or_unchanged(tmp_path):
     good, artifact = described(b"data"), tmp_path / "x.pkl"
     good.write(artifact)
-    for data in mutations(manifest.path_of(artifact).read_bytes(), random.Random(1), 400):
-        manifest.path_of(artifact).write_bytes(data)
+    for data in mutations(manifest_path(artifact).read_bytes(), random.Random(1), 400):
+        manifest_path(artifact).write_bytes(data)
         try:
             assert manifest.read(artifact) == good
         except Error as error:

@@ -45,7 +45,8 @@ def run_with_what_works(job: Job) -> Outcome:
         return Outcome(
             Status.REFUSED,
             f"profile {setup.profile.name} does not work with {setup.tinygrad}: {cause} "
-            f"The newest tinygrad that works is {NEWEST_THAT_WORKS}. Use that, or a native profile.",
+            f"The newest tinygrad that works is {NEWEST_THAT_WORKS}, and the oldest is of 2 July. "
+            "Use one of those, or a native profile.",
         )
     return outcome
 
