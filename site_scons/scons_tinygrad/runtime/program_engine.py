@@ -114,6 +114,11 @@ class CpuEngine(ProgramEngine):
     def taken(self, spec: TensorSpec, tensor: Any) -> Any:
         return host_array_of(tensor)
 
+    def _run(self, lent: Mapping[int, int], options: int) -> None:
+        if self._tensors:
+            bridge().synchronize(Device.CPU)  # a thread of tinygrad's may still be reading the last results
+        super()._run(lent, options)
+
     def step(self, inputs: Mapping[str, Any], *, stops_at_checks: bool) -> None:
         lent, ordered = {}, []
         for name, array in inputs.items():

@@ -74,16 +74,20 @@ class ProgramJit:
             self._given[self._ports[name]] = address = self._address_of(name, tensor, self._form["outputs"][name])
             if address is None:
                 undelivered[name] = tensor
-        for device in {self._device, *(tensor.device for tensor in inputs.values())} & {"CPU", "CUDA"}:
-            bridge.synchronize(device)
+        self._wait_for(self._device, *(tensor.device for tensor in (*inputs.values(), *targets.values())))
         instance.check(instance.step(self._given, READS_IN_PLACE))
         for name, tensor in undelivered.items():
             shape, dtype, _ = self._form["outputs"][name]
             result = instance.read(instance.memory(self._ports[name]), tuple(shape), _computed_type(dtype))
             self._deliver(result.astype(dtype), tensor)
 
+    def _wait_for(self, *devices: str) -> None:
+        for device in {"CPU", "CUDA"}.intersection(devices):
+            self._bridge.synchronize(device)
+
     def _deliver(self, result: np.ndarray, tensor: Any) -> None:
         if address := self._reachable_address(tensor):
+            self._wait_for(tensor.device)  # finding the address may have queued the kernel that first fills it
             self._instance.write(address, result)
         else:
             self._bridge.assign(tensor, result)

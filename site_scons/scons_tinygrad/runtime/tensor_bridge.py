@@ -6,6 +6,7 @@ before it is trusted. Pickles hold this text, so it imports nothing of ours but 
 
 import contextlib
 import functools
+import threading
 import weakref
 from typing import Any
 
@@ -62,10 +63,20 @@ class TensorBridge:
         """Returns a Tensor in memory that `owner` keeps. Other Tensors that are computed from it may outlive it."""
         flat = self._tinygrad.Tensor.from_blob(address, (int(np.prod(shape)),), dtype=self._types[dtype], device=device)
         try:
-            weakref.finalize(_buffer_of(flat), id, owner).atexit = False
+            weakref.finalize(_buffer_of(flat), self._release, owner, device).atexit = False
         except Exception:
             _kept_for_ever.append(owner)
         return flat.reshape(shape)
+
+    def _release(self, owner: object, device: str) -> None:
+        """A thread of tinygrad's may still be reading the host's memory. A GPU's driver waits before it frees any."""
+        _kept_for_ever.append(owner)
+        # The garbage collector may run this on that very thread, which cannot wait for itself.
+        if not type(threading.current_thread()).__module__.startswith("tinygrad"):
+            with contextlib.suppress(Exception):
+                if device == "CPU":
+                    self.synchronize(device)
+                _kept_for_ever.remove(owner)
 
     def address_of(self, tensor: Any) -> int | None:
         """Returns where its elements lie in order, or None if they do not, or if this tinygrad does not show it."""

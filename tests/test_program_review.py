@@ -1,0 +1,63 @@
+"""A Program's memory is shared with tinygrad's Tensors and with its own files, and its state outlasts a failure."""
+
+import pytest
+
+from scons_tinygrad.host import toolchain
+from support import devices, graphs, needs
+from support.project import Project
+
+# Up to July 2026, tinygrad runs its CPU kernels on a thread. `keep_it_busy` delays the next one that is queued.
+BUSY_TINYGRAD = """
+import gc, pathlib, pickle, numpy as np, scons_tinygrad
+from tinygrad import Tensor
+square = Tensor(np.ones((700, 700), np.float32)).realize()
+def keep_it_busy():
+    return (square @ square).realize()
+def full(number):
+    return np.full((200, 200), number, np.float32)
+def unpickled():
+    return pickle.loads(pathlib.Path("m_tinygrad.pkl.data-0001-of-0001").read_bytes())
+"""
+
+
+@pytest.fixture(scope="module")
+def negating(tmp_path_factory):
+    graph = graphs.Graph()
+    graph.output(graph.op("Neg", graph.input((200, 200), "x")), "y")
+    project = Project(tmp_path_factory.mktemp("negating") / "robot")
+    project.declare("env.TinygradModel('m.onnx')", m=graph.model()).scons()
+    return project
+
+
+def run_with_tinygrad(project, root, code):
+    compiler = toolchain.clang_script(toolchain.find_clang(None), project.path)
+    return devices.run(project, BUSY_TINYGRAD + code, env={"PYTHONPATH": root, "DEV": "CPU", "CC": compiler})
+
+
+@pytest.mark.parametrize("version", ["0.12.0", "0.13.0"])
+@pytest.mark.parametrize("then", ["model.tensors(x=full(9))", "model(x=full(9))", "del model, y; gc.collect()"])
+def test_queued_tensor_work_reads_the_results_that_it_was_given(negating, version, then):
+    code = f"""
+for number in range(3):
+    model = scons_tinygrad.load("m_tinygrad.pkl")
+    y = model.tensors(x=full(number))["y"]
+    busy, later = keep_it_busy(), (y + 1).realize()
+    {then}
+    reusing_freed_memory = [np.full(size, 7, np.uint8) for size in range(300_000, 340_000, 1000)]
+    np.testing.assert_array_equal(later.numpy(), full(1 - number))
+"""
+    run_with_tinygrad(negating, needs.test_tool(f"tinygrad-{version}"), code)
+
+
+def test_a_half_is_delivered_after_the_kernel_that_first_fills_its_buffer(negating):
+    code = """
+from scons_tinygrad.runtime.program_jit import ProgramJit
+jit = unpickled()
+form = jit._form | {"call": "fills", "outputs": {"y": ((200, 200), "float16", "CPU")}, "shown": []}
+filling = ProgramJit(jit._instance, form, jit._bridge)
+for number in range(3):
+    target = ((square @ square).relu().contiguous()[:200, :200] + 1).cast("half").contiguous()
+    filling(x=Tensor(full(number), device="NPY"), output_buffers={"y": target})
+    np.testing.assert_array_equal(target.numpy(), full(-number))
+"""
+    run_with_tinygrad(negating, needs.test_tool("tinygrad-0.13.0"), code)
