@@ -61,3 +61,27 @@ for number in range(3):
     np.testing.assert_array_equal(target.numpy(), full(-number))
 """
     run_with_tinygrad(negating, needs.test_tool("tinygrad-0.13.0"), code)
+
+
+def test_a_write_to_a_slice_that_is_still_pending_reaches_the_kernels(negating):
+    code = """
+# This makes 0.12 keep such writes aside until the whole is realized, as tinygrad did from 9 to 26 February 2026.
+pending, assign, realize = [], Tensor.assign, Tensor.realize
+def assign_later(view, value):
+    pending.append((view.uop.base, assign(view, value)))
+    return view
+def realize_with_pending(tensor, *others, **options):
+    for entry in [entry for entry in pending if entry[0] is tensor.uop.base]:
+        pending[:] = [other for other in pending if other is not entry]
+        realize(entry[1])
+    return realize(tensor, *others, **options)
+Tensor.assign, Tensor.realize = assign_later, realize_with_pending
+
+model, jit, expected = scons_tinygrad.load("m_tinygrad.pkl"), unpickled(), full(-1)
+expected[:2] = -5
+for call in (lambda x: model(x=x)["y"], lambda x: jit(x=x).numpy()):
+    x = Tensor(full(1)).realize()
+    x[:2].assign(Tensor(full(5)[:2]))
+    np.testing.assert_array_equal(call(x), expected)
+"""
+    run_with_tinygrad(negating, needs.test_tool("tinygrad-0.12.0"), code)

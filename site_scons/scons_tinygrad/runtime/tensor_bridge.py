@@ -85,7 +85,18 @@ class TensorBridge:
             self._shows_addresses[device] = device in ("CPU", "CUDA", "NPY") and self._finds_a_known_address(device)
         if not self._shows_addresses[device]:
             return None
+        if self._hides_pending_writes:
+            tensor.realize()
         return _address_of(tensor) or _address_of(tensor.realize())
+
+    @functools.cached_property
+    def _hides_pending_writes(self) -> bool:
+        """Some tinygrads leave no mark on a Tensor whose slice has been assigned to, until it is realized."""
+        with contextlib.suppress(Exception):
+            whole, part = (self._tinygrad.Tensor.empty(size, device="NPY") for size in (4, 2))
+            whole[1:3].assign(part)
+            return _buffer_of(whole) is not None
+        return True
 
     def _finds_a_known_address(self, device: str) -> bool:
         """Nothing reads this memory, so a GPU may be told that it is its own."""
