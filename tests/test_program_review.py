@@ -1,10 +1,15 @@
 """A Program's memory is shared with tinygrad's Tensors and with its own files, and its state outlasts a failure."""
 
+import os
+
 import pytest
 
+from scons_tinygrad import Error
+from scons_tinygrad.formats import parts
 from scons_tinygrad.host import toolchain
+from scons_tinygrad.runtime import mapping
 from support import devices, graphs, needs
-from support.project import Project
+from support.project import Project, flip_byte
 
 # Up to July 2026, tinygrad runs its CPU kernels on a thread. `keep_it_busy` delays the next one that is queued.
 BUSY_TINYGRAD = """
@@ -85,3 +90,38 @@ for call in (lambda x: model(x=x)["y"], lambda x: jit(x=x).numpy()):
     np.testing.assert_array_equal(call(x), expected)
 """
     run_with_tinygrad(negating, needs.test_tool("tinygrad-0.12.0"), code)
+
+
+def in_chunks(project, width):
+    """Returns a chunk that holds only weights."""
+    project.declare("env.TinygradModel('m.onnx', chunk_bytes=1 << 18)", m=graphs.dense(width=width)).scons()
+    return project / project.manifest()["chunks"][-2]["name"]
+
+
+def test_a_write_to_a_mapped_chunk_is_seen_even_if_it_keeps_the_date(project, monkeypatch):
+    chunk = in_chunks(project, 150_000)
+    model, status, hashed = project.load(), chunk.stat(), []
+    hash_of = mapping._hash_of
+    monkeypatch.setattr(mapping, "_hash_of", lambda descriptor: hashed.append(descriptor) or hash_of(descriptor))
+    (project / project.manifest()["chunks"][0]["name"]).unlink()
+    graphs.assert_matches(model, project / "m.onnx")
+    assert not hashed
+    flip_byte(chunk)
+    os.utime(chunk, ns=(status.st_atime_ns, status.st_mtime_ns))  # as `cp -p` does, between two reproducible builds
+    with pytest.raises(Error, match="was written to while the model was loaded"):
+        model(graphs.inputs_for(model))
+
+
+@pytest.mark.parametrize("width", [20_000, 150_000], ids=["read", "mapped"])
+def test_a_chunk_that_is_written_to_just_after_it_was_hashed_is_refused(project, monkeypatch, width):
+    unharmed, sha256_file = [in_chunks(project, width)], parts.sha256_file
+
+    def hash_and_harm(path):
+        digest = sha256_file(path)
+        if path in unharmed:
+            flip_byte(unharmed.pop())
+        return digest
+
+    monkeypatch.setattr(parts, "sha256_file", hash_and_harm)
+    with pytest.raises(Error, match="damaged"):
+        project.load()

@@ -6,9 +6,10 @@ style, holds only the count.
 
 from __future__ import annotations
 
+import contextlib
 import io
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from ..errors import Error
 from . import publish
 from .artifact import REBUILD
 from .files import copy_hashing, sha256_file
+from .pinned import Stamp, stamp_of
 
 if TYPE_CHECKING:
     from .manifest import Manifest
@@ -85,6 +87,22 @@ def checked_paths(artifact: Path, manifest: Manifest) -> list[Path]:
     except OSError as error:
         raise Error(f"{error.filename}: {error.strerror}. {REBUILD}") from None
     return paths
+
+
+@contextlib.contextmanager
+def checked_throughout(artifact: Path, manifest: Manifest) -> Iterator[list[Path]]:
+    """Yields `checked_paths`, and checks them again at the end if one may have been written to since it was hashed."""
+    before = _stamps(artifact, manifest)
+    yield checked_paths(artifact, manifest)
+    if _stamps(artifact, manifest) != before:
+        checked_paths(artifact, manifest)
+
+
+def _stamps(artifact: Path, manifest: Manifest) -> list[Stamp] | None:
+    try:
+        return [stamp_of(publish.locate(artifact, piece.name)) for piece in manifest.pieces]
+    except OSError:
+        return None
 
 
 def _is_lfs_pointer(path: Path) -> bool:

@@ -49,22 +49,22 @@ def load(
         if part is not None and part not in list(whole.warps):
             raise Error(f"{artifact}: it has no warp {part!r}. {choices(part, whole.warps)}")
         manifest = whole if part is None else whole.of_warp(part)
-        paths = parts.checked_paths(artifact, whole)
-        check_cpu(artifact, manifest)
-        if (device := manifest.target.device) != Device.CPU:
-            locking.refuse_inherited(device, artifact)
-        if manifest.tinygrad:
-            from . import jit_loader
+        with parts.checked_throughout(artifact, whole) as paths:
+            check_cpu(artifact, manifest)
+            if (device := manifest.target.device) != Device.CPU:
+                locking.refuse_inherited(device, artifact)
+            if manifest.tinygrad:
+                from . import jit_loader
 
-            return jit_loader.load(artifact, whole, part, paths, allow_other_tinygrad=allow_other_tinygrad)
-        if device != Device.CPU:
-            locking.note_open(device)
-        try:
-            return Model._of(str(artifact), manifest, _engine_for(artifact, whole, manifest, paths, threads))
-        except DeviceError as error:
-            raise Error(f"{artifact}: built for {device} {manifest.target.arch}, and {error}") from None
-        except (Error, OSError) as error:
-            raise Error(f"{artifact}: {error}") from None
+                return jit_loader.load(artifact, whole, part, paths, allow_other_tinygrad=allow_other_tinygrad)
+            if device != Device.CPU:
+                locking.note_open(device)
+            try:
+                return Model._of(str(artifact), manifest, _engine_for(artifact, whole, manifest, paths, threads))
+            except DeviceError as error:
+                raise Error(f"{artifact}: built for {device} {manifest.target.arch}, and {error}") from None
+            except (Error, OSError) as error:
+                raise Error(f"{artifact}: {error}") from None
 
 
 def _engine_for(artifact: Path, whole: Manifest, manifest: Manifest, paths: list[Path], threads: int) -> Engine:

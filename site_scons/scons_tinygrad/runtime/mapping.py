@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,18 @@ from .binding import ProgramFile, aligned_bytes, map_memory
 WORTH_MAPPING = 4 << 20  # bytes. A smaller model's step is too quick to pay for a look at its files
 _MOST_MAPPED_CHUNKS = 128  # each keeps a file descriptor
 _MAP_FIXED = 0x10
+
+
+class _Stamp(NamedTuple):
+    written: int
+    size: int
+    changed: int  # which no program can set, as `cp -p` sets the time of writing
+    names: int
+
+    def shows_a_write_since(self, old: "_Stamp") -> bool:
+        """Replacing a file takes a name from it, which counts as a change, and is too common to hash it for."""
+        is_changed = self.changed != old.changed and self.names >= old.names
+        return is_changed or (self.written, self.size) != (old.written, old.size)
 
 
 class MappedChunks:
@@ -38,15 +51,16 @@ class MappedChunks:
             address += piece.size
         self._stamps = self._current_stamps()
 
-    def _current_stamps(self) -> list[tuple[int, int]]:
-        return [(status.st_mtime_ns, status.st_size) for status in map(os.fstat, self._descriptors)]
+    def _current_stamps(self) -> list[tuple[int, int, int, int]]:
+        statuses = map(os.fstat, self._descriptors)
+        return [(status.st_mtime_ns, status.st_size, status.st_ctime_ns, status.st_nlink) for status in statuses]
 
     def check(self) -> None:
         """Raises an Error if a file has been written to, unless it holds the same bytes as before."""
         if (stamps := self._current_stamps()) == self._stamps:
             return
         for descriptor, piece, old, new in zip(self._descriptors, self._pieces, self._stamps, stamps):
-            if old != new and _hash_of(descriptor) != piece.sha256:
+            if _Stamp(*new).shows_a_write_since(_Stamp(*old)) and _hash_of(descriptor) != piece.sha256:
                 raise Error(
                     f"{piece.name} was written to while the model was loaded. "
                     "Load it again, and replace such a file with `mv` or `install`, not with `cp`."

@@ -1,5 +1,6 @@
 """Replays a .thneed on pyopencl. It imports no tinygrad."""
 
+import contextlib
 import os
 import warnings
 from pathlib import Path
@@ -39,7 +40,8 @@ def open_device() -> tuple[Any, Any]:
 def load(path: Path, part: str | None = None) -> Model:
     """A file of ours has a manifest beside it, which is checked. Any other stands alone."""
     manifest = manifests.read(path) if publish.locate(path, manifest_path(path).name).exists() else None
-    recording = thneed.read(parts.checked_paths(path, manifest)[0] if manifest else path)
+    with parts.checked_throughout(path, manifest) if manifest else contextlib.nullcontext([path]) as paths:
+        recording = thneed.read(paths[0])
     locking.refuse_inherited("CL", path)
     try:
         engine = ThneedEngine(recording, part)
