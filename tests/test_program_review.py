@@ -2,13 +2,14 @@
 
 import os
 
+import numpy as np
 import pytest
 
 from scons_tinygrad import Error
 from scons_tinygrad.formats import parts
 from scons_tinygrad.host import toolchain
 from scons_tinygrad.runtime import mapping
-from support import devices, graphs, needs
+from support import devices, fake_cuda, graphs, needs
 from support.project import Project, flip_byte
 
 # Up to July 2026, tinygrad runs its CPU kernels on a thread. `keep_it_busy` delays the next one that is queued.
@@ -125,3 +126,53 @@ def test_a_chunk_that_is_written_to_just_after_it_was_hashed_is_refused(project,
     monkeypatch.setattr(parts, "sha256_file", hash_and_harm)
     with pytest.raises(Error, match="damaged"):
         project.load()
+
+
+def counting():
+    """Its state is the sum of the inputs `x`, and a step fails if `i` is over 3."""
+    graph = graphs.Graph()
+    graph.output(graph.op("Add", graph.input((4,), "sum"), graph.input((4,), "x")), "next_sum")
+    index = graph.op("Add", graph.input((1,), "i", np.int64), graph.constant(1, np.int64))
+    graph.output(graph.op("Gather", graph.weights(5, 4), index), "row")
+    return graph.model()
+
+
+FAILS_WITH_GIVEN_STATE = """
+import sys, numpy as np, pytest, scons_tinygrad
+name, has_tensors = {!r}, {}
+if not has_tensors:
+    sys.modules["tinygrad"] = None
+model, ones = scons_tinygrad.load(name), np.ones(4, np.float32)
+unaligned = np.zeros(17, np.uint8)[1:].view(np.float32)
+unaligned[:] = 50
+givens = [lambda results: ones * 100, lambda results: unaligned]
+givens += [lambda results: results["row"].reshape(4)] * has_tensors
+for steps, given in enumerate(givens):
+    call = model.tensors if steps == 2 else model
+    results = call(x=ones, i=[0])
+    with pytest.raises(scons_tinygrad.Error, match="index beyond"):
+        model(x=ones, i=[9], sum=given(results))
+    if not has_tensors:
+        with pytest.raises(scons_tinygrad.Error, match="Tensors"):
+            model.tensors(x=ones, i=[0])
+    np.testing.assert_array_equal(model(x=ones * 0, i=[0])["next_sum"], ones * (steps + 1))
+"""
+
+
+@pytest.mark.parametrize(
+    ("declared", "name", "has_tensors"),
+    [
+        ("TinygradModel('m.onnx')", "m_tinygrad.pkl", False),
+        ("TinygradModel('m.onnx')", "m_tinygrad.pkl", True),
+        ("TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)", "m_tinygrad.pkl", True),
+        ("ModelLibrary('m.onnx', shared=True)", "libm.so", False),
+    ],
+)
+def test_a_call_that_fails_leaves_the_state_even_if_it_gave_its_own(project, declared, name, has_tensors):
+    project.declare(f"env.{declared}", m=counting()).scons()
+    project.python(FAILS_WITH_GIVEN_STATE.format(name, has_tensors))
+
+
+def test_a_call_that_fails_leaves_the_state_on_nvidia(project):
+    project.declare("env.TinygradModel('m.onnx')", m=counting()).scons("profile=cuda", env=fake_cuda.variables())
+    fake_cuda.run(project, FAILS_WITH_GIVEN_STATE.format("m_tinygrad.pkl", False))

@@ -33,7 +33,15 @@ class Engine:
         return tensor.numpy()
 
     def step(self, inputs: Mapping[str, Any], *, stops_at_checks: bool) -> None:
-        """Runs once and carries the state on. A check that stops it is an Error, and leaves the state as it was."""
+        """Runs once and carries the state on. A check that stops it is an Error, and then nothing is carried on."""
+        raise NotImplementedError
+
+    def state_at_risk(self, name: str, given: Any) -> np.ndarray | None:
+        """Returns a copy of the state if a step would replace it with `given` before its checks, or else None."""
+        raise NotImplementedError
+
+    def put(self, name: str, value: Any) -> None:
+        """Sets an input. One that is state keeps the value until it is fed."""
         raise NotImplementedError
 
     def reset(self) -> None:
@@ -44,7 +52,7 @@ class Engine:
         raise NotImplementedError
 
     def prepare_tensors(self) -> None:
-        """This comes once, before the first step whose outputs are wanted as Tensors."""
+        """This comes once, before the first step whose outputs are wanted as Tensors, and refuses if there are none."""
 
     def tensor(self, name: str, part: tuple[slice, ...] = ()) -> Any:
         """Returns an output as a Tensor, or the first elements of it along each axis."""
@@ -63,10 +71,6 @@ class QueueEngine(Engine):
     """An engine for kernels that are not our own, which leaves the state and the checks to Python."""
 
     interface: Interface  # without empty tensors
-
-    def put(self, name: str, value: Any) -> None:
-        """Sets an input. One that is state keeps the value until it is fed."""
-        raise NotImplementedError
 
     def enqueue(self) -> None:
         raise NotImplementedError

@@ -54,6 +54,10 @@ class JitEngine(QueueEngine):
             return tensors.read(tensors.buffer_of(tensor), shape, dtype)
         return tensor
 
+    def state_at_risk(self, name: str, given: Any) -> np.ndarray:
+        spec = self.input_specs[name]
+        return tensors.read(tensors.buffer_of(self.current[name]), spec.shape, spec.dtype)
+
     def put(self, name: str, value: Any) -> None:
         if isinstance(value, np.ndarray):
             self._write(name, value)

@@ -80,13 +80,23 @@ class LibraryEngine(Engine):
         launch, operand = (functools.partial(function, self._model) for function in (launch, operand))
         return Inside(layer_memory.read_by_launch(self._manifest, launch, operand, self._check))
 
+    def state_at_risk(self, name: str, given: Any) -> np.ndarray:
+        array = np.empty_like(given, order="C")
+        members = [array.ctypes.data if member.spec.name == name else None for member in self._names.state]
+        get_state = self._function("get_state", ctypes.c_int, _POINTER, _POINTER)
+        self._check(get_state(self._model, (_POINTER * len(members))(*members)))
+        return array
+
+    def put(self, name: str, value: Any) -> None:
+        if name in self._inputs:
+            self._inputs[name][...] = value
+        else:
+            ordered = np.ascontiguousarray(value)
+            self._check(self._exchange(self._model, self._input_ports[name], ordered.ctypes.data))
+
     def _put(self, inputs: Mapping[str, np.ndarray]) -> None:
         for name, array in inputs.items():
-            if name in self._inputs:
-                self._inputs[name][...] = array
-            else:
-                ordered = np.ascontiguousarray(array)
-                self._check(self._exchange(self._model, self._input_ports[name], ordered.ctypes.data))
+            self.put(name, array)
 
     def step(self, inputs: Mapping[str, Any], *, stops_at_checks: bool) -> None:
         self._put(inputs)
@@ -107,5 +117,5 @@ class LibraryEngine(Engine):
         self._check(self._exchange(self._model, port, array.ctypes.data))
         return array
 
-    def tensor(self, name: str, part: tuple[slice, ...] = ()) -> Any:
+    def prepare_tensors(self) -> None:
         raise Error("a library knows nothing of tinygrad, so it gives no Tensors. Call the model itself.")

@@ -108,9 +108,15 @@ class Model:
         self._run(self._checked(inputs, named))
 
     def _run(self, checked: dict[str, Any]) -> None:
+        kept = {}
+        if self._interface.checks and self._stops_at_checks:
+            kept = {name: self._engine.state_at_risk(name, checked[name]) for name in self.state if name in checked}
         try:
             self._engine.step(checked, stops_at_checks=self._stops_at_checks)
         except Error as error:
+            for name, array in kept.items():
+                if array is not None:
+                    self._engine.put(name, array)
             raise Error(f"{self._label}: {error}") from None
 
     def _check_process(self) -> None:

@@ -60,6 +60,9 @@ class PlainEngine(QueueEngine):
         is_filling = self._form["call"] == Call.FILLS
         self._buffers = {"output_buffers": bridge().zeros(self._form["outputs"])} if is_filling else {}
 
+    def state_at_risk(self, name: str, given: Any) -> np.ndarray:
+        return self._values[name]
+
     def put(self, name: str, value: Any) -> None:
         self._values[name] = np.array(value, self._form["inputs"][name][1])
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import Error
 from ..formats.artifact import Device
 from ..formats.manifest import Manifest, TensorSpec
 from ..library.names import ports_of
@@ -45,6 +46,19 @@ class ProgramEngine(Engine):
         if status:
             instance.check(status)
 
+    def state_at_risk(self, name: str, given: Any) -> np.ndarray | None:
+        spec = self._inputs[name]
+        return self.instance.read(self.instance.memory(self._input_ports[name]), spec.shape, spec.dtype)
+
+    def put(self, name: str, value: Any) -> None:
+        self.instance.write(self.instance.memory(self._input_ports[name]), np.asarray(value, self._inputs[name].dtype))
+
+    def prepare_tensors(self) -> None:
+        try:
+            bridge()
+        except ModuleNotFoundError as error:
+            raise Error(f"Tensors need {error.name}. Install it, or call the model itself for numpy arrays.") from None
+
     def reset(self) -> None:
         self.instance.check(self.instance.reset())
 
@@ -65,8 +79,8 @@ class ProgramEngine(Engine):
         if not self._manifest.layers:
             return Inside({})
         with self.lock:
-            for name, port in self._input_ports.items():
-                instance.write(instance.memory(port), np.asarray(inputs[name], self._inputs[name].dtype))
+            for name in self._input_ports:
+                self.put(name, inputs[name])
             self._run({}, 0)
             return Inside(
                 layer_memory.read_by_launch(self._manifest, instance.launch, instance.operand, instance.check)
@@ -98,7 +112,7 @@ class CpuEngine(ProgramEngine):
             {name: array_at(instance.memory(ports[name]), spec.shape, spec.dtype) for name, spec in specs.items()}
             for specs, ports in ((self._inputs, self._input_ports), (self._outputs, self._output_ports))
         )
-        # State is never copied in, so that a step which fails leaves the model's own as it was.
+        # State is read in place, so that the model's own need not be saved in case the step fails.
         self._read_in_place = {
             name
             for name, view in self._input_views.items()
@@ -113,6 +127,10 @@ class CpuEngine(ProgramEngine):
 
     def taken(self, spec: TensorSpec, tensor: Any) -> Any:
         return host_array_of(tensor)
+
+    def state_at_risk(self, name: str, given: Any) -> np.ndarray | None:
+        """The runtime copies in what is not aligned, or lies in one of its results."""
+        return None if given.flags.aligned and not self._tensors else super().state_at_risk(name, given)
 
     def _run(self, lent: Mapping[int, int], options: int) -> None:
         if self._tensors:
@@ -142,6 +160,7 @@ class CpuEngine(ProgramEngine):
 
     def prepare_tensors(self) -> None:
         """From now on, steps write every output to its Tensor's memory."""
+        super().prepare_tensors()
         bridge().open(Device.CPU)
         self._large_outputs.clear()
         self._handed_over.clear()

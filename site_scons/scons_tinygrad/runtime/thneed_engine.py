@@ -192,7 +192,7 @@ class ThneedEngine(QueueEngine):
         self.cl.enqueue_copy(self.queue, array.reshape(-1), self.output_memory[name])
         return array
 
-    def tensor(self, name: str, part: tuple[slice, ...] = ()) -> Any:
+    def prepare_tensors(self) -> None:
         raise Error("a thneed runs without tinygrad, so it has no Tensors. Call the model for numpy arrays.")
 
     def feed(self, input_name: str, output_name: str) -> None:

@@ -22,6 +22,7 @@ from .context import InContext
 from .driver import cuda, result_of
 
 _CUDA = str(Device.CUDA)
+_ALIGNMENT = 16  # of an operand, as in runtime/c/cuda.c
 
 
 class _Tinygrads(NamedTuple):
@@ -80,6 +81,11 @@ class CudaEngine(ProgramEngine):
         if not _tinygrads().uses_default_stream:
             bridge().synchronize(_CUDA)
         return arrays.GpuArray(tensor, address, shape, np.dtype(dtype))
+
+    def state_at_risk(self, name: str, given: Any) -> np.ndarray | None:
+        """The runtime copies in what is on the host, is not aligned, or lies in one of its results."""
+        is_read_in_place = isinstance(given, arrays.GpuArray) and given.address % _ALIGNMENT == 0 and not self._tensors
+        return None if is_read_in_place else super().state_at_risk(name, given)
 
     def step(self, inputs: Mapping[str, Any], *, stops_at_checks: bool) -> None:
         on_the_host, lent = {}, {}
