@@ -6,6 +6,7 @@ before it is trusted. Pickles hold this text, so it imports nothing of ours but 
 
 import contextlib
 import functools
+import threading
 import weakref
 from typing import Any
 
@@ -62,10 +63,20 @@ class TensorBridge:
         """Returns a Tensor in memory that `owner` keeps. Other Tensors that are computed from it may outlive it."""
         flat = self._tinygrad.Tensor.from_blob(address, (int(np.prod(shape)),), dtype=self._types[dtype], device=device)
         try:
-            weakref.finalize(_buffer_of(flat), id, owner).atexit = False
+            weakref.finalize(_buffer_of(flat), self._release, owner, device).atexit = False
         except Exception:
             _kept_for_ever.append(owner)
         return flat.reshape(shape)
+
+    def _release(self, owner: object, device: str) -> None:
+        """A thread of tinygrad's may still be reading the host's memory. A GPU's driver waits before it frees any."""
+        _kept_for_ever.append(owner)
+        # The garbage collector may run this on that very thread, which cannot wait for itself.
+        if not type(threading.current_thread()).__module__.startswith("tinygrad"):
+            with contextlib.suppress(Exception):
+                if device == "CPU":
+                    self.synchronize(device)
+                _kept_for_ever.remove(owner)
 
     def address_of(self, tensor: Any) -> int | None:
         """Returns where its elements lie in order, or None if they do not, or if this tinygrad does not show it."""
@@ -74,7 +85,18 @@ class TensorBridge:
             self._shows_addresses[device] = device in ("CPU", "CUDA", "NPY") and self._finds_a_known_address(device)
         if not self._shows_addresses[device]:
             return None
+        if self._hides_pending_writes:
+            tensor.realize()
         return _address_of(tensor) or _address_of(tensor.realize())
+
+    @functools.cached_property
+    def _hides_pending_writes(self) -> bool:
+        """Some tinygrads leave no mark on a Tensor whose slice has been assigned to, until it is realized."""
+        with contextlib.suppress(Exception):
+            whole, part = (self._tinygrad.Tensor.empty(size, device="NPY") for size in (4, 2))
+            whole[1:3].assign(part)
+            return _buffer_of(whole) is not None
+        return True
 
     def _finds_a_known_address(self, device: str) -> bool:
         """Nothing reads this memory, so a GPU may be told that it is its own."""
