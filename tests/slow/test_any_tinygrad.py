@@ -231,3 +231,17 @@ def test_the_install_for_a_device_without_onnx(project):
     assert "No module named onnx" in project.run(bare, "-m", "onnx", status=1).output
     project.run(bare, "-m", "SCons", "-j8", target, env={"TINYGRAD_CC": needs.program("clang-19"), "PYTHONPATH": None})
     assert "onnxruntime" in project.manifest(target)["verification"]["reference"]
+
+
+@pytest.mark.parametrize(
+    "fault", ["import os; os.kill(os.getpid(), 9)", "raise OSError(28, 'No space left on device')", "raise MemoryError"]
+)
+def test_a_passing_fault_of_the_machine_does_not_cost_the_extras(project, tmp_path, fault):
+    """The fault strikes where only the probe of all the extras goes."""
+    shutil.copytree(toolchain.package_folder("tinygrad"), tmp_path / "tinygrad")
+    with (tmp_path / "tinygrad/__init__.py").open("a") as file:
+        file.write("\ndef strike(event, arguments):\n")
+        file.write(f"    if event == 'import' and arguments[0] == 'scons_tinygrad.adapter.lowering': {fault}\n")
+        file.write("__import__('sys').addaudithook(strike)\n")
+    refusal = project.declare(PLAIN, m=graphs.dense()).refusal(env=using(tmp_path, project))
+    assert re.search("killed by SIGKILL|No space left|out of memory", refusal) and "building without" not in refusal

@@ -20,7 +20,7 @@ def padded(outputs: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
     found, lengths = dict(outputs), dict[int | None, int]()
     for spec in (spec for spec in specs if spec.lengths):
         array = outputs[spec.name]
-        if not array.size and not fits(array, spec):  # onnxruntime knows no shape for the rows of a loop of no turns
+        if not array.size and not fits(array, spec):  # onnxruntime gives no shape to an empty loop's rows
             array = array.reshape([most if place is None else 0 for most, place in zip(spec.shape, spec.lengths)])
         if not fits(array, spec):
             continue

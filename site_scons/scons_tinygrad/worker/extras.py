@@ -52,7 +52,7 @@ def run_with_what_works(job: Job) -> Outcome:
 
 
 def _probe(job: Job) -> Outcome:
-    """Only a success is remembered, since a failure may be that of a full disk."""
+    """Only a success is remembered, since a library that the extras need may be installed later."""
     setup = job.setup
     cache = KernelCache(setup.kernel_cache, setup.kernel_salt)
     key = f"probe {setup.extras} {setup.backend} {setup.profile.optimize} {setup.profile.compile_only}"

@@ -17,7 +17,7 @@ import signal
 import sys
 import traceback
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from .. import events
 from ..errors import DeviceError, Error, LinkIsDown, first_line
@@ -31,7 +31,7 @@ class Status(enum.Enum):
     DONE = enum.auto()
     REFUSED = enum.auto()  # for a cause that the user can mend
     UNFORESEEN = enum.auto()
-    NO_DEVICE = enum.auto()  # or another fault of this machine, which no further attempt would mend
+    MACHINE_FAULT = enum.auto()  # such as a missing device or a full disk, for which no tinygrad is to blame
     LINK_IS_DOWN = enum.auto()
     WINOGRAD_FAILED = enum.auto()
     IMPORTS_UNHASHED_FILES = enum.auto()
@@ -118,7 +118,7 @@ class _Running:
             name = signal.Signals(-process.exitcode).name
             cause, remedy = f"the {phase} process was killed by {name}.", _remedy_for(self._job, phase)
             if name in ("SIGKILL", "SIGTERM"):
-                return Outcome(Status.REFUSED, f"{cause} If memory ran out, lower -j.")
+                return Outcome(Status.MACHINE_FAULT, f"{cause} If memory ran out, lower -j.")
             return Outcome(Status.UNFORESEEN, f"{cause} {remedy}")
         ended = Outcome(
             Status.UNFORESEEN, f"the {phase} process ended with status {process.exitcode}. Run scons again."
@@ -159,11 +159,11 @@ def run(phase: str, job: Job, board: Board) -> Outcome:
         traceback.print_exc()
         kinds = {
             LinkIsDown: Status.LINK_IS_DOWN,
-            DeviceError: Status.NO_DEVICE,
-            (Error, OSError, MemoryError): Status.REFUSED,
+            (DeviceError, MemoryError): Status.MACHINE_FAULT,
+            (Error, OSError): Status.REFUSED,
         }
         status = next((status for kind, status in kinds.items() if isinstance(error, kind)), Status.UNFORESEEN)  # type: ignore[arg-type]
-        return Outcome(status, _explain(error, job, phase))
+        return Outcome(Status.MACHINE_FAULT if _is_a_full_disk(error) else status, _explain(error, job, phase))
     return _check_imports(job) if job.tinygrad_setup else Outcome(Status.DONE)
 
 
@@ -175,10 +175,14 @@ def _close_devices() -> None:
             devices[name].finalize()  # type: ignore[index]
 
 
+def _is_a_full_disk(error: Exception) -> TypeGuard[OSError]:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 def _explain(error: Exception, job: Job, phase: str) -> str:
     if isinstance(error, Error):
         return str(error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if _is_a_full_disk(error):
         return f"{error.strerror}. Free some space, and run scons again."
     if isinstance(error, MemoryError):
         return "out of memory. Lower -j, or build on a larger machine."
@@ -203,7 +207,8 @@ def _check_imports(job: Job) -> Outcome:
             package, *inside = file.rsplit(os.sep, name.count(".") + file.endswith("__init__.py"))
             if name == "tinygrad" and os.path.realpath(package) != folder:
                 return Outcome(
-                    Status.NO_DEVICE, f"Python imports tinygrad from {package}, not from {folder}. Uninstall that one."
+                    Status.MACHINE_FAULT,
+                    f"Python imports tinygrad from {package}, not from {folder}. Uninstall that one.",
                 )
             if (relative := "/".join(inside)) not in hashed and job.setup.tinygrad.scope != fingerprint.EVERYTHING:
                 return Outcome(

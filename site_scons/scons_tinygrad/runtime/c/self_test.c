@@ -12,9 +12,9 @@ static void permute(uint64_t lanes[25]) {
         for (int lane = 0; lane < 25; lane++) parity[lane % 5] ^= lanes[lane];
         for (int lane = 0; lane < 25; lane++) lanes[lane] ^= parity[(lane + 4) % 5] ^ rotated(parity[(lane + 1) % 5], 1);
         uint64_t moved[25] = {lanes[0]};
-        for (int turn = 0, x = 1, y = 0; turn < 24; turn++) {
+        for (int step = 0, x = 1, y = 0; step < 24; step++) {
             int next_y = (2 * x + 3 * y) % 5;
-            moved[y + 5 * next_y] = rotated(lanes[x + 5 * y], (turn + 1) * (turn + 2) / 2);
+            moved[y + 5 * next_y] = rotated(lanes[x + 5 * y], (step + 1) * (step + 2) / 2);
             x = y, y = next_y;
         }
         for (int row = 0; row < 25; row += 5)
