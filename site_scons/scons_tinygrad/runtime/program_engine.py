@@ -119,9 +119,7 @@ class CpuEngine(ProgramEngine):
             if view.nbytes >= _WORTH_READING_IN_PLACE or name in manifest.state
         }
         self._large_outputs = {
-            name: _Results(view)
-            for name, view in self._output_views.items()
-            if view.nbytes >= _WORTH_HANDING_OVER and name not in manifest.state.values()
+            name: _Results(view) for name, view in self._output_views.items() if view.nbytes >= _WORTH_HANDING_OVER
         }
         self._handed_over: dict[str, np.ndarray] = {}
 
