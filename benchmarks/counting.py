@@ -141,7 +141,7 @@ def template_job(scratch, options):
         Project(scratch, writes=False, cleans=False, silent=True, is_interactive=False),
     )
     made = recipe.make(project, request, profile, settings.read(environment))
-    return Job(request, made.shared_key, None, scratch / "m.pkl", scratch, made.setup)
+    return Job(request, made.shared_key, {}, scratch / "m.pkl", scratch, made.setup)
 
 
 def parser(description):

@@ -39,7 +39,8 @@ def load(
 
     With `allow_other_tinygrad`, the artifact's test vectors stand in for the tinygrad check.
     `part`, "vision" or "policy", runs one half of an old thneed. As "1928x1208", it picks that
-    camera's warp from a file that holds warps beside its model.
+    camera's warp from a file that holds warps beside its model. As "see:2", it picks one entry
+    at one of its listed sizes.
     """
     with locking.LOADING:  # a fork in the middle of an import would leave the child waiting for it
         from .runtime import loader

@@ -31,7 +31,7 @@ class KeptPlan:
 class Job:
     request: Request
     key: str
-    source: Source | None
+    sources: dict[str, tuple[Source, dict[str, Pin]]]  # of the request's models, each with its pins
     output: Path  # in a scratch folder that the job owns
     lock_folder: Path
     toolset: Toolset | None = None  # a job that only describes a model needs none
@@ -40,9 +40,17 @@ class Job:
     evidence: Evidence | None = None
     is_reported: bool = False
     kept_plan: KeptPlan | None = None
-    pins: dict[str, Pin] = field(default_factory=dict)  # of the model and its external data
     failed_with_winograd: bool = False
     dump_folder: Path | None = None
+
+    @property
+    def source(self) -> Source | None:
+        return self.sources[self.request.variant.entry][0] if self.sources else None
+
+    @property
+    def pins(self) -> dict[str, Pin]:
+        """Returns those of the model and its external data."""
+        return self.sources[self.request.variant.entry][1] if self.sources else {}
 
     @property
     def scratch(self) -> Path:

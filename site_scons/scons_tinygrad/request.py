@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import Error, choices
-from .formats.artifact import Extras, Kind
+from .formats.artifact import Extras, Kind, Variant
 from .formats.fingerprint import Fingerprint
 from .formats.images import Image
 from .formats.onnx_cut import Cut
@@ -36,6 +36,26 @@ class Request:
     images: dict[str, Image] = field(default_factory=dict)
     role: str | None = None  # for one of openpilot's daemons
     warp_device: str | None = None  # from which that daemon gives the frames, if not the model's own
+    # For each input in `shapes`, the sizes that are listed for each of its sides. `shapes` has the largest.
+    size_lists: dict[str, tuple[tuple[int, ...], ...]] = field(default_factory=dict)
+    entries: dict[str, Path] = field(default_factory=dict)  # `onnx` is then the first one's model
+    entry_files: dict[str, Path] = field(default_factory=dict)  # by "inputs/ENTRY" or "known_good/ENTRY"
+    variant: Variant = field(default_factory=Variant)  # once the worker has split the job
+
+    @property
+    def models(self) -> dict[str, Path]:
+        return self.entries or ({"": self.onnx} if self.onnx else {})
+
+    @property
+    def sample_files(self) -> dict[str, Path]:
+        own = {"inputs": self.inputs, "known_good": self.known_good}
+        return {key: path for key, path in own.items() if path} | self.entry_files
+
+    @property
+    def needs_splitting(self) -> bool:
+        """Returns whether it has entries, lists of sizes or patterns, which only the models' own names can resolve."""
+        has_lists = any(sizes for sides in self.size_lists.values() for sizes in sides)
+        return bool(self.entries) or has_lists or any("*" in name for name in self.state or ())
 
     @property
     def cut(self) -> Cut:

@@ -49,7 +49,7 @@ int main(void) {{
     // Each buffer gets an allocation of its exact size.
     model.device.buffers[SCRATCH] = malloc(model.program.scratch_bytes);
     void *given[] = {{contents("x", model.program.ports[0].bytes), malloc(model.program.ports[1].bytes)}};
-    for (int frame = 0; frame < 3; frame++) step(&model, given, 0);
+    for (int frame = 0; frame < 3; frame++) step(&model, 0, given, 0);
     FILE *found = fopen("found", "wb");
     fwrite(given[1], 1, model.program.ports[1].bytes, found);
     close_model(&model), fclose(found), puts("clean");

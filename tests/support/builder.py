@@ -63,6 +63,7 @@ class Builder(Folder):
         env, mutant = options.pop("env", {}), options.pop("mutant", None)
         checkers = _CHECKERS | dict.fromkeys(("inputs", "known_good"), self.path.joinpath)
         checked = {key: checkers[key](value) for key, value in options.items()}
+        checked["size_lists"] = arguments.size_lists(options.get("shapes"))
         kind, target = (Kind.LIBRARY, f"lib{name}.so") if is_library else (Kind.MODEL, f"{name}_tinygrad.pkl")
         return self._make(Request(kind, target, self / f"{name}.onnx", **checked), profile, optimize, env, mutant)
 
@@ -82,7 +83,7 @@ class Builder(Folder):
             found = settings.read(_Variables(self.path))
             made = recipe.make(project, request, chosen, found)
             output = scratch / request.name
-            job = Job(request, made.shared_key, made.source, output, found.lock_folder, made.setup, pins=made.pins)
+            job = Job(request, made.shared_key, made.sources, output, found.lock_folder, made.setup)
             job = dataclasses.replace(job, evidence=Evidence(self / "failure", "failure"))
             if job.tinygrad_setup:
                 os.environ.update(faults.miscompiled_as(self, mutant) if mutant else {})

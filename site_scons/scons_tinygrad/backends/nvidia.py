@@ -2,26 +2,24 @@
 
 import ctypes
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from .. import events
-from ..compiler.ir.graph import Graph
 from ..errors import DeviceError, Error
 from ..formats import tuning
 from ..formats.artifact import Device
-from ..formats.manifest import Interface, Target
+from ..formats.manifest import Target
 from ..host import cpu
 from ..job import Job
 from ..program import Launch, Program, Role
-from ..program.call_form import CallForm
 from ..program.description import block, words
 from ..program.file import Kernels, all_but_the_weights
 from ..runtime.binding import Instance, ProgramFile, aligned_bytes
 from ..runtime.cuda import driver
 from . import tools
+from .base import Optimised
 from .choice import FIRST_NVIDIA_GENERATION
 from .cpu.linking import kernel_code
-from .gpu import compile_graph, tile_search
+from .gpu import compile_variants, tile_search
 from .gpu.compilers import Compilers, emulating_objects
 from .gpu.gpu import Gpu, usual_size
 
@@ -47,9 +45,10 @@ class Backend:
     def target(self) -> Target:
         return Target(Device.CUDA, self._arch)
 
-    def plan(self, graph: Graph, interface: Interface, form: CallForm) -> Program:
-        program = compile_graph(graph, interface, self._gpu)
-        tile_search.note_unused(self._job, self._record, {"tile"}, (launch.tuning_id for launch in program.launches))
+    def plan(self, variants: Sequence[Optimised]) -> Program:
+        graphs, interfaces, _ = zip(*variants)
+        program = compile_variants(graphs, interfaces, self._gpu)
+        tile_search.note_unused(self._job, self._record, {"tile"}, (own.tuning_id for own in program.every_launch))
         return program
 
     def compile(self, program: Program) -> Kernels:
@@ -70,13 +69,13 @@ class Backend:
         objects = emulating_objects(program.sources, self._gpu, self._host_clang)
         return Kernels(kernel_code(list(objects.values())), Device.CPU, emulates=True)
 
-    def tune(self, graph: Graph, interface: Interface, form: CallForm) -> None:
-        found = tile_search.best_tiles(graph, interface, self._gpu, self._record, self._job.tools.beam, self._seconds)
+    def tune(self, variants: Sequence[Optimised]) -> None:
+        found = tile_search.best_tiles(variants, self._gpu, self._record, self._job.tools.beam, self._seconds)
         events.send(tuning={"target": self._tuning_target, "kernels": found})
 
     def _seconds(self, whole: Program, launches: Sequence[Launch]) -> Iterator[float]:
         """Times some of a program's launches, on zeros."""
-        program = replace(whole, launches=tuple(replace(launch, loop=()) for launch in launches))
+        program = whole.with_only(launches)
         kernels = self.compile(program)
         start = all_but_the_weights(program, kernels, tools.runtimes_for(self._job, Device.CUDA, [cpu.machine()]))
         (memory := aligned_bytes(len(start) + program.bytes_of(Role.CONSTANT))).fill(0)

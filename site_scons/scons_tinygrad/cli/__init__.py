@@ -28,6 +28,11 @@ def _parser() -> argparse.ArgumentParser:
             found.add_argument(
                 "--allow-other-tinygrad", action="store_true", help="trust the test vectors instead of the fingerprint"
             )
+            found.add_argument(
+                "--part",
+                help="an entry and its listed sizes, such as see, 2x128 or see:2; vision or policy, of an old thneed; "
+                "or a camera, such as 1928x1208, for its warp",
+            )
         if times:
             found.add_argument("--runs", default="20", help="how many calls to time (default: 20)")
         return found
@@ -45,10 +50,6 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--max-ms", type=float, help="fail if the median call takes longer")
     profile = command("profile", "Time each kernel.", "artifact", runs=True, times=True)
     profile.add_argument("--trace", type=Path, help="write a trace that Perfetto opens")
-    for parent in (bench, profile):
-        parent.add_argument(
-            "--part", help="vision or policy, of an old thneed; or a camera, such as 1928x1208, for its warp"
-        )
     layers = command("layers", "List each layer's error and range, and what overflows fp16.", "artifact", runs=True)
     layers.add_argument("--onnx", type=Path, required=True, help="the model that it was built from")
     layers.add_argument("--inputs", type=Path, help="real inputs as .npz (default: seeded ones)")

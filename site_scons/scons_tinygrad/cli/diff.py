@@ -11,7 +11,7 @@ from ..verify import compare, limits, vectors
 from . import inspect, text
 from .opened import Opened, runs_of
 
-_TOO_DETAILED = ("kernels", "layers", "chunks", "key")
+_TOO_DETAILED = ("kernels", "layers", "chunks", "key", "others")
 
 
 class Result(TypedDict, total=False):
@@ -26,7 +26,7 @@ class Result(TypedDict, total=False):
 
 def run(options: argparse.Namespace) -> Result:
     paths, runs = (options.artifact, options.other), runs_of(options)
-    first, second = (_facts(path) for path in paths)
+    first, second = (_facts(path, options.part) for path in paths)
     result: Result = {
         "provenance": {
             key: [first.get(key), second.get(key)] for key in {**first, **second} if first.get(key) != second.get(key)
@@ -73,7 +73,7 @@ def _beyond_rounding(first: Opened, second: Opened) -> dict[str, str | None]:
     return verdicts
 
 
-def _facts(path: Path) -> dict[str, Any]:
+def _facts(path: Path, part: str | None) -> dict[str, Any]:
     def flat(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:
         if prefix in ("inputs", "outputs"):
             value = {item["name"]: f"{item['dtype']} {tuple(item['shape'])}" for item in value}
@@ -84,6 +84,7 @@ def _facts(path: Path) -> dict[str, Any]:
             yield prefix, value
 
     found = inspect.run(argparse.Namespace(artifact=path))
+    found = next((own for own in found.get("others", ()) if own["part"] == part), found)
     return dict(pair for key, value in found.items() if key not in _TOO_DETAILED for pair in flat(key, value))
 
 

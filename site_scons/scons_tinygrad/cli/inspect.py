@@ -7,6 +7,7 @@ from typing import Any
 from ..formats import thneed, verdict
 from ..formats.artifact import artifact_of
 from ..formats.images import Image
+from ..formats.manifest import Manifest
 from ..formats.verification import Verification
 from ..runtime.thneed_engine import spec_of
 from . import text
@@ -18,8 +19,8 @@ _WIDEST = 80
 def run(options: argparse.Namespace) -> dict[str, Any]:
     artifact = artifact_of(options.artifact)
     if manifest := manifest_of(artifact):
-        found = manifest.document() | ({"warps": list(manifest.warps)} if manifest.warps else {})
-        return {key: value for key, value in found.items() if key not in ("vectors", "layers", "checksum")}
+        found = _without_details(manifest) | ({"warps": list(manifest.warps)} if manifest.warps else {})
+        return found | {"others": [_without_details(own) for own in manifest.variants[1:]]}
     recording = thneed.read(artifact)
     return {
         "kind": "thneed",
@@ -35,22 +36,40 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def _without_details(manifest: Manifest) -> dict[str, Any]:
+    kept = {key: value for key, value in manifest.document().items() if key not in ("vectors", "layers", "others")}
+    return kept | {"part": manifest.variant.label or None}
+
+
 def show(found: dict[str, Any]) -> None:
     rows = [(found["kind"], found["name"]), ("size", text.size(found["file"]["size"]))]
     if "profile" in found:
-        source = found["source"]
         rows += [
             *(("chunk", f"{chunk['name']}, {text.size(chunk['size'])}") for chunk in found["chunks"]),
-            ("source", source and f"{source['path']} ({source['sha256'][:12]})"),
             ("openpilot", found.get("role")),
             *(("warp", camera) for camera in found.get("warps", ())),
-            ("checkpoint", found["checkpoint"]),
             ("profile", f"{found['profile']}: {' '.join(f'{key}={value}' for key, value in found['flags'].items())}"),
             ("target", f"{found['target']['device']} {found['target']['arch']}"),
             ("platform", found["target"].get("platform")),
             ("tinygrad", found["tinygrad"] and f"{found['tinygrad']['version']} ({found['tinygrad']['digest'][:12]})"),
             ("compiler", found["compiler"]),
+        ]
+    for variant in (found, *found.get("others", ())):
+        rows += _variant_rows(variant)
+    text.table(row for row in rows if row[1] is not None)
+
+
+def _variant_rows(found: dict[str, Any]) -> list[tuple[str, Any]]:
+    rows: list[tuple[str, Any]] = []
+    if "profile" in found:
+        source, shared = found["source"], found["variant"]
+        rows += [
+            ("part", found["part"]),
+            ("source", source and f"{source['path']} ({source['sha256'][:12]})"),
+            ("checkpoint", found["checkpoint"]),
             *_verification_rows(found["verification"]),
+            *(("state", f"{output} of another entry feeds {name}") for name, output in shared["reads"].items()),
+            *(("state", f"{output} feeds {name} of another entry") for name, output in shared["writes"].items()),
         ]
     for side in ("input", "output"):
         rows += [
@@ -68,7 +87,7 @@ def show(found: dict[str, Any]) -> None:
                 f"{name}: {':'.join('' if bound is None else str(bound) for bound in bounds[: 3 if bounds[2] else 2])}",
             )
         )
-    text.table(row for row in (*rows, *found["stats"].items()) if row[1] is not None)
+    return [*rows, *found["stats"].items()]
 
 
 def _image_line(name: str, record: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ from ..host import toolchain
 from ..verify import recorded
 from ..verify.samples import warped_images
 from . import text
-from .opened import Opened, manifest_of, refuse_library
+from .opened import Opened, manifest_of, refuse_library, variant_of
 
 if TYPE_CHECKING:
     from ..verify.layers import Row
@@ -54,6 +54,7 @@ def run(options: argparse.Namespace) -> Result:
     refuse_library(artifact, manifest)
     if manifest is None or manifest.source is None:
         raise Error(f"{artifact}: we did not build it from an ONNX model, so it has no layers. Try `profile`.")
+    manifest = variant_of(artifact, manifest, options.part)
     if manifest.stats["c_kernels"] and manifest.tinygrad and not manifest.extras:
         raise Error(f"{artifact}: its manifest does not say where its layers lie. Build it again.")
     with tempfile.TemporaryDirectory() as folder:

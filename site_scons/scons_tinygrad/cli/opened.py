@@ -30,17 +30,30 @@ def runs_of(options: argparse.Namespace) -> int:
     return whole_number("--runs", options.runs, 1, MAX_RUNS)
 
 
+def variant_of(artifact: Path, whole: Manifest, part: str | None) -> Manifest:
+    """Returns the one that --part names, which it need not if there is no choice."""
+    by_label = {own.variant.label: own for own in whole.variants}
+    if part in by_label:
+        return by_label[part]
+    if len(by_label) > 1:
+        raise Error(f"{artifact}: it has the parts {', '.join(by_label)}. Name one of them with --part.")
+    return whole
+
+
 class Opened:
+    """One variant of it, or one of its warps."""
+
     def __init__(self, path: Path, options: argparse.Namespace, part: str | None = None) -> None:
-        self.path, start = artifact_of(path), time.perf_counter()
-        part = part or getattr(options, "part", None)
+        self.path, part = artifact_of(path), part or options.part
+        self.manifest = whole = manifest_of(self.path)
+        if whole:
+            self.manifest = whole.of_warp(part) if part in whole.warps else variant_of(self.path, whole, part)
+            part = part or self.manifest.variant.label or None
+        start = time.perf_counter()
         self.model = loader.load(
             self.path, threads=options.threads, allow_other_tinygrad=options.allow_other_tinygrad, part=part
         )
-        self.load_seconds = time.perf_counter() - start
-        self.manifest, self.engine = manifest_of(self.path), self.model._engine
-        if self.manifest and part in self.manifest.warps:
-            self.manifest = self.manifest.of_warp(str(part))
+        self.load_seconds, self.engine = time.perf_counter() - start, self.model._engine
 
     def sample(self, seed: int) -> Arrays:
         return Sample(seed).inputs(self.model.inputs.values(), self.manifest.warp if self.manifest else None)

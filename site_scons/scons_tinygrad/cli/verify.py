@@ -1,6 +1,7 @@
 """`verify`: integrity, staleness, test vectors and, on request, the model itself."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Required, TypedDict
 
@@ -13,7 +14,7 @@ from ..formats.manifest import Manifest
 from ..library import names
 from ..verify import vectors
 from . import text
-from .opened import Opened
+from .opened import Opened, manifest_of, variant_of
 
 
 class Outcome(TypedDict, total=False):
@@ -34,7 +35,7 @@ def run(options: argparse.Namespace) -> Result:
     failures = []
     for artifact in _artifacts(options):
         try:
-            found[str(artifact)] = _verify(artifact, options)
+            found[str(artifact)] = _verify_all(artifact, options)
         except Error as error:
             found[str(artifact)] = {"ok": False}
             failures.append(str(error) if str(artifact) in str(error) else f"{artifact}: {error}")
@@ -75,9 +76,38 @@ def _check_sources(artifact: Path, manifest: Manifest | None, named: Path | None
     return ["source"] * len(sources)
 
 
-def _verify_static(artifact: Path) -> Outcome:
+def _verify_all(artifact: Path, options: argparse.Namespace) -> Outcome:
+    """Checks each of its variants, or the one that --part names."""
+    whole = manifest_of(artifact)
+    variants: Sequence[Manifest | None] = whole.variants if whole else [None]
+    if whole and (options.part or (options.onnx and len({own.variant.entry for own in whole.variants}) > 1)):
+        variants = [variant_of(artifact, whole, options.part)]
+    result: Outcome = {"ok": True, "checks": []}
+    for variant in variants:
+        label = variant.variant.label if variant else ""
+        if variant and artifact.suffix == ".a" and not options.onnx:
+            own = _verify_static(artifact, variant)
+        else:
+            own = _verify(Opened(artifact, options, label), options)
+        result["checks"] += own["checks"]
+        prefix = f"{label}: " * bool(label)
+        if "errors" in own:
+            result["errors"] = result.get("errors", {}) | {
+                prefix + name: error for name, error in own["errors"].items()
+            }
+        else:
+            result["unchecked"] = result.get("unchecked") or own.get("unchecked")
+            result["warnings"] = [*result.get("warnings", ()), *(prefix + line for line in own.get("warnings", ()))]
+    is_checked = whole and all(own.vectors and not verdict.why_unchecked(own.verification) for own in whole.variants)
+    if options.record and whole and is_checked and len(variants) == len(whole.variants) and artifact.suffix != ".a":
+        with publish.changing(artifact):
+            if manifests.read(artifact) == whole:
+                manifests.note_checked_on_target(artifact)
+    return result
+
+
+def _verify_static(artifact: Path, manifest: Manifest) -> Outcome:
     """Its test vectors run in the program that links it."""
-    manifest = manifests.read(artifact)
     parts.checked_paths(artifact, manifest)
     return {
         "ok": True,
@@ -87,11 +117,8 @@ def _verify_static(artifact: Path) -> Outcome:
     }
 
 
-def _verify(artifact: Path, options: argparse.Namespace) -> Outcome:
-    if artifact.suffix == ".a" and not options.onnx:
-        return _verify_static(artifact)
-    opened = Opened(artifact, options)
-    manifest = opened.manifest
+def _verify(opened: Opened, options: argparse.Namespace) -> Outcome:
+    artifact, manifest = opened.path, opened.manifest
     checks = ["integrity", *_check_sources(artifact, manifest, options.onnx)]
     if manifest and manifest.chunks and artifact.exists() and sha256_file(artifact) != manifest.file.sha256:
         raise Error(
@@ -117,10 +144,6 @@ def _verify(artifact: Path, options: argparse.Namespace) -> Outcome:
         checks.append(reference)
     elif manifest:
         result["unchecked"], result["warnings"] = unchecked, verdict.warnings(manifest.verification)
-    if options.record and manifest and manifest.vectors and not unchecked:
-        with publish.changing(artifact):
-            if manifests.read(artifact) == manifest:
-                manifests.note_checked_on_target(artifact)
     return result
 
 

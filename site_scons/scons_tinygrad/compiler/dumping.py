@@ -45,7 +45,7 @@ def kernels(program: Program) -> None:
     """Writes each kernel's source to a file that is numbered by its place among the program's kernels."""
     if _folder:
         (_folder / "kernels").mkdir(exist_ok=True)
-        for number, launch in enumerate(program.kernels):
+        for number, launch in enumerate(launch for own in program.variants for launch in own.kernels):
             name = re.sub(r"\W", "_", launch.name, flags=re.ASCII)[:100]
             (_folder / "kernels" / f"{number:03}_{name}.c").write_text(launch.source or "", encoding="utf-8")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..errors import Error, choices
-from ..formats.artifact import Device
+from ..formats.artifact import Device, Variant
 from ..formats.images import Fit, matrix_name
 from ..formats.manifest import Interface, TensorSpec
 from .frontend.imported import Imported, usual_state
@@ -14,19 +14,23 @@ from .ir.graph import Graph, Value
 
 
 def of_model(
-    imported: Imported, named_state: Mapping[str, str] | None, device: str, host: str = Device.NPY
+    imported: Imported,
+    named_state: Mapping[str, str] | None,
+    device: str,
+    host: str = Device.NPY,
+    variant: Variant | None = None,
 ) -> Interface:
     """As in openpilot, images are on the device and the other inputs on the `host`. State stays on the device too."""
     graph = imported.graph
     for side, values in (("inputs", graph.inputs), ("outputs", graph.outputs)):
         if not any(value.size for value in values.values()):
             raise Error(f"the model has no {side}{' that hold anything' * bool(values)}. Export it again.")
-    state = _state_pairs(graph, named_state)
-    for name in imported.lengths.keys() & set(state.values()):
+    state, variant = _state_pairs(graph, named_state), variant or Variant()
+    for name in imported.lengths.keys() & {*state.values(), *variant.writes.values()}:
         remedy = imported.how_to_fix_sizes() or "Name the others with state={...}."
         raise Error(f"output {name!r} cannot be state: its length depends on the data. {remedy}")
     matrices = {matrix_name(name) for name, image in imported.images.items() if image.fit == Fit.WARP}
-    on_device = {name for name in graph.inputs if "img" in name} - matrices | {*state, *imported.images}
+    on_device = {name for name in graph.inputs if "img" in name} - matrices | {*state, *variant.reads, *imported.images}
     inputs = tuple(
         replace(
             _spec(name, value, device if name in on_device else host, imported.index_limits.get(name)),
@@ -38,7 +42,7 @@ def of_model(
         replace(_spec(name, value, device), lengths=imported.lengths.get(name, ()))
         for name, value in graph.outputs.items()
     )
-    return Interface(inputs, outputs, state, imported.checks)
+    return Interface(inputs, outputs, state, imported.checks, variant)
 
 
 def _state_pairs(graph: Graph, named: Mapping[str, str] | None) -> dict[str, str]:

@@ -12,6 +12,8 @@ from .passes.fold_scales import fold_scales
 from .passes.halves import narrow_products, widen_halves
 from .passes.keep_levels import keep_levels
 from .passes.long_products import split_long_products
+from .passes.merge_repeats import merge_repeats
+from .passes.precompute_iterations import precompute_iterations
 
 Pass = Callable[[Graph], Graph]  # a named function, or a `functools.partial` of one
 
@@ -29,7 +31,7 @@ def passes(halves: Halves) -> list[Pass]:
     narrowing = [narrow_products] if Halves.AS_DECLARED | Halves.IN_PRODUCTS in halves else []
     # Where products read halves, the weights are stored as those.
     shrinking = [] if Halves.IN_PRODUCTS in halves else [keep_levels]
-    inner = (*shrinking, fold_scales, split_long_products, *narrowing)
+    inner = (precompute_iterations, merge_repeats, *shrinking, fold_scales, split_long_products, *narrowing)
     keeping_types = (functools.wraps(apply)(functools.partial(in_loops_too, apply)) for apply in inner)
     return [set_boundary, *widening, *keeping_types]
 

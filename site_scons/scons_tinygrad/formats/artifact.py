@@ -41,6 +41,23 @@ class Source:
     external_data: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Variant:
+    """Tells apart the graphs of an artifact, which has one for each entry and each combination of listed sizes."""
+
+    entry: str = ""
+    sizes: tuple[tuple[str, int, int], ...] = ()  # an input, an axis of it that has a list, and its size here
+    # State that it shares with other entries. Each is an input, with the output that feeds it:
+    reads: dict[str, str] = field(default_factory=dict)  # its own inputs, which other entries feed
+    writes: dict[str, str] = field(default_factory=dict)  # other entries' inputs, which it feeds
+    hidden: tuple[str, ...] = ()  # the outputs that are only state, and so not among a call's results
+
+    @property
+    def label(self) -> str:
+        """Returns a name such as `see`, `2x128` or `see:2`. It is empty for an artifact with neither."""
+        return ":".join(filter(None, [self.entry, "x".join(str(size) for *_, size in self.sizes)]))
+
+
 def manifest_path(artifact: Path) -> Path:
     return artifact.with_name(artifact.name + ".json")
 

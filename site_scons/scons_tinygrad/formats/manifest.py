@@ -4,13 +4,13 @@ import enum
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import Error
 from . import publish
-from .artifact import REBUILD, Extras, Source, manifest_path
+from .artifact import REBUILD, Extras, Source, Variant, manifest_path
 from .files import plain_name, read_versioned, sha256_file, sha256_json, write_json
 from .fingerprint import Fingerprint
 from .images import Image
@@ -22,6 +22,7 @@ Item = TypeVar("Item")
 FORMAT = 2
 # Two more outputs of the pickle, if the model needs them. The loader reads them, and shows its caller neither.
 LENGTHS, CHECKS = "scons-tinygrad/lengths", "scons-tinygrad/checks"
+MAX_ITERATIONS = 1 << 16  # of a loop, with those of the loops inside it
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Trouble(enum.StrEnum):
     CAPACITY = "capacity"  # it finds more rows than there is room for
     SHAPE = "shape"  # the data gives it a size other than the one that it was built for
     INDEX = "index"  # the data gives it an index beyond its tensor
+    ITERATIONS = "iterations"  # it is a loop, and has not ended by its bound
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,11 @@ class Check:
     def complaint(self) -> str:
         if self.trouble == Trouble.CAPACITY:
             return f"node {self.name!r} finds more than {self.capacity} rows. Build the model with a larger `capacity`."
+        if self.trouble == Trouble.ITERATIONS:
+            return (
+                f"node {self.name!r} has not ended after {self.capacity} iterations. "
+                "Check its inputs, or export the loop with a count."
+            )
         if self.trouble == Trouble.INDEX:
             return (
                 f"node {self.name!r} is given an index beyond its tensor. "
@@ -74,6 +81,17 @@ class Interface:
     outputs: tuple[TensorSpec, ...]
     state: Mapping[str, str]  # an input, and the output that feeds it
     checks: tuple[Check, ...] = ()
+    variant: Variant = field(default_factory=Variant)
+
+    @property
+    def state_inputs(self) -> dict[str, str]:
+        """Returns its inputs that are state, each with the output that feeds it here or in another entry."""
+        return {**self.state, **self.variant.reads}
+
+    @property
+    def feeds(self) -> dict[str, str]:
+        """Returns the state that it writes, whichever entries read it, each with its own output."""
+        return {**self.state, **self.variant.writes}
 
     @property
     def images(self) -> dict[str, Image]:
@@ -88,7 +106,10 @@ class Interface:
         """As its pickle has it. tinygrad has no buffers of no size."""
         inputs, outputs = (tuple(spec for spec in side if spec.size) for side in (self.inputs, self.outputs))
         state = {spec.name: self.state[spec.name] for spec in inputs if spec.name in self.state}
-        return Interface(inputs, outputs, state, self.checks)
+        reads = {spec.name: self.variant.reads[spec.name] for spec in inputs if spec.name in self.variant.reads}
+        names = {spec.name for spec in outputs}
+        writes = {name: output for name, output in self.variant.writes.items() if output in names}
+        return Interface(inputs, outputs, state, self.checks, replace(self.variant, reads=reads, writes=writes))
 
 
 @dataclass(frozen=True)
@@ -99,6 +120,7 @@ class KernelRecord:
     flops: int = 0
     traffic: int = 0  # the bytes of its operands
     loop: tuple[int, ...] = ()  # if it ends a loop's body: how many kernels that has, and how many times it runs
+    has_condition: bool = False  # that loop may end sooner
 
 
 @dataclass(frozen=True)
@@ -193,10 +215,23 @@ class Manifest:
     role: str | None = None  # for one of openpilot's daemons. It decides what holds the JIT, and how that is called
     warps: dict[str, dict[str, Any]] = field(default_factory=dict)  # the manifests of those in the file, by camera
     vectors: tuple[Vector, ...] = ()
+    variant: Variant = field(default_factory=Variant)  # that all the above describes
+    others: tuple["Manifest", ...] = ()  # the further variants. What they say of the file is not kept up to date
+
+    @property
+    def variants(self) -> list["Manifest"]:
+        if not self.others:
+            return [self]
+        of_the_file = {key: getattr(self, key) for key in ("file", "chunks", "index", "program", "profile")}
+        return [replace(own, others=(), **of_the_file) for own in (self, *self.others)]
+
+    @staticmethod
+    def joined(variants: Sequence["Manifest"]) -> "Manifest":
+        return replace(variants[0], others=tuple(variants[1:]))
 
     @property
     def interface(self) -> Interface:
-        return Interface(self.inputs, self.outputs, self.state, self.checks)
+        return Interface(self.inputs, self.outputs, self.state, self.checks, self.variant)
 
     @property
     def cut(self) -> Cut:
@@ -254,7 +289,8 @@ def _checked_body(path: Path) -> dict[str, Any]:
 def note_checked_on_target(artifact: Path) -> None:
     """All else stays as it is, with its format and any keys that we do not know."""
     body = _checked_body(manifest_path(artifact))
-    body["verification"]["checked_on_target"] = True
+    for variant in (body, *body.get("others", ())):
+        variant["verification"]["checked_on_target"] = True
     _write(artifact, body)
 
 
@@ -303,4 +339,11 @@ def _from_body(body: dict[str, Any]) -> Manifest:
         chosen_outputs=tuple(body.get("chosen_outputs", ())),
         program=body.get("program") and tuple(body["program"]),
         extras=body.get("extras") and Extras(body["extras"]),
+        variant=_variant_from(body.get("variant", {})),
+        others=tuple(map(_from_body, body.get("others", ()))),
     )
+
+
+def _variant_from(stored: dict[str, Any]) -> Variant:
+    sizes, hidden = tuple(map(tuple, stored.get("sizes", ()))), tuple(stored.get("hidden", ()))
+    return _decoded(Variant, stored, sizes=sizes, hidden=hidden)

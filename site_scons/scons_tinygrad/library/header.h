@@ -1,7 +1,7 @@
 /* The model $source, compiled by scons-tinygrad. Every build writes this file anew.
  *
  *     ${x}_model *model = ${x}_open(0);
- *     if (!model || ${x}_run(model, &inputs, &outputs)) puts(${x}_error());
+ *     if (!model || ${x}_$first(model, &inputs, &outputs)) puts(${x}_error());
  *     ${x}_close(model);
  */
 #ifndef $guard
@@ -19,14 +19,8 @@ $constants
 /* If one of these is undefined when you link, the library is not the one that this header was written for. */
 $link_names
 
-/* Each points to $memory, in row-major order. No output may overlap anything else. */
-typedef struct ${x}_inputs {
-$inputs
-} ${x}_inputs;
-
-typedef struct ${x}_outputs {
-$outputs
-} ${x}_outputs;
+/* Each pointer is to $memory, in row-major order. No output may overlap anything else. */
+$structs
 
 /* One thread at a time may use an instance. Instances share nothing but the weights. */
 typedef struct ${x}_model ${x}_model;
@@ -35,7 +29,7 @@ typedef struct ${x}_model ${x}_model;
 ${x}_model *${x}_open(int threads);
 
 /* One step, which allocates nothing. Gives 0 on success. A step that is refused leaves the state as it was. */
-int ${x}_run(${x}_model *model, const ${x}_inputs *inputs, const ${x}_outputs *outputs);
+$steps
 
 /* Runs the test vectors on this machine, and leaves the state as it was. Gives 0 if they pass. */
 int ${x}_self_test(${x}_model *model);

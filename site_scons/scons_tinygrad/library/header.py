@@ -1,15 +1,26 @@
 """A library's header, from its manifest."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 from string import Template
 
+from ..errors import Error
 from ..formats.artifact import Device
-from ..formats.manifest import Manifest, TensorSpec
-from .names import Member, Namer, Names, in_comment
+from ..formats.manifest import Manifest
+from .names import Entry, Member, Namer, Names, in_comment, of_library
 
 _C_TYPES = {"bool": "bool", "float32": "float", "float64": "double"}
+_STRUCTS = """\
+typedef struct ${x}_${stem}inputs {
+$inputs
+} ${x}_${stem}inputs;
+
+typedef struct ${x}_${stem}outputs {
+$outputs
+} ${x}_${stem}outputs;"""
+_A_STEP = "int ${x}_$function(${x}_model *model, const ${x}_${stem}inputs *inputs, const ${x}_${stem}outputs *outputs);"
 _FOR_A_CPU = """\
 /* Pins the calling thread to cores[0], and the model's own threads to the next ones in turn. Linux only. */
 int ${x}_pin(${x}_model *model, const int *cores, int count);"""
@@ -25,54 +36,73 @@ $members
 
 int ${x}_get_state(${x}_model *model, const ${x}_state *state);
 int ${x}_set_state(${x}_model *model, const ${x}_state *state);"""
-_OF_EVERY_LIBRARY = ("open", "run", "self_test", "reset", "close", "error")
+_OF_EVERY_LIBRARY = ("open", "self_test", "reset", "close", "error")
 _CPU_THREADS = "0 threads is up to four; a small model uses one"
 _GPU_THREADS = "It uses this thread's CUDA context, or else the first GPU's, and ignores `threads`"
 
 
 def text_of(manifest: Manifest) -> str:
-    names, is_cpu = Names(manifest.name, manifest.interface), manifest.target.device == Device.CPU
-    constants = [_constants(names, member) for member in (*names.inputs, *names.outputs, *names.state)]
-    functions = [Template(_FOR_A_CPU if is_cpu else _FOR_A_GPU).substitute(x=names.prefix), *_shape_functions(names)]
+    (names, seal), is_cpu = of_library(manifest), manifest.target.device == Device.CPU
+    x, variants, constants = names.prefix, manifest.variants, list[str]()
+    for entry in names.entries:
+        constants += [_constants(f"{x}_{entry.stem}", "Input", member) for member in entry.inputs]
+        constants += [_constants(f"{x}_{entry.stem}", "Output", member) for member in entry.outputs]
+        constants.append(_slices(f"{x}_{entry.stem}", variants[entry.variants[-1]]))
+    constants += [_constants(f"{x}_", "State", member) for member in names.state]
+    steps = [Template(_A_STEP).substitute(x=x, function=own.function, stem=own.stem) for own in names.entries]
+    functions = [Template(_FOR_A_CPU if is_cpu else _FOR_A_GPU).substitute(x=x), *_shape_functions(names)]
     if names.state:
-        functions.append(Template(_FOR_A_STATE).substitute(x=names.prefix, members=_members(names.state, "")))
-    declared = [f"{names.prefix}_{name}" for name in _OF_EVERY_LIBRARY]
-    declared += re.findall(r"^(?:int|void) (\w+)\(", "\n".join(functions), re.MULTILINE)
-    seal = names.seal(manifest.slices)
-    return Template(Path(__file__).with_name("header.h").read_text(encoding="utf-8")).substitute(
-        x=names.prefix,
+        functions.append(Template(_FOR_A_STATE).substitute(x=x, members=_members(names.state, "")))
+    declared = [f"{x}_{name}" for name in _OF_EVERY_LIBRARY]
+    declared += re.findall(r"^(?:int|void) (\w+)\(", "\n".join([*steps, *functions]), re.MULTILINE)
+    files = dict.fromkeys(PurePath(own.source.path).name for own in variants if own.source)
+    text = Template(Path(__file__).with_name("header.h").read_text(encoding="utf-8")).substitute(
+        x=x,
+        first=names.entries[0].function,
         link_names="\n".join(f"#define {name} {name}_{seal}" for name in declared),
-        guard=_macro(names, seal),
-        source=in_comment(PurePath(manifest.source.path if manifest.source else "").name),
-        constants="\n\n".join(filter(None, [*constants, _slices(names, manifest)])),
+        guard=f"{x}_{seal}".upper(),
+        source=" and ".join(map(in_comment, files)),
+        constants="\n\n".join(filter(None, constants)),
         memory="the caller's memory" if is_cpu else "the caller's memory, on the host or on the GPU",
-        inputs=_members(names.inputs, "const "),
-        outputs=_members(names.outputs, ""),
+        structs="\n\n".join(_structs(x, entry) for entry in names.entries),
+        steps="\n".join(steps),
         threads=_CPU_THREADS if is_cpu else _GPU_THREADS,
         reset="Sets the state to zeros." if names.state else "Does nothing, as this model has no state.",
         functions="\n\n".join(functions),
     )
+    defined = Counter(re.findall(r"^(?:#define|typedef struct) (\w+)", text, re.MULTILINE))
+    for name in (name for name, count in defined.items() if count > 1):
+        raise Error(f"two things in its header would be called {name}. Give an entry another name.")
+    return text
 
 
-def _macro(names: Names, *words: str) -> str:
-    return "_".join([names.prefix, *words]).upper()
+def _structs(x: str, entry: Entry) -> str:
+    sides = (
+        f"    int64_t {side.identifier}; /* {' or '.join(map(str, sorted(set(side.sizes))))} */" for side in entry.sides
+    )
+    inputs = "\n".join([_members(entry.inputs, "const "), *sides])
+    return Template(_STRUCTS).substitute(x=x, stem=entry.stem, inputs=inputs, outputs=_members(entry.outputs, ""))
+
+
+def _macro(stem: str, identifier: str, key: str) -> str:
+    return f"{stem}{identifier}_{key}".upper()
 
 
 def _members(members: Sequence[Member], qualifier: str) -> str:
     def declaration(member: Member) -> str:
         return f"{qualifier}{_C_TYPES.get(member.spec.dtype, f'{member.spec.dtype}_t')} *{member.identifier};"
 
-    def remark(spec: TensorSpec) -> str:
-        return spec.image.title if spec.image else f"{'up to ' * bool(spec.lengths)}{list(spec.shape)}"
+    def remark(member: Member) -> str:
+        shapes = dict.fromkeys(f"{'up to ' * bool(spec.lengths)}{list(spec.shape)}" for spec in member.specs)
+        return member.spec.image.title if member.spec.image else " or ".join(shapes)
 
     width = max(map(len, map(declaration, members)), default=0)
-    lines = (f"    {declaration(member):{width}} /* {remark(member.spec)} */" for member in members)
+    lines = (f"    {declaration(member):{width}} /* {remark(member)} */" for member in members)
     return "\n".join(lines) or "    char unused; /* C has no empty struct */"
 
 
-def _constants(names: Names, member: Member) -> str:
+def _constants(stem: str, side: str, member: Member) -> str:
     spec, numbers = member.spec, dict[str, object](SIZE=member.spec.size)
-    side = "Input" if member in names.inputs else "Output" if member in names.outputs else "State"
     about = f"{side} {in_comment(spec.name)}: "
     if image := spec.image:
         about += f"a frame's bytes. The model sees them as COLUMNS by ROWS, by {image.fit}."
@@ -84,27 +114,30 @@ def _constants(names: Names, member: Member) -> str:
             entries = (f"{float(entry)}f" for row in image.to_camera for entry in row)
             numbers["TO_CAMERA"] = f"{{{', '.join(entries)}}}"
     else:
-        about += "its elements, and its sides."
+        about += f"its elements, and its sides{', at its largest' * (len({own.shape for own in member.specs}) > 1)}."
         numbers |= {f"DIM{axis}": size for axis, size in enumerate(spec.shape)}
     if spec.index_limit is not None:
         about += f" Each indexes a table of {spec.index_limit} rows."
-    lines = (f"#define {_macro(names, member.identifier, key)} {number}" for key, number in numbers.items())
+    lines = (f"#define {_macro(stem, member.identifier, key)} {number}" for key, number in numbers.items())
     return "\n".join([f"/* {about} */", *lines])
 
 
-def _slices(names: Names, manifest: Manifest) -> str:
+def _slices(stem: str, manifest: Manifest) -> str:
     first, namer, lines = manifest.outputs[0], Namer(), []
     for name, bounds in manifest.slices.items():
         part, identifier = range((first.shape or (1,))[-1])[slice(*bounds)], namer(name, "slice")
         numbers = {"START": part.start, "STOP": part.stop} | ({"STEP": part.step} if part.step != 1 else {})
-        lines += [f"#define {_macro(names, identifier, key)} {number}" for key, number in numbers.items()]
+        lines += [f"#define {_macro(stem, identifier, key)} {number}" for key, number in numbers.items()]
     return "\n".join([f"/* The slices of {in_comment(first.name)}, along its last side. */", *lines]) if lines else ""
 
 
 def _shape_functions(names: Names) -> Iterator[str]:
-    for member in (member for member in names.outputs if member.spec.lengths):
-        x, name, shape = names.prefix, member.identifier, list(member.spec.shape)
-        yield (
-            f"/* The sides of {name} in the last step. Its elements lie as in {shape}, with zeros after them. */\n"
-            f"void {x}_{name}_shape(const {x}_model *model, int64_t shape[{len(shape)}]);"
-        )
+    for entry in names.entries:
+        for member in (member for member in entry.outputs if member.has_shape_function):
+            x, name, shape = names.prefix, member.identifier, list(member.spec.shape)
+            room = "the shape that its struct gives for the step's sizes" if entry.sides else shape
+            layout = f" Its elements lie as in {room}, with zeros after them." * bool(member.spec.lengths)
+            yield (
+                f"/* The sides of {name} in the last step.{layout} */\n"
+                f"void {x}_{entry.stem}{name}_shape(const {x}_model *model, int64_t shape[{len(shape)}]);"
+            )

@@ -3,11 +3,12 @@
 import itertools
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
 from ..formats.files import sha256_json
-from ..formats.manifest import CHECKS, LENGTHS, Interface, TensorSpec
+from ..formats.manifest import CHECKS, LENGTHS, Interface, Manifest, TensorSpec
 
 VERSION = 1  # of what the header promises of the library
 SUFFIXES = (".a", ".so", ".dylib")
@@ -32,6 +33,10 @@ _RESERVED = frozenset(
 _RESERVED_FAMILIES = re.compile(
     r"(u?int|char)\d+_t|(s6_addr|ifr_|icmp6?_|ip6_|nd_(na|ns|ra|rd|rs)_|sigev_)\w*|(PRI|SCN)[bdioux][A-Z0-9]+"
     r"|M_(E|\w*PI|PI_\d|(LN|LOG|SQRT)[0-9_E]+)(l|f\d*x?)|[AP]F_DECnet|(ARPOP|TCP_CA|V4L2)_\w+"
+)
+_OF_EVERY_LIBRARY = (
+    *("open", "close", "reset", "error", "self_test", "pin", "set_stream", "get_state", "set_state", "state", "model"),
+    *("exchange", "launch_alone", "operand_bytes"),
 )
 OF_THE_C_LIBRARY = ("sem", "shm", "mq", "iconv", "aio")  # which has their `_open` or `_error`
 
@@ -66,38 +71,80 @@ class Namer:
         return found
 
 
+def is_taken(entry: str) -> bool:
+    return entry in _OF_EVERY_LIBRARY or entry in _RESERVED or bool(_RESERVED_FAMILIES.fullmatch(entry))
+
+
 @dataclass(frozen=True)
 class Member:
     identifier: str
-    spec: TensorSpec
+    specs: tuple[TensorSpec, ...]  # one for each of its entry's variants
+
+    @property
+    def spec(self) -> TensorSpec:
+        """Returns that of the variant in which it is largest."""
+        return max(self.specs, key=lambda spec: spec.size)
+
+    @property
+    def has_shape_function(self) -> bool:
+        return any(spec.lengths or spec.shape != self.spec.shape for spec in self.specs)
+
+
+@dataclass(frozen=True)
+class Side:
+    """A field of the inputs, in which the caller chooses one of the listed sizes."""
+
+    identifier: str
+    sizes: tuple[int, ...]  # by variant
+
+
+class Entry:
+    """A function that runs a step, with its two structs. A model with no entries has one, whose name is empty."""
+
+    def __init__(self, first_variant: int, interfaces: Sequence[Interface], namer: Namer) -> None:
+        first = interfaces[0]
+        self.name, self.variants = first.variant.entry, range(first_variant, first_variant + len(interfaces))
+        self.function, self.stem = self.name or "run", f"{self.name}_" * bool(self.name)
+        inputs, outputs = zip(*(own.inputs for own in interfaces)), zip(*(own.outputs for own in interfaces))
+        inner = {LENGTHS, CHECKS, *first.feeds.values()}
+        self.inputs = [
+            Member(namer(own[0].name, "input"), own) for own in inputs if own[0].name not in first.state_inputs
+        ]
+        self.outputs = [Member(namer(own[0].name, "output"), own) for own in outputs if own[0].name not in inner]
+        identifiers = {member.spec.name: member.identifier for member in self.inputs}
+        self.sides = [
+            Side(namer(f"{identifiers[own[0][0]]}_dim{own[0][1]}", "side"), tuple(size for *_, size in own))
+            for own in zip(*(interface.variant.sizes for interface in interfaces))
+        ]
 
 
 class Names:
-    def __init__(self, library: str, interface: Interface) -> None:
-        """`library` is its path in the project."""
+    def __init__(self, library: str, interfaces: Sequence[Interface]) -> None:
+        """`library` is its path in the project, and there is an interface for each variant."""
         self.prefix, self._library, namer = prefix_of(library), PurePath(library), Namer()
-        inputs = [spec for spec in interface.inputs if spec.name not in interface.state]
-        outputs = [spec for spec in interface.outputs if spec.name not in (LENGTHS, CHECKS, *interface.state.values())]
-        self.inputs = [Member(namer(spec.name, "input"), spec) for spec in inputs]
-        self.outputs = [Member(namer(spec.name, "output"), spec) for spec in outputs]
-        state = [spec for spec in interface.inputs if spec.name in interface.state and spec.size]
-        self.state = [Member(namer(spec.name, "state"), spec) for spec in state]
+        self.entries: list[Entry] = []
+        for name, own in itertools.groupby(interfaces, lambda interface: interface.variant.entry):
+            first_variant = self.entries[-1].variants.stop if self.entries else 0
+            self.entries.append(Entry(first_variant, list(own), Namer() if name else namer))
+        state = {spec.name: spec for own in interfaces for spec in own.inputs if spec.name in own.state_inputs}
+        self.state = [Member(namer(name, "state"), (spec,)) for name, spec in state.items() if spec.size]
 
     def seal(self, slices: object) -> str:
         """Ends the names by which the header links, so that no other library is called in its place."""
+        structs = [*(side for entry in self.entries for side in (entry.inputs, entry.outputs)), self.state]
         members = [
-            [(member.identifier, member.spec.shape, member.spec.dtype, repr(member.spec.image)) for member in side]
-            for side in (self.inputs, self.outputs, self.state)
+            [(own.identifier, spec.shape, spec.dtype, repr(spec.image)) for own in struct for spec in own.specs]
+            for struct in structs
         ]
-        digest = sha256_json([VERSION, str(self._library.with_suffix("")), members, slices])
+        entries = [(entry.name, [side.identifier for side in entry.sides]) for entry in self.entries]
+        digest = sha256_json([VERSION, str(self._library.with_suffix("")), members, entries, slices])
         return f"of_header_{digest[:12]}"
 
 
-def ports_of(interface: Interface) -> tuple[dict[str, int], dict[str, int]]:
-    """The number of each input, and of each output."""
-    own = interface.without_empty()
-    inputs = {spec.name: port for port, spec in enumerate(own.inputs)}
-    return inputs, {spec.name: port for port, spec in enumerate(own.outputs, len(inputs))}
+def of_library(manifest: Manifest) -> tuple[Names, str]:
+    """Returns a library's names, and its seal."""
+    names = Names(manifest.name, [own.interface for own in manifest.variants])
+    return names, names.seal([own.slices for own in manifest.variants])
 
 
 def string_literal(text: str | bytes) -> str:

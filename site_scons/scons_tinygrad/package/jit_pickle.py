@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,10 +37,16 @@ class _WithExtras:
         return *self._jit.__reduce__()[:2], {"extras": extras | inner}
 
 
-def write(job: Job, traced: Traced, form: CallForm, described: Callable[[Any], Any], container: Container) -> None:
-    """`described` puts the JIT into whatever the pickle holds."""
+def write(
+    job: Job, traced: Mapping[str, tuple[Traced, CallForm]], described: Callable[[Any], Any], container: Container
+) -> None:
+    """`traced` is by the variants' labels. `described` puts the JIT into whatever the pickle holds."""
     setup, has_internals = job.setup, job.setup.extras is Extras.ALL
-    content = described(_WithExtras(_in_final_form(job, traced, form) if has_internals else traced.jit))
+    jits = {
+        label: _WithExtras(_in_final_form(job, own, form) if has_internals else own.jit)
+        for label, (own, form) in traced.items()
+    }
+    content = described(jits.get("", jits))
     sys.setrecursionlimit(_RECURSION_LIMIT)
     if setup.container_writer:
         _write_as_the_checkout_does(job, content)

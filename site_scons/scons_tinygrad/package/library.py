@@ -1,14 +1,16 @@
 """A Program as the C of a library: the runtime, its public functions, and the files of bytes that it includes."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..errors import Error
-from ..formats.manifest import LENGTHS, Manifest, TensorSpec
+from ..formats.manifest import LENGTHS, Manifest
+from ..formats.ports import ports_among
 from ..host import cpu
-from ..library.names import Names, ports_of, string_literal
+from ..library.names import Entry, of_library, string_literal
 from ..program import Program, Role
-from ..program.description import description_of, title_of
+from ..program.description import description_of
 from ..program.file import Kernels
 from ..runtime import c
 
@@ -30,11 +32,14 @@ def write_sources(folder: Path, manifest: Manifest, program: Program, kernels: K
         raise Error(
             f"its weights take over {MAX_WEIGHT_BYTES / 2**30} GiB, which no linker can reach. Use TinygradModel."
         )
-    names = Names(manifest.name, manifest.interface)
+    (names, _), ports = of_library(manifest), ports_among([own.interface for own in manifest.variants])
     members = {
-        title_of(side, member.spec.name): place
-        for side, struct in (("input", names.inputs), ("output", names.outputs))
+        numbers[member.spec.name]: place
+        for entry in names.entries
+        for variant in entry.variants
+        for numbers, struct in ((ports[variant].inputs, entry.inputs), (ports[variant].outputs, entry.outputs))
         for place, member in enumerate(struct)
+        if member.spec.name in numbers
     }
     folder.mkdir(exist_ok=True)
     (folder / "weights").write_bytes(program.weights())
@@ -42,22 +47,23 @@ def write_sources(folder: Path, manifest: Manifest, program: Program, kernels: K
     for stem, own in {OWN: kernels, TWIN: twin}.items():
         if own:
             (folder / stem).write_bytes(own.data)
-            (folder / f"{stem}.c").write_text(_source_of(manifest, names, own, stem), encoding="utf-8")
+            (folder / f"{stem}.c").write_text(_source_of(manifest, own, stem), encoding="utf-8")
 
 
-def _source_of(manifest: Manifest, names: Names, kernels: Kernels, kernels_file: str) -> str:
-    title, (inputs, outputs) = manifest.file.name, ports_of(manifest.interface)
+def _source_of(manifest: Manifest, kernels: Kernels, kernels_file: str) -> str:
+    title, (names, seal), variants = manifest.file.name, of_library(manifest), manifest.variants
+    ports = ports_among([own.interface for own in variants])
     features = cpu.places_of(kernels.cpu_features, is_macos="macos" in manifest.target.platform)
     definitions = {
         "MODEL_NAME": string_literal(title[-100:]),
         "TARGET": string_literal(manifest.target.arch),
         "IS_ARCHIVE": int(title.endswith(".a")),
         "PLAIN(name)": f"{names.prefix}_##name",
-        "SEALED(name)": f"{names.prefix}_##name##_{names.seal(manifest.slices)}",
-        "PORT_COUNT": len(inputs) + len(outputs),
+        "SEALED(name)": f"{names.prefix}_##name##_{seal}",
+        "PORT_COUNT": 1 + max(ports[-1].outputs.values()),
+        "ENTRY_COUNT": len(names.entries),
         "STATE_COUNT": len(names.state),
-        "LENGTH_COUNT": sum(spec.size for spec in manifest.outputs if spec.name == LENGTHS),
-        "LENGTHS_PORT": outputs.get(LENGTHS, 0),
+        "LENGTH_COUNT": max((spec.size for own in variants for spec in own.outputs if spec.name == LENGTHS), default=0),
     } | ({"EMULATES": ""} if kernels.emulates else {})
     files = "vectors.h", *c.core_files(kernels.device), "library.c", "self_test.c"
     parts = [
@@ -67,13 +73,27 @@ def _source_of(manifest: Manifest, names: Names, kernels: Kernels, kernels_file:
         'INCLUDE_BYTES(description, "description", READ_ONLY)',
         'INCLUDE_BYTES(weights, "weights", READ_ONLY)',
         f'INCLUDE_BYTES(kernels, "{kernels_file}", {"EXECUTABLE" if kernels.are_executable else "READ_ONLY"})',
+        array("Entry entries[]", map(_entry_record, names.entries)),
         *(f'#include "{file}"' for file in files),
-        *(_shape_function(member.identifier, member.spec) for member in names.outputs if member.spec.lengths),
+        *(line for number, entry in enumerate(names.entries) for line in _functions_of(number, entry)),
     ]
     return "\n".join(parts) + "\n"
 
 
-def _shape_function(identifier: str, spec: TensorSpec) -> str:
-    sizes = (size if place is None else f"it->lengths[{place}]" for size, place in zip(spec.shape, spec.lengths))
-    work = ", ".join(f"shape[{axis}] = {size}" for axis, size in enumerate(sizes))
-    return f"PUBLIC(void, {identifier}_shape, (const Instance *it, int64_t *shape), (void)({work}))"
+def _entry_record(entry: Entry) -> str:
+    sides = (record(*map(string_literal, (own.identifier, str(sorted(set(own.sizes)))))) for own in entry.sides)
+    sizes = (size for variant in zip(*(side.sizes for side in entry.sides)) for size in variant)
+    counts = entry.variants.start, len(entry.variants), len(entry.inputs), len(entry.sides)
+    return record(*counts, f"(const Side[]){record(*sides, '{0}')}", f"(const int64_t[]){record(*sizes, 0)}")
+
+
+def _functions_of(number: int, entry: Entry) -> Iterator[str]:
+    yield f"ENTRY({entry.function}, {number})"
+    for member in (member for member in entry.outputs if member.has_shape_function):
+        sides = (
+            size if place is None else -1 - place
+            for spec in member.specs
+            for size, place in itertools.zip_longest(spec.shape, spec.lengths)
+        )
+        work = f"copy_shape(it, {number}, (const int64_t[]){record(*sides)}, {len(member.spec.shape)}, shape)"
+        yield f"PUBLIC(void, {entry.stem}{member.identifier}_shape, (const Instance *it, int64_t *shape), {work})"

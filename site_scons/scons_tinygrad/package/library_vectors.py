@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..formats.manifest import Interface, TensorSpec
-from ..library.names import ports_of, string_literal
+from ..formats.ports import ports_among
+from ..library.names import string_literal
 from ..verify import vectors
 from ..verify.cases import Case
 from ..verify.compare import Bound
@@ -20,9 +21,12 @@ def cases_among(cases: Sequence[Case]) -> list[Case]:
     return [case for case in cases if case.sample and case.sample.kind is Kind.UNIT][:_MOST_VECTORS]
 
 
-def source_of(cases: Sequence[Case], interface: Interface) -> str:
-    outputs, text, records = ports_of(interface)[1], "", []
-    for number, case in enumerate(cases_among(cases)):
+def source_of(cases: Sequence[Sequence[Case]], interfaces: Sequence[Interface]) -> str:
+    """Both are by variant."""
+    ports, text, records = ports_among(interfaces), "", []
+    chosen = ((variant, case) for variant, own in enumerate(cases) for case in cases_among(own))
+    for number, (variant, case) in enumerate(chosen):
+        interface, (inputs, outputs, _) = interfaces[variant], ports[variant]
         most, expectations = max(_NUMBERS // max(len(case.expected), 1), _FEWEST_OF_AN_OUTPUT), []
         for name, (whole, *_) in case.expected.items():
             bound, numbers = vectors.thinned(whole, most), f"expected_{number}_{outputs[name]}"
@@ -31,10 +35,9 @@ def source_of(cases: Sequence[Case], interface: Interface) -> str:
             may_differ = math.ceil(bound.spare_share * bound.values.size) + bool(bound.spare_share and bound.stride > 1)
             expectations.append(record(outputs[name], bound.stride, bound.values.size, may_differ, numbers))
         text += array(f"Expectation expectations_{number}[]", [*expectations, "{0}"])
-        text += array(
-            f"Source sources_{number}[]", (_source(spec, case, interface) for spec in interface.inputs if spec.size)
-        )
-        records.append(record(f"sources_{number}", f"expectations_{number}", len(expectations)))
+        sources = (_source(inputs[spec.name], spec, case, interface) for spec in interface.inputs if spec.size)
+        text += array(f"Source sources_{number}[]", sources)
+        records.append(record(f"sources_{number}", f"expectations_{number}", len(inputs), len(expectations), variant))
     return text + array("Vector vectors[]", [*records, "{0}"])
 
 
@@ -49,7 +52,7 @@ def _values_and_limits(bound: Bound) -> list[str]:
     return [record(*map(literal, pair)) for pair in zip(bound.values.astype(np.float64).tolist(), limits.tolist())]
 
 
-def _source(spec: TensorSpec, case: Case, interface: Interface) -> str:
+def _source(port: int, spec: TensorSpec, case: Case, interface: Interface) -> str:
     assert case.sample is not None
     is_odd, text = case.sample.seed % 2, f"{case.sample.seed}:{spec.name}".encode()
     if spec.name in warped_images(interface.inputs):
@@ -60,4 +63,4 @@ def _source(spec: TensorSpec, case: Case, interface: Interface) -> str:
         filling = "INDICES"
     else:
         filling = "BYTES" if spec.dtype in ("uint8", "int8") else "BITS" if is_odd else "ONES"
-    return record(filling, string_literal(text), len(text))
+    return record(port, filling, string_literal(text), len(text))

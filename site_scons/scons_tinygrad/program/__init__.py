@@ -1,8 +1,8 @@
 """A Program is what a back end makes of a graph: buffers, weights and launches. Nothing here knows of tinygrad."""
 
 import enum
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -53,19 +53,43 @@ class Launch:
     written: tuple[int, ...] = ()  # places among the operands
     traffic: int = 0
     loop: tuple[int, ...] = ()  # as a KernelRecord has it
+    condition: Place | None = (
+        None  # a byte that is tested before each of that loop's iterations, and ends it if it is 0
+    )
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return (*self.operands, self.condition) if self.condition else self.operands
 
 
 @dataclass(frozen=True)
 class Program:
+    """Its fields describe one variant. The `others` share its weights, its scratch memory and its kernels."""
+
     interface: Interface
     inputs: dict[str, Buffer]  # without those that are empty
     outputs: dict[str, Buffer]
     launches: tuple[Launch, ...]
     layers: tuple[Layer, ...] = ()
+    others: tuple["Program", ...] = ()
+
+    @property
+    def variants(self) -> list["Program"]:
+        return [replace(self, others=()), *self.others]
+
+    @property
+    def every_launch(self) -> list[Launch]:
+        return [launch for own in (self, *self.others) for launch in own.launches]
+
+    def with_only(self, launches: Sequence[Launch]) -> "Program":
+        """Returns one with the same memory, which runs these launches of any of its variants once each."""
+        plain = tuple(replace(launch, loop=(), condition=None) for launch in launches)
+        return replace(self, launches=plain, others=tuple(replace(own, launches=()) for own in self.others))
 
     @property
     def run_order(self) -> list[int]:
-        return run_order([launch.loop for launch in self.launches])
+        """A loop with a condition counts as one iteration."""
+        return run_order([() if launch.condition else launch.loop for launch in self.launches])
 
     @property
     def flops(self) -> int:
@@ -73,8 +97,9 @@ class Program:
 
     @property
     def buffers(self) -> list[Buffer]:
-        used = (place.buffer for launch in self.launches for place in launch.operands)
-        return list(dict.fromkeys([*self.inputs.values(), *self.outputs.values(), *used]))
+        used = (place.buffer for launch in self.every_launch for place in launch.places)
+        ports = (port for own in (self, *self.others) for port in (*own.inputs.values(), *own.outputs.values()))
+        return list(dict.fromkeys([*ports, *used]))
 
     @property
     def kernels(self) -> list[Launch]:
@@ -83,7 +108,7 @@ class Program:
     @property
     def sources(self) -> dict[str, Launch]:
         """Each distinct kernel's source, in the order of first use, with a launch of it."""
-        return {launch.source: launch for launch in self.launches if launch.source}
+        return {launch.source: launch for launch in self.every_launch if launch.source}
 
     def bytes_of(self, role: Role) -> int:
         return sum(buffer.size for buffer in self.buffers if buffer.role is role)

@@ -1,12 +1,13 @@
-"""A Program's ports, checks and launches as the stream of words that runtime/c/program.c reads."""
+"""A Program's ports, checks, launches, stages and variants as the stream of words that runtime/c/program.c reads."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..formats.manifest import CHECKS, Trouble
-from ..library.names import ports_of
-from . import Buffer, Launch, Program, Role
+from ..formats.manifest import CHECKS, LENGTHS, Check, Interface, Trouble
+from ..formats.ports import Ports, ports_among
+from . import Buffer, Launch, Place, Program, Role
 
 _NONE = -1
 
@@ -22,55 +23,100 @@ def block(data: bytes | str) -> bytes:
     return words(count) + content.ljust(8 * count, b"\0")
 
 
-def description_of(program: Program, members: Mapping[str, int] | None = None) -> bytes:
-    """`members` has the place in a library's structs of each port, by its title, that a C caller points at."""
-    interface, launches = program.interface, program.launches
-    inputs, outputs = ports_of(interface)
-    assert [*program.inputs, *program.outputs] == [*inputs, *outputs]
-    counts = len(inputs) + len(outputs), len(interface.checks), len(launches)
-    sizes = program.bytes_of(Role.CONSTANT), program.bytes_of(Role.SCRATCH)
-    parts = [words(*sizes, len(program.sources), len(inputs), outputs.get(CHECKS, _NONE), *counts)]
-    parts += _ports(program, members or {})
-    parts += [block(check.complaint) + words(check.trouble == Trouble.CAPACITY) for check in interface.checks]
-    kernels, buffers = {source: number for number, source in enumerate(program.sources)}, _buffer_numbers(program)
-    for launch, loop in zip(launches, _loops(launches)):
+def description_of(program: Program, members: Mapping[int, int] | None = None) -> bytes:
+    """`members` has the place in a library's structs of each port that a C caller points at."""
+    variants, launches = program.variants, program.every_launch
+    ports = ports_among([own.interface for own in variants])
+    port_records, buffers = _port_records(variants, ports, members or {}), _buffer_numbers(program, ports)
+    checks, stages, variant_records, first = list[Check](), list[_Stage](), [], 0
+    for own, own_ports in zip(variants, ports):
+        own_stages = _stages(launches, first, first := first + len(own.launches))
+        spans = len(stages), len(own_stages), len(checks), len(own.interface.checks)
+        variant_records.append(words(*spans) + _ports_record(own.interface.without_empty(), own_ports))
+        checks, stages = [*checks, *own.interface.checks], [*stages, *own_stages]
+    input_count = len({port for own in ports for port in own.inputs.values()})
+    sizes = program.bytes_of(Role.CONSTANT), program.bytes_of(Role.SCRATCH), len(program.sources), input_count
+    parts = [words(*sizes, len(port_records), len(checks), len(launches), len(stages), len(variants)), *port_records]
+    parts += [block(check.complaint) + words(check.trouble == Trouble.CAPACITY) for check in checks]
+    kernels = {source: number for number, source in enumerate(program.sources)}
+    for launch, loop in zip(launches, _loops(launches, stages)):
         operands = [word for place in launch.operands for word in (buffers[place.buffer], place.offset)]
         counted = len(launch.operands), len(operands), *operands
         parts.append(words(kernels[launch.source or ""], launch.grid[0], *loop, *counted))
-    return b"".join(parts)
+    for stage in stages:
+        tested = (buffers[stage.condition.buffer], stage.condition.offset) if stage.condition else (_NONE, 0)
+        parts.append(words(stage.first, stage.end, stage.iterations, stage.inner_stages, *tested))
+    return b"".join([*parts, *variant_records])
 
 
-def title_of(side: str, name: str) -> str:
-    return f"{side} {name!r}"
+def _port_records(variants: Sequence[Program], ports: Sequence[Ports], members: Mapping[int, int]) -> list[bytes]:
+    records = {}
+    for number, (variant, own) in enumerate(zip(variants, ports)):
+        interface = variant.interface.without_empty()
+        for side, specs, numbers in (
+            ("input", interface.inputs, own.inputs),
+            ("output", interface.outputs, own.outputs),
+        ):
+            for spec in specs:
+                dtype, port = np.dtype(spec.dtype), numbers[spec.name]
+                records[port] = block(f"{side} {spec.name[:100]!r}") + words(
+                    ord(dtype.kind),
+                    dtype.itemsize,
+                    spec.size,
+                    members.get(port, _NONE),
+                    _NONE if own.state.get(spec.name) == port else number,
+                    _NONE if spec.index_limit is None else spec.index_limit,
+                )
+    return [records[port] for port in sorted(records)]
 
 
-def _ports(program: Program, members: Mapping[str, int]) -> Iterator[bytes]:
-    interface, outputs = program.interface.without_empty(), ports_of(program.interface)[1]
-    for side, specs in (("input", interface.inputs), ("output", interface.outputs)):
-        for spec in specs:
-            dtype, is_state = np.dtype(spec.dtype), side == "input" and spec.name in interface.state
-            yield block(title_of(side, spec.name[:100])) + words(
-                ord(dtype.kind),
-                dtype.itemsize,
-                spec.size,
-                members.get(title_of(side, spec.name), _NONE),
-                outputs[interface.state[spec.name]] if is_state else _NONE,
-                _NONE if spec.index_limit is None else spec.index_limit,
-            )
+def _ports_record(interface: Interface, ports: Ports) -> bytes:
+    """State that only other entries feed is carried from itself, in case the caller has given it."""
+    carries = [(ports.state[name], ports.outputs[output]) for name, output in interface.feeds.items()]
+    carries += [(ports.state[name], ports.state[name]) for name in interface.variant.reads]
+    special = ports.outputs.get(CHECKS, _NONE), ports.outputs.get(LENGTHS, _NONE)
+    return words(*special, len(carries), 2 * len(carries), *(port for pair in carries for port in pair))
 
 
-def _buffer_numbers(program: Program) -> dict[Buffer, int]:
+def _buffer_numbers(program: Program, ports: Sequence[Ports]) -> dict[Buffer, int]:
     """The weights are buffer 0 and the scratch memory is buffer 1. The ports follow."""
-    own = {Role.CONSTANT: 0, Role.SCRATCH: 1}
-    numbers = {buffer: own[buffer.role] for buffer in program.buffers if buffer.role in own}
-    ports = [*program.inputs.values(), *program.outputs.values()]
-    return numbers | {buffer: number for number, buffer in enumerate(ports, start=len(own))}
+    shared = {Role.CONSTANT: 0, Role.SCRATCH: 1}
+    numbers = {buffer: shared[buffer.role] for buffer in program.buffers if buffer.role in shared}
+    for variant, own in zip(program.variants, ports):
+        for buffers, side in ((variant.inputs, own.inputs), (variant.outputs, own.outputs)):
+            numbers |= {buffers[name]: len(shared) + port for name, port in side.items()}
+    return numbers
 
 
-def _loops(launches: Sequence[Launch]) -> Iterator[tuple[int, int, int]]:
+class _Stage(NamedTuple):
+    """A run of launches that a device takes at once or, if it has inner stages, a loop over those that follow it."""
+
+    first: int
+    end: int
+    iterations: int = 1
+    inner_stages: int = 0
+    condition: Place | None = None
+
+
+def _stages(launches: Sequence[Launch], first: int, end: int, *, is_a_body: bool = False) -> list[_Stage]:
+    """A loop is a stage of its own if it has a condition, or holds one that has. Others stay within their runs."""
+    found, place = list[_Stage](), end - is_a_body
+    while place > first:
+        last = launches[place - 1]
+        start = place - (last.loop[0] if last.loop else 1)
+        if any(launch.condition for launch in launches[start:place]):
+            inner = _stages(launches, start, place, is_a_body=True)
+            after = [_Stage(place, end)] if place < end else []
+            found[:0] = _Stage(start, place, last.loop[1], len(inner), last.condition), *inner, *after
+            end = start
+        place = start
+    return [_Stage(first, end), *found] if first < end else found
+
+
+def _loops(launches: Sequence[Launch], stages: Sequence[_Stage]) -> Iterator[tuple[int, int, int]]:
     """Yields how far back each launch jumps, how often, and how many loops deep the body that it ends is."""
-    depths: list[int] = []
-    for launch in launches:
+    depths, ends_of_stages = list[int](), {stage.end for stage in stages if stage.inner_stages}
+    for end, launch in enumerate(launches, start=1):
         back, iterations = launch.loop or (0, 1)
         depths.append(1 + max(depths[len(depths) + 1 - back :], default=-1) if back else -1)
-        yield back, iterations - 1, depths[-1]
+        yield back, 0 if end in ends_of_stages else iterations - 1, depths[-1]

@@ -7,11 +7,12 @@ running anything. The weights come last, and are stored as the kernels read them
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..formats.artifact import Device
+from ..formats.ports import ports_among
 from . import Program, Role
 from .call_form import CallForm
 from .description import description_of, words
@@ -45,10 +46,11 @@ class RuntimeCode:
 
 
 def all_but_the_weights(
-    program: Program, kernels: Kernels, runtimes: Mapping[str, RuntimeCode], form: CallForm | None = None
+    program: Program, kernels: Kernels, runtimes: Mapping[str, RuntimeCode], forms: Sequence[CallForm] = ()
 ) -> bytes:
-    """`runtimes` are by machine. The result's length is a multiple of ALIGNMENT."""
-    sections = bytearray()
+    """`runtimes` are by machine, and `forms` by variant. The result's length is a multiple of ALIGNMENT."""
+    sections, interfaces = bytearray(), [own.interface for own in program.variants]
+    ports = ports_among(interfaces)
 
     def added(data: bytes) -> list[int]:
         start = len(sections)
@@ -57,8 +59,11 @@ def all_but_the_weights(
 
     header: dict[str, Any] = {
         "format": FORMAT,
-        "call_form": form,
-        "port_count": len(program.inputs) + len(program.outputs),
+        "variants": [
+            {"label": own.variant.label, "call_form": form, "inputs": numbers.inputs, "outputs": numbers.outputs}
+            for own, form, numbers in zip(interfaces, forms, ports)
+        ],
+        "port_count": 1 + max(ports[-1].outputs.values()),
         "description": added(description_of(program)),
         # A GPU's kernels are mostly text.
         "kernels": added(kernels.data if kernels.are_executable else zlib.compress(kernels.data)),

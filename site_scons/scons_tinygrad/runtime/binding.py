@@ -27,7 +27,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "close": (None,),
     "error": (c_char_p,),
     "memory": (c_void_p, c_long),
-    "step": (c_int, c_void_p, c_long),
+    "step": (c_int, c_long, c_void_p, c_long),
     "reset": (c_int,),
     "copy": (c_int, c_void_p, c_void_p, c_long),
     "launch": (c_int, c_long),

@@ -68,7 +68,7 @@ def of_a_step(
 ) -> list[KernelCost]:
     timed = list(zip(*(engine.kernel_times() for _ in range(rounds))))
     records = manifest.kernels if manifest and len(manifest.kernels) == len(timed) else [KernelRecord("")] * len(timed)
-    runs = Counter(run_order([record.loop for record in records]))
+    runs = Counter(run_order([() if record.has_condition else record.loop for record in records]))
     seconds = [typical([kernel.seconds for kernel in repeats]) for repeats in timed]
     total = sum(each * runs[number] for number, each in enumerate(seconds))
 

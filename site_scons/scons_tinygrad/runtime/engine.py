@@ -1,6 +1,6 @@
 """What a Model needs from whatever runs it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -68,9 +68,13 @@ class Engine:
 
 
 class QueueEngine(Engine):
-    """An engine for kernels that are not our own, which leaves the state and the checks to Python."""
+    """An engine for kernels that are not our own, which leaves the state and the checks to Python.
+
+    State passes from one variant to another through the host's memory.
+    """
 
     interface: Interface  # without empty tensors
+    siblings: Sequence["QueueEngine"] = ()  # of the artifact's other variants
 
     def enqueue(self) -> None:
         raise NotImplementedError
@@ -79,15 +83,25 @@ class QueueEngine(Engine):
         raise NotImplementedError
 
     def step(self, inputs: Mapping[str, Any], *, stops_at_checks: bool) -> None:
-        for name, value in inputs.items():
+        given = {name: _on_the_host(value) for name, value in inputs.items() if name in self.interface.variant.reads}
+        for name, value in {**inputs, **given}.items():
             self.put(name, value)
         self.enqueue()
         if stops_at_checks and self.interface.checks and (failed := self.get(CHECKS)).any():
             raise Error(self.interface.checks[failed.argmax()].complaint)
         for input_name, output_name in self.interface.state.items():
             self.feed(input_name, output_name)
+        for name in {**given, **self.interface.feeds} if self.siblings else ():
+            if readers := [other for other in self.siblings if name in other.interface.state_inputs]:
+                array = given[name] if name in given else self.get(self.interface.feeds[name])
+                for other in readers:
+                    other.put(name, array)
 
     def reset(self) -> None:
-        for spec in self.interface.inputs:
-            if spec.name in self.interface.state:
-                self.put(spec.name, np.zeros(spec.shape, spec.dtype))
+        for engine in (self, *self.siblings):
+            for spec in (spec for spec in engine.interface.inputs if spec.name in engine.interface.state_inputs):
+                engine.put(spec.name, np.zeros(spec.shape, spec.dtype))
+
+
+def _on_the_host(value: Any) -> np.ndarray:
+    return value if isinstance(value, np.ndarray) else value.numpy()

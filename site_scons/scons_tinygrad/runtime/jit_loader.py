@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,8 @@ from ..host import cpu
 from ..openpilot import containers, contracts, roles
 from ..openpilot.containers import Container
 from ..verify import vectors
-from . import locking, tinygrad_devices
-from .engine import Engine
+from . import locking, tinygrad_devices, variants
+from .engine import QueueEngine
 from .model import Model
 from .plain_engine import PlainEngine, RenumberingUnpickler, innermost
 
@@ -38,7 +38,7 @@ def load(artifact: Path, whole: Manifest, part: str | None, paths: list[Path], *
         )
     try:
         model = _opened(artifact, whole, part, paths)
-        vectors.check(model._padded(), manifest)
+        _check_vectors(model, manifest)
     except Exception as error:
         raise Error(
             f"{artifact}: {sides}, with which it fails: {first_line(error)}. Run scons with this tinygrad."
@@ -46,10 +46,15 @@ def load(artifact: Path, whole: Manifest, part: str | None, paths: list[Path], *
     return model
 
 
+def _check_vectors(model: Model, manifest: Manifest) -> None:
+    for variant, own in zip(model._variants(), manifest.variants):
+        vectors.check(variant._padded(), own)
+
+
 def _check_alone(artifact: Path, model: Model, manifest: Manifest) -> None:
     """A plain pickle may have been given buffers that another one in this process already has."""
     try:
-        vectors.check(model._padded(), manifest)
+        _check_vectors(model, manifest)
     except Error as error:
         raise Error(f"{artifact}: its test vectors fail here: {error}. Load it in a process of its own.") from None
 
@@ -84,10 +89,10 @@ def _opened(artifact: Path, whole: Manifest, part: str | None, paths: list[Path]
         if _has_internals(manifest):
             settings.enter_context(devices.reading_binaries_of(manifest.target.device, manifest.flags))
             settings.enter_context(devices.from_any_thread())
-        jit = jit_in(paths, whole, part)
+        jits = jits_in(paths, whole, part)
         if cpu.machine() == "arm64" and _has_internals(manifest):
-            devices.use_cache_flush(innermost(jit))
-        return Model._of(str(artifact), manifest, engine_for(jit, manifest))
+            devices.use_cache_flush(innermost(jits[0]))
+        return variants.model_of(str(artifact), manifest, engines_for(jits, manifest))
 
 
 def _open_device(artifact: Path, manifest: Manifest) -> None:
@@ -105,21 +110,25 @@ def _open_device(artifact: Path, manifest: Manifest) -> None:
         raise Error(f"{artifact}: built for {name} {wanted}, and this GPU is {found}. Build it for {found}.")
 
 
-def engine_for(jit: Any, manifest: Manifest) -> Engine:
-    if not _has_internals(manifest):
-        return PlainEngine(jit, manifest)
-    from .jit_engine import JitEngine
+def engines_for(jits: Sequence[Any], whole: Manifest) -> list[QueueEngine]:
+    kind: Callable[[Any, Manifest], QueueEngine] = PlainEngine
+    if _has_internals(whole):
+        from .jit_engine import JitEngine as kind
+    engines = [kind(jit, manifest) for jit, manifest in zip(jits, whole.variants)]
+    for engine in engines:
+        engine.siblings = [other for other in engines if other is not engine]
+    return engines
 
-    return JitEngine(jit, manifest)
 
-
-def jit_in(paths: Sequence[Path], whole: Manifest, part: str | None = None) -> Any:
-    """Returns the JIT as openpilot would call it. `part` picks one of the warps that share the file."""
+def jits_in(paths: Sequence[Path], whole: Manifest, part: str | None = None) -> list[Any]:
+    """Returns each variant's JIT as openpilot would call it. `part` picks one of the warps that share the file."""
     role = roles.named(whole.role)
     content = _content(paths, whole.of_warp(part) if part else whole, role.container if role else Container.PICKLE)
     if whole.warps:
-        return content[contracts.camera_key(part) if part else contracts.POLICY_KEY]
-    return content[contracts.RUN_KEY] if role and role.is_described else content
+        return [content[contracts.camera_key(part) if part else contracts.POLICY_KEY]]
+    if whole.variant.label:
+        return [content[own.variant.label] for own in whole.variants]
+    return [content[contracts.RUN_KEY] if role and role.is_described else content]
 
 
 def _content(paths: Sequence[Path], manifest: Manifest, container: Container) -> Any:

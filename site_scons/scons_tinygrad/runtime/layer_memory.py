@@ -30,20 +30,23 @@ def tensors_in(manifest: Manifest, launched: Iterable[tuple[int, Memory]]) -> di
 
 
 def read_by_launch(
-    manifest: Manifest, launch: Callable[[int], int], operand: Callable[..., int], check: Callable[[int], None]
+    manifest: Manifest,
+    first_launch: int,
+    launch: Callable[[int], int],
+    operand: Callable[..., int],
+    check: Callable[[int], None],
 ) -> dict[str, np.ndarray]:
-    """`launch` and `operand` are the C runtime's `run_launch` and `read_operand`, and `check` takes their status."""
+    """`launch` and `operand` are the C runtime's `run_alone` and `read_operand`, and `check` takes their status."""
 
     def read(kernel: int, place: int, first: int, size: int) -> np.ndarray:
         memory = np.empty(size, np.uint8)
-        check(operand(kernel, place, first, size, memory.ctypes.data))
+        check(operand(first_launch + kernel, place, first, size, memory.ctypes.data))
         return memory
 
     def launched() -> Iterator[tuple[int, Memory]]:
-        for kernel, is_last in runs_of(manifest):
-            check(launch(kernel))
-            if is_last:
-                yield kernel, functools.partial(read, kernel)
+        for kernel in range(len(manifest.kernels)):
+            check(launch(first_launch + kernel))
+            yield kernel, functools.partial(read, kernel)
 
     return tensors_in(manifest, launched())
 

@@ -14,7 +14,8 @@ import numpy as np
 from ..errors import Error
 from ..formats.artifact import Device
 from ..formats.manifest import Manifest
-from ..library.names import Names, ports_of
+from ..formats.ports import Placed, placed_variants
+from ..library.names import Entry, of_library
 from ..verify.cases import Inside
 from . import layer_memory, locking
 from .engine import Engine
@@ -34,57 +35,80 @@ def _opened(path: Path) -> ctypes.CDLL:
             raise Error(f"{path}: this machine cannot open it ({cause}). Build it for this machine.") from None
 
 
-class LibraryEngine(Engine):
-    def __init__(self, path: Path, manifest: Manifest, threads: int) -> None:
-        self._names, self._library = Names(manifest.name, manifest.interface), _opened(path)
-        self.lock, self.driver = locking.own_lock(), None if manifest.target.device == Device.CPU else Device.CUDA
-        self._title = f"{manifest.file.name[-100:]}: "  # with which its messages start, as the Model's do
-        self._error = self._function("error", ctypes.c_char_p)
-        self._run = self._function("run", ctypes.c_int, _POINTER, _POINTER, _POINTER)
-        self._exchange = self._function("exchange", ctypes.c_int, _POINTER, ctypes.c_int, _POINTER)
-        self._model = self._function("open", _POINTER, ctypes.c_int)(threads)
-        self._check(not self._model)
-        weakref.finalize(self, self._function("close", None, _POINTER), self._model).atexit = False
-        self._input_ports, self._output_ports = ports_of(manifest.interface)
-        self._specs = {spec.name: spec for spec in manifest.outputs}
-        self._manifest, self._state = manifest, manifest.interface.without_empty().state
-        self._inputs, self._outputs = (
-            {member.spec.name: np.zeros(member.spec.shape, member.spec.dtype) for member in side}
-            for side in (self._names.inputs, self._names.outputs)
+class Library:
+    """An open instance of a shared library's model, with an engine for each of its variants."""
+
+    def __init__(self, path: Path, whole: Manifest, threads: int) -> None:
+        (self.names, _), self._file, self._whole, self.lock = (
+            of_library(whole),
+            _opened(path),
+            whole,
+            locking.own_lock(),
         )
-        self._structs = [
-            (_POINTER * len(side))(*(array.ctypes.data for array in side.values()))
-            for side in (self._inputs, self._outputs)
-        ]
+        self._title = f"{whole.file.name[-100:]}: "  # with which its messages start, as the Model's do
+        self._error = self._function("error", ctypes.c_char_p)
+        self._model = self._function("open", _POINTER, ctypes.c_int)(threads)
+        self.check(not self._model)
+        weakref.finalize(self, self.method("close", None)).atexit = False
 
     def _function(self, name: str, result: Any, *arguments: Any) -> Any:
-        return ctypes.CFUNCTYPE(result, *arguments)((f"{self._names.prefix}_{name}", self._library))
+        return ctypes.CFUNCTYPE(result, *arguments)((f"{self.names.prefix}_{name}", self._file))
 
-    def _check(self, status: int) -> None:
+    def method(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Returns a function of the library with the instance as its first argument."""
+        return functools.partial(self._function(name, result, _POINTER, *arguments), self._model)
+
+    def check(self, status: int) -> None:
         if status:
             raise Error(self._error().decode(errors="replace").removeprefix(self._title))
 
     def self_test(self) -> None:
         with self.lock:
-            self._check(self._function("self_test", ctypes.c_int, _POINTER)(self._model))
+            self.check(self.method("self_test", ctypes.c_int)())
+
+    def engines(self) -> "list[LibraryEngine]":
+        variants = placed_variants(self._whole)
+        return [
+            LibraryEngine(self, entry, variants[number]) for entry in self.names.entries for number in entry.variants
+        ]
+
+
+class LibraryEngine(Engine):
+    def __init__(self, library: Library, entry: Entry, variant: Placed) -> None:
+        self._manifest, number, self._ports, self._first_launch = variant
+        self._library, self._check, self.lock = library, library.check, library.lock
+        self.driver = None if self._manifest.target.device == Device.CPU else Device.CUDA
+        self._run = library.method(entry.function, ctypes.c_int, _POINTER, _POINTER)
+        self._exchange = library.method("exchange", ctypes.c_int, ctypes.c_int, _POINTER)
+        self._specs = {spec.name: spec for spec in self._manifest.outputs}
+        self._feeds, place = self._manifest.interface.without_empty().feeds, entry.variants.index(number)
+        self._inputs, self._outputs = (
+            {spec.name: np.zeros(spec.shape, spec.dtype) for spec in (member.specs[place] for member in side)}
+            for side in (entry.inputs, entry.outputs)
+        )
+        inputs, outputs = ([array.ctypes.data for array in side.values()] for side in (self._inputs, self._outputs))
+        inputs += [side.sizes[place] for side in entry.sides]
+        self._structs = [(ctypes.c_uint64 * len(fields))(*fields) for fields in (inputs, outputs)]
 
     def inside(self, inputs: Mapping[str, np.ndarray]) -> Inside:
-        if not self._manifest.layers or not hasattr(self._library, f"{self._names.prefix}_launch_alone"):
+        if not self._manifest.layers:
             return Inside({})
-        launch = self._function("launch_alone", ctypes.c_int, _POINTER, ctypes.c_long)
-        operand = self._function("operand_bytes", ctypes.c_int, _POINTER, *[ctypes.c_long] * 4, _POINTER)
-        given = {name: inputs[name] for name in self._input_ports}
+        try:
+            launch = self._library.method("launch_alone", ctypes.c_int, ctypes.c_long)
+        except AttributeError:  # version 0.1.0 built it
+            return Inside({})
+        operand = self._library.method("operand_bytes", ctypes.c_int, *[ctypes.c_long] * 4, _POINTER)
+        given = {name: inputs[name] for name in self._ports.inputs}
         # A whole step tells the library where the inputs are. It also moves the state on, so that is put again.
         self.step(given, stops_at_checks=False)
         self._put(given)
-        launch, operand = (functools.partial(function, self._model) for function in (launch, operand))
-        return Inside(layer_memory.read_by_launch(self._manifest, launch, operand, self._check))
+        return Inside(layer_memory.read_by_launch(self._manifest, self._first_launch, launch, operand, self._check))
 
     def state_at_risk(self, name: str, given: Any) -> np.ndarray:
         array = np.empty_like(given, order="C")
-        members = [array.ctypes.data if member.spec.name == name else None for member in self._names.state]
-        get_state = self._function("get_state", ctypes.c_int, _POINTER, _POINTER)
-        self._check(get_state(self._model, (_POINTER * len(members))(*members)))
+        members = [array.ctypes.data if member.spec.name == name else None for member in self._library.names.state]
+        get_state = self._library.method("get_state", ctypes.c_int, _POINTER)
+        self._check(get_state((_POINTER * len(members))(*members)))
         return array
 
     def put(self, name: str, value: Any) -> None:
@@ -92,7 +116,7 @@ class LibraryEngine(Engine):
             self._inputs[name][...] = value
         else:
             ordered = np.ascontiguousarray(value)
-            self._check(self._exchange(self._model, self._input_ports[name], ordered.ctypes.data))
+            self._check(self._exchange(self._ports.state[name], ordered.ctypes.data))
 
     def _put(self, inputs: Mapping[str, np.ndarray]) -> None:
         for name, array in inputs.items():
@@ -100,21 +124,21 @@ class LibraryEngine(Engine):
 
     def step(self, inputs: Mapping[str, Any], *, stops_at_checks: bool) -> None:
         self._put(inputs)
-        status = self._run(self._model, *self._structs)
+        status = self._run(*self._structs)
         if status == _CHECK_FAILED and not stops_at_checks:
-            self._put({name: self.get(output) for name, output in self._state.items()})
+            self._put({name: self.get(output) for name, output in self._feeds.items()})
         else:
             self._check(status)
 
     def reset(self) -> None:
-        self._function("reset", None, _POINTER)(self._model)
+        self._library.method("reset", None)()
 
     def get(self, name: str) -> np.ndarray:
         if name in self._outputs:
             return self._outputs[name].copy()
-        port, spec = self._output_ports[name], self._specs[name]
+        port, spec = self._ports.outputs[name], self._specs[name]
         array = np.empty(spec.shape, spec.dtype)
-        self._check(self._exchange(self._model, port, array.ctypes.data))
+        self._check(self._exchange(port, array.ctypes.data))
         return array
 
     def prepare_tensors(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..adapter.spare_buffers import forget_spare_buffers
@@ -12,11 +13,11 @@ from ..formats import parts, publish
 from ..formats.artifact import Device, Kind, artifact_of
 from ..formats.manifest import Manifest
 from ..host import cores, cpu
-from . import locking, mapping
+from . import locking, mapping, program_engine, variants
 from .binding import Instance, ProgramFile
 from .engine import Engine
 from .model import Model
-from .program_engine import CpuEngine
+from .program_engine import ProgramEngine
 from .tensor_bridge import bridge
 
 MAX_THREADS = 256
@@ -44,52 +45,67 @@ def load(
 
             return thneed_engine.load(artifact, part)
         whole = manifests.read(artifact)
+        labels = [own.variant.label for own in whole.variants]
+        if part is not None and any(labels):
+            if part not in labels:
+                raise Error(f"{artifact}: it has no part {part!r}. {choices(part, labels)}")
+            return _checked_and_opened(artifact, whole, None, threads, allow_other_tinygrad)._variants()[
+                labels.index(part)
+            ]
         if part is not None and not whole.warps:
             raise Error(f"{artifact}: only a thneed can run in halves. Leave `part` out.")
         if part is not None and part not in list(whole.warps):
             raise Error(f"{artifact}: it has no warp {part!r}. {choices(part, whole.warps)}")
-        manifest = whole if part is None else whole.of_warp(part)
-        with parts.checked_throughout(artifact, whole) as paths:
-            check_cpu(artifact, manifest)
-            if (device := manifest.target.device) != Device.CPU:
-                locking.refuse_inherited(device, artifact)
-            if manifest.tinygrad:
-                from . import jit_loader
-
-                return jit_loader.load(artifact, whole, part, paths, allow_other_tinygrad=allow_other_tinygrad)
-            if device != Device.CPU:
-                locking.note_open(device)
-            try:
-                return Model._of(str(artifact), manifest, _engine_for(artifact, whole, manifest, paths, threads))
-            except DeviceError as error:
-                raise Error(f"{artifact}: built for {device} {manifest.target.arch}, and {error}") from None
-            except (Error, OSError) as error:
-                raise Error(f"{artifact}: {error}") from None
+        return _checked_and_opened(artifact, whole, part, threads, allow_other_tinygrad)
 
 
-def _engine_for(artifact: Path, whole: Manifest, manifest: Manifest, paths: list[Path], threads: int) -> Engine:
+def _checked_and_opened(
+    artifact: Path, whole: Manifest, camera: str | None, threads: int, allow_other_tinygrad: bool
+) -> Model:
+    manifest = whole if camera is None else whole.of_warp(camera)
+    with parts.checked_throughout(artifact, whole) as paths:
+        check_cpu(artifact, manifest)
+        if (device := manifest.target.device) != Device.CPU:
+            locking.refuse_inherited(device, artifact)
+        if manifest.tinygrad:
+            from . import jit_loader
+
+            return jit_loader.load(artifact, whole, camera, paths, allow_other_tinygrad=allow_other_tinygrad)
+        if device != Device.CPU:
+            locking.note_open(device)
+        try:
+            return variants.model_of(str(artifact), manifest, _engines_for(artifact, whole, manifest, paths, threads))
+        except DeviceError as error:
+            raise Error(f"{artifact}: built for {device} {manifest.target.arch}, and {error}") from None
+        except (Error, OSError) as error:
+            raise Error(f"{artifact}: {error}") from None
+
+
+def _engines_for(
+    artifact: Path, whole: Manifest, manifest: Manifest, paths: list[Path], threads: int
+) -> Sequence[Engine]:
     if manifest.kind == Kind.LIBRARY:
-        from .library_engine import LibraryEngine
+        from .library_engine import Library
 
         if artifact.suffix == ".a":
             raise Error("only a program that links a static library can run it. Build it with shared=True.")
-        return LibraryEngine(paths[0], manifest, threads)
+        return Library(paths[0], manifest, threads).engines()
     if "tinygrad" in sys.modules and manifest.target.device == Device.CPU:
         # The program may go on to make Tensors, on a robot with no compiler.
         with locking.TINYGRAD, contextlib.suppress(Exception):
             bridge().open(Device.CPU)
     file, chunks = mapping.program_in(paths, whole.pieces, manifest)
-    return program_engine(file, manifest, threads, chunks)
+    return program_engines(file, manifest, threads, chunks)
 
 
-def program_engine(
+def program_engines(
     file: ProgramFile, manifest: Manifest, threads: int, chunks: mapping.MappedChunks | None = None
-) -> Engine:
+) -> Sequence[ProgramEngine]:
     if manifest.target.device == Device.CUDA:
-        from .cuda.engine import CudaEngine
+        from .cuda import engine as cuda_engine
 
-        return CudaEngine(file, manifest, threads)
-    return CpuEngine(Instance(file, threads, Error), manifest, chunks.check if chunks else None)
+        return cuda_engine.engines_for(file, manifest, threads)
+    return program_engine.engines_for(Instance(file, threads, Error), manifest, chunks.check if chunks else None)
 
 
 def check_cpu(artifact: Path, manifest: Manifest) -> None:

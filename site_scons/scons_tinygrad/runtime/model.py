@@ -33,8 +33,10 @@ class Model:
         metadata: Mapping[str, str],
     ) -> None:
         self.inputs = {spec.name: _Frame(**vars(spec)) if spec.image else spec for spec in interface.inputs}
-        self.outputs = {spec.name: spec for spec in interface.outputs if spec.name not in (LENGTHS, CHECKS)}
-        self.state, self.metadata = dict(interface.state), dict(metadata)
+        hidden = {LENGTHS, CHECKS, *interface.variant.hidden}
+        self.outputs = {spec.name: spec for spec in interface.outputs if spec.name not in hidden}
+        self.state, self.metadata = interface.state_inputs, dict(metadata)
+        self.entries: dict[str, Model] = {}
         self.slices = {name: slice(*bounds) for name, bounds in slices.items()}
         self._label, self._engine = label, engine
         self._required = self.inputs.keys() - self.state.keys()
@@ -85,6 +87,10 @@ class Model:
         self._check_process()
         with self._engine.lock:
             self._engine.reset()
+
+    def _variants(self) -> list["Model"]:
+        """Returns a model for each entry at each set of sizes, in the manifest's order."""
+        return [self]
 
     def _padded(self) -> "Model":
         """The same model, for checking it: its outputs are those of the pickle, and a failed check is no error."""

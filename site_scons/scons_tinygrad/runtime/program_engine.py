@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import Error
 from ..formats.artifact import Device
 from ..formats.manifest import Manifest, TensorSpec
-from ..library.names import ports_of
+from ..formats.ports import Placed, placed_variants
 from ..verify.cases import Inside
 from . import layer_memory, locking
 from .binding import CARRIES_STATE, STOPS_AT_CHECKS, Instance, array_at
@@ -24,11 +24,12 @@ _WORTH_HANDING_OVER = 1 << 18  # bytes of an output, which is then not copied
 
 
 class ProgramEngine(Engine):
-    """What is the same on every device."""
+    """What is the same on every device. The engines of an artifact's variants share one instance and its lock."""
 
-    def __init__(self, instance: Instance, manifest: Manifest) -> None:
-        self.instance, self._manifest, interface = instance, manifest, manifest.interface.without_empty()
-        self._input_ports, self._output_ports = ports_of(interface)
+    def __init__(self, instance: Instance, variant: Placed, lock: Any) -> None:
+        self.instance, self.lock = instance, lock
+        self._manifest, self._number, (self._input_ports, self._output_ports, _), self._first_launch = variant
+        self._interface = interface = variant.manifest.interface.without_empty()
         self._inputs, self._outputs = ({s.name: s for s in side} for side in (interface.inputs, interface.outputs))
         self._tensors: dict[str, Any] = {}
         self._given = instance.new_pointers()
@@ -39,7 +40,7 @@ class ProgramEngine(Engine):
         try:
             for port, address in lent.items():
                 self._given[port] = address
-            status = instance.step(self._given, options)
+            status = instance.step(self._number, self._given, options)
         finally:
             for port in lent:
                 self._given[port] = None
@@ -67,7 +68,7 @@ class ProgramEngine(Engine):
         instance, times, seconds = self.instance, [], ctypes.c_double()
         with self.lock:
             self._run({}, 0)  # the last step may have used memory that is gone
-            for number, kernel in enumerate(self._manifest.kernels):
+            for number, kernel in enumerate(self._manifest.kernels, self._first_launch):
                 instance.check(instance.time(number, ctypes.byref(seconds)))
                 pieces, threads = instance.pieces(number), instance.is_on_a_gpu and instance.block_threads(number)
                 whole, block = ((pieces * threads, 1, 1), (threads, 1, 1)) if threads else ((pieces,), None)
@@ -83,7 +84,9 @@ class ProgramEngine(Engine):
                 self.put(name, inputs[name])
             self._run({}, 0)
             return Inside(
-                layer_memory.read_by_launch(self._manifest, instance.launch, instance.operand, instance.check)
+                layer_memory.read_by_launch(
+                    self._manifest, self._first_launch, instance.launch, instance.operand, instance.check
+                )
             )
 
 
@@ -104,10 +107,12 @@ class _Results:
 
 
 class CpuEngine(ProgramEngine):
-    def __init__(self, instance: Instance, manifest: Manifest, check_weights: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, instance: Instance, variant: Placed, lock: Any, check_weights: Callable[[], None] | None
+    ) -> None:
         """`check_weights` raises an Error if the weights, which are mapped, may have changed."""
-        super().__init__(instance, manifest)
-        self.lock, self.driver, self._check_weights = locking.own_lock(), None, check_weights
+        super().__init__(instance, variant, lock)
+        self.driver, self._check_weights = None, check_weights
         self._input_views, self._output_views = (
             {name: array_at(instance.memory(ports[name]), spec.shape, spec.dtype) for name, spec in specs.items()}
             for specs, ports in ((self._inputs, self._input_ports), (self._outputs, self._output_ports))
@@ -116,10 +121,12 @@ class CpuEngine(ProgramEngine):
         self._read_in_place = {
             name
             for name, view in self._input_views.items()
-            if view.nbytes >= _WORTH_READING_IN_PLACE or name in manifest.state
+            if view.nbytes >= _WORTH_READING_IN_PLACE or name in self._interface.state_inputs
         }
         self._large_outputs = {
-            name: _Results(view) for name, view in self._output_views.items() if view.nbytes >= _WORTH_HANDING_OVER
+            name: _Results(view)
+            for name, view in self._output_views.items()
+            if view.nbytes >= _WORTH_HANDING_OVER and name not in self._interface.variant.hidden
         }
         self._handed_over: dict[str, np.ndarray] = {}
 
@@ -167,6 +174,13 @@ class CpuEngine(ProgramEngine):
 
     def tensor(self, name: str, part: tuple[slice, ...] = ()) -> Any:
         return self._tensors[name][part] if part else self._tensors[name]
+
+
+def engines_for(
+    instance: Instance, whole: Manifest, check_weights: Callable[[], None] | None = None
+) -> list[CpuEngine]:
+    lock = locking.own_lock()
+    return [CpuEngine(instance, variant, lock, check_weights) for variant in placed_variants(whole)]
 
 
 def host_array_of(tensor: Any) -> np.ndarray:

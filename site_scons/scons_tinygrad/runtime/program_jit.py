@@ -10,23 +10,27 @@ from .binding import READS_IN_PLACE, Instance, ProgramFile, aligned_bytes
 from .tensor_bridge import TensorBridge
 
 
-def unpickled(data: Any) -> "ProgramJit":
+def unpickled(data: Any) -> Any:
+    """Returns a dict, by label, if the artifact has entries or lists of sizes."""
     given = np.frombuffer(data, np.uint8)
     (memory := aligned_bytes(given.size))[:] = given
     file, bridge = ProgramFile(memory), TensorBridge()
     device = "CUDA" if file.header["runs_on_a_gpu"] else "CPU"
     # This makes tinygrad's CUDA context the current one, which the runtime then takes for its own.
     bridge.open(device).synchronize()
-    return ProgramJit(Instance(file, threads=1), file.header["call_form"], bridge)
+    instance, lock, variants = Instance(file, threads=1), threading.Lock(), file.header["variants"]
+    jits = {own["label"]: ProgramJit(instance, number, own, bridge, lock) for number, own in enumerate(variants)}
+    return jits.get("", jits)
 
 
 class ProgramJit:
-    """`form` is a CallForm of program/call_form.py."""
+    """`variant` is from the file's header, and holds a CallForm of program/call_form.py."""
 
-    def __init__(self, instance: Instance, form: Any, bridge: Any) -> None:
-        self._instance, self._form, self._bridge, self._lock = instance, form, bridge, threading.Lock()
+    def __init__(self, instance: Instance, number: int, variant: Any, bridge: Any, lock: Any) -> None:
+        self._instance, self._number, self._bridge, self._lock = instance, number, bridge, lock
+        self._form = form = variant["call_form"]
         self._device, self._given = "CUDA" if instance.is_on_a_gpu else "CPU", instance.new_pointers()
-        self._ports = {name: port for port, name in enumerate(form["outputs"], len(form["inputs"]))}
+        self._input_ports, self._ports = variant["inputs"], variant["outputs"]
         results = {name: self._result(name) for name in form["shown"]}
         if form["call"] == "returns" and len(results) == 1:
             self._returned = results[form["shown"][0]]
@@ -65,17 +69,17 @@ class ProgramJit:
 
     def _step(self, inputs: dict[str, Any], targets: dict[str, Any]) -> None:
         instance, bridge, copies, undelivered = self._instance, self._bridge, [], {}
-        for port, (name, described) in enumerate(self._form["inputs"].items()):
+        for name, described in self._form["inputs"].items():
             if (address := self._address_of(name, inputs[name], described)) is None:
                 copies.append(bridge.to_numpy(inputs[name]).astype(_computed_type(described[1]), copy=False))
                 address = copies[-1].ctypes.data
-            self._given[port] = address
+            self._given[self._input_ports[name]] = address
         for name, tensor in targets.items():
             self._given[self._ports[name]] = address = self._address_of(name, tensor, self._form["outputs"][name])
             if address is None:
                 undelivered[name] = tensor
         self._wait_for(self._device, *(tensor.device for tensor in (*inputs.values(), *targets.values())))
-        instance.check(instance.step(self._given, READS_IN_PLACE))
+        instance.check(instance.step(self._number, self._given, READS_IN_PLACE))
         for name, tensor in undelivered.items():
             shape, dtype, _ = self._form["outputs"][name]
             result = instance.read(instance.memory(self._ports[name]), tuple(shape), _computed_type(dtype))

@@ -63,7 +63,7 @@ def _execute(target: list[Any], source: list[Any], env: Any) -> Any:
         if (
             task.sources
             and task.verb in ("compile", "describe")
-            and task.sources[0].name not in message.partition(": ")[0]
+            and not any(source.name in message.partition(": ")[0] for source in task.sources)
         ):
             message = f"{task.sources[0]}: {message}"
     except OSError as error:

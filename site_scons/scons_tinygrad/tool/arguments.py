@@ -1,6 +1,7 @@
 """Checks what a build file passes to a builder."""
 
 import os
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from .settings import MAX_BYTES, value_of
 BUDGETS = ("kernels", "image_reads", "memory_bytes")
 PRECISIONS = ("fp16",)
 MAX_CAPACITY = 1 << 24
+MAX_LISTED_SIZES = 64
 MAX_DIMENSION = (1 << 31) - 1
 
 
@@ -24,12 +26,38 @@ def mapping(name: str, value: Any, example: str) -> Mapping[str, Any]:
 
 
 def shapes(value: Any) -> dict[str, tuple[int, ...]]:
+    """A side with a list of sizes gets the largest."""
+    return {name: tuple(max(sizes) for _, sizes in sides) for name, sides in _sides(value).items()}
+
+
+def size_lists(value: Any) -> dict[str, tuple[tuple[int, ...], ...]]:
+    """A side with one fixed size has an empty list."""
+    lists = {name: tuple(sizes * is_list for is_list, sizes in sides) for name, sides in _sides(value).items()}
+    return lists if any(map(any, lists.values())) else {}
+
+
+def _sides(value: Any) -> dict[str, list[tuple[bool, tuple[int, ...]]]]:
+    def side(name: str, given: Any) -> tuple[bool, tuple[int, ...]]:
+        if not isinstance(given, list | tuple | range):
+            return False, (whole_number(f"a size of {name!r}", given, 0, MAX_DIMENSION),)
+        if not 0 < len(given[: MAX_LISTED_SIZES + 1]) <= MAX_LISTED_SIZES:
+            raise Error(f"a side of {name!r} is {reprlib.repr(given)}. List 1 to {MAX_LISTED_SIZES} sizes for it.")
+        return True, tuple(sorted({whole_number(f"a listed size of {name!r}", own, 1, MAX_DIMENSION) for own in given}))
+
     checked = {}
     for name, shape in sorted(mapping("shapes", {} if value is None else value, "{'input': (1, 3, 160, 160)}").items()):
         if not isinstance(shape, tuple | list):
             raise Error(f"the shape of {name!r} is {shape!r}. Give a tuple of sizes.")
-        checked[name] = tuple(whole_number(f"a size of {name!r}", size, 0, MAX_DIMENSION) for size in shape)
+        checked[name] = [side(name, given) for given in shape]
     return checked
+
+
+def entries(value: Any) -> Mapping[str, Any]:
+    if not mapping("entries", value, "{'see': 'encoder.onnx', 'act': 'denoiser.onnx'}"):
+        raise Error("entries is empty. Name a model for each entry.")
+    for name in (name for name in value if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name)):
+        raise Error(f"{name!r} cannot name an entry. Use up to 40 small letters, digits and _, with a letter first.")
+    return value
 
 
 def outputs(value: Any) -> tuple[str, ...]:

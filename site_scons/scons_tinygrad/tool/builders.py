@@ -89,9 +89,10 @@ def _model(
     optional: bool = False,
     chunk_bytes: Any = None,
     chunk_style: Any = "parts",
+    entries: Any = None,
     **keywords: Any,
 ) -> list[Any]:
-    final, node, onnx = declaring.target_and_source(env, target, source, "_tinygrad.pkl")
+    final, nodes, onnx = declaring.target_and_models(env, target, source, entries, "_tinygrad.pkl")
     chosen, request = (
         declaring.profile_of(env, profile),
         declaring.model_request(env, Kind.MODEL, final, onnx, **keywords),
@@ -106,7 +107,7 @@ def _model(
     ):
         projects.of(env).say_once("no USB GPU is plugged in, so its models are skipped.")
         return []
-    whole = declaring.declare(env, request, chosen, Path(final.abspath), [node], is_split=True)
+    whole = declaring.declare(env, request, chosen, Path(final.abspath), nodes, is_split=True)
     if chosen.compile_only:
         return whole.targets
     return declaring.declare_split(SplitTask(whole, *chunking))

@@ -60,10 +60,12 @@ class Compilation:
             fetched = None if self.task.wants_dump else self._fetch(files, reason)
             self.task.event["origin"] = fetched or self._compile(output, reason)
             manifest = manifests.read(output) if self.task.has_manifest else None
-            verification = manifest.verification if manifest else None
-            for warning in verdict.warnings(verification) if verification else ():
-                self.project.say_once(f"warning: {self.task.label}: {warning}", topic=f"{self.task.label} {warning}")
-            self._share(files, is_checked=not (verification and verdict.why_unchecked(verification)))
+            variants = manifest.variants if manifest else []
+            for variant in variants:
+                label = " ".join(filter(None, [self.task.label, variant.variant.label]))
+                for warning in verdict.warnings(variant.verification):
+                    self.project.say_once(f"warning: {label}: {warning}", topic=f"{label} {warning}")
+            self._share(files, is_checked=not any(verdict.why_unchecked(own.verification) for own in variants))
             published = self._publish(output, manifest)
         write_json(self.task.folder / TINYGRAD_FILES, self.task.recipe.tinygrad_files)
         return Built(published)
@@ -127,9 +129,9 @@ class Compilation:
         events = self._work(output, self.task.verb, reason)
         if touched := self.project.touched_code():
             raise pinned.changed(touched)
-        if self.task.request.onnx:
+        for onnx in self.task.request.models.values():
             is_shared = self._cache_folder() is not None or self.settings.remote_write
-            self.project.digests.forget(self.task.request.onnx, even_of_this_run=is_shared)
+            self.project.digests.forget(onnx, even_of_this_run=is_shared)
         # A file saved during the compile would leave new content under the old key, in every cache.
         if (
             recipe.make(self.project, self.task.request, self.task.profile, self.settings, fresh=True).parts
@@ -166,16 +168,15 @@ class Compilation:
         job = Job(
             self.task.request,
             self.task.recipe.shared_key,
-            self.task.recipe.source,
+            self.task.recipe.sources,
             output,
             settings.lock_folder,
             setup and replace(setup, beam=beam),
-            {key: digest for key in ("inputs", "known_good") if (digest := self.task.recipe.parts["arguments"][key])},
+            {key: self.task.recipe.parts["arguments"][key] for key in self.task.request.sample_files},
             self.task.recipe.source_bytes,
             Evidence(self._evidence, self.project.relative(self._evidence)),
             self.project.has_report,
             kept_plan if isinstance(setup, Setup) else None,
-            self.task.recipe.pins,
             dump_folder=settings.dump and settings.dump / f"{self.project.relative(self.task.final).lstrip('/')}.dump",
         )
         if setup:
@@ -211,9 +212,11 @@ class Compilation:
         self.task.artifact.parent.mkdir(parents=True, exist_ok=True)
         with publish.publishing(self.task.artifact) as folder:
             if manifest:
-                facts = self.task.local_facts()
-                source = manifest.source and replace(manifest.source, path=facts["source path"])
-                replace(manifest, profile=facts["profile"], source=source).write(folder / output.name)
+                facts, variants = self.task.local_facts(), []
+                for own in manifest.variants:
+                    source = own.source and replace(own.source, path=facts["source paths"][own.variant.entry])
+                    variants.append(replace(own, profile=facts["profile"], source=source))
+                Manifest.joined(variants).write(folder / output.name)
             shutil.move(output, folder)
             published = [self.task.artifact.with_name(path.name) for path in sorted(folder.iterdir())]
         if manifest:

@@ -71,12 +71,11 @@ class CompileTask(BuildTask):
 
     def local_facts(self) -> dict[str, Any]:
         """Facts of this checkout, which are added to the manifest as it is published."""
-        onnx = self.request.onnx
-        inside = (
-            onnx is not None and onnx.is_relative_to(self.project.top) and self.final.is_relative_to(self.project.top)
-        )
-        path = onnx and (os.path.relpath(onnx, self.final.parent) if inside else onnx.name)
-        return {"profile": self.profile and self.profile.name, "source path": path}
+        paths, top = {}, self.project.top
+        for entry, onnx in self.request.models.items():
+            is_inside = onnx.is_relative_to(top) and self.final.is_relative_to(top)
+            paths[entry] = os.path.relpath(onnx, self.final.parent) if is_inside else onnx.name
+        return {"profile": self.profile and self.profile.name, "source paths": paths}
 
     def recipe_parts(self) -> dict[str, Any]:
         return self.recipe.parts | (self.local_facts() if self.has_manifest else {})

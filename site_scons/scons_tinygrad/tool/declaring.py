@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import profiles
 from ..backends import choice
-from ..errors import Error
+from ..errors import Error, choices
 from ..formats import onnx_file
 from ..formats.artifact import Kind, manifest_path
 from ..host import machine
@@ -57,6 +57,20 @@ def target_and_source(env: Any, target: Any, source: Any, suffix: str) -> tuple[
     return final, env.fs.File(str(onnx_file.chunk_manifest(path))) if chunked else node, path
 
 
+def target_and_models(
+    env: Any, target: Any, source: Any, entries: Any, suffix: str
+) -> tuple[Any, list[Any], Path | dict[str, Path]]:
+    """As `target_and_source`, for a builder that also takes `entries`. Their paths then come by name."""
+    if entries is None:
+        final, node, path = target_and_source(env, target, source, suffix)
+        return final, [node], path
+    if target is None or source is not None or arguments.file_node(env, target).name.lower().endswith(".onnx"):
+        raise Error("`entries` names the models. Give only a target beside it, such as 'models/policy_tinygrad.pkl'.")
+    found = {name: target_and_source(env, target, model, suffix) for name, model in arguments.entries(entries).items()}
+    nodes = list(dict.fromkeys(node for _, node, _ in found.values()))
+    return next(iter(found.values()))[0], nodes, {name: path for name, (_, _, path) in found.items()}
+
+
 def name_of(env: Any, final: Any) -> str:
     path = Path(final.srcnode().abspath)
     return projects.of(env).relative(path) if path.is_relative_to(projects.of(env).top) else path.name
@@ -72,7 +86,7 @@ def declare(
     if is_split:
         # The manifest stands for a pickle that is no product. openpilot fails on any node of over 50 MiB.
         targets = targets[-1:]
-    extras = [env.fs.File(str(path)) for path in (request.inputs, request.known_good) if path]
+    extras = [env.fs.File(str(path)) for path in request.sample_files.values()]
     sources = [*sources, *(node for node in extras if node.has_builder())]
     uses_tinygrad = profile is not None and choice.chosen(profile, request.kind).needs_tinygrad
     action.declare(task, targets, sources, uses_tinygrad=uses_tinygrad, uses_gpu=task.uses_gpu)
@@ -83,7 +97,7 @@ def model_request(
     env: Any,
     kind: Kind,
     final: Any,
-    onnx: Path,
+    onnx: Path | dict[str, Path],
     *,
     shapes: Any = None,
     state: Any = None,
@@ -102,15 +116,25 @@ def model_request(
         node = None if value is None else arguments.file_node(env, value)
         return None if node is None else Path((node if node.has_builder() else node.srcnode()).abspath)
 
-    return Request(
+    entries, entry_files = onnx if isinstance(onnx, dict) else {}, {}
+    for title, given in (("inputs", inputs), ("known_good", known_good)) if entries else ():
+        example = f"{{{next(iter(entries))!r}: 'samples.npz'}}, with a file for each entry that has one"
+        for name, file in arguments.mapping(title, {} if given is None else given, example).items():
+            if name not in entries:
+                raise Error(f"{title} names {name!r}, which is not an entry. {choices(name, entries)}")
+            entry_files[f"{title}/{name}"] = path(file)
+    request = Request(
         kind,
         name_of(env, final),
-        onnx,
+        next(iter(onnx.values())) if isinstance(onnx, dict) else onnx,
+        entries=entries,
+        entry_files={key: file for key, file in entry_files.items() if file},
         shapes=arguments.shapes(shapes),
+        size_lists=arguments.size_lists(shapes),
         state=arguments.state(state),
         tolerance=arguments.tolerances(tolerance),
-        inputs=path(inputs),
-        known_good=path(known_good),
+        inputs=None if entries else path(inputs),
+        known_good=None if entries else path(known_good),
         known_good_tolerance=arguments.tolerance("known_good_tolerance", known_good_tolerance),
         budget=arguments.budget(budget),
         precision=arguments.precision(precision),
@@ -119,6 +143,9 @@ def model_request(
         capacity=arguments.capacity(capacity),
         images=arguments.images(images),
     )
+    if request.needs_splitting and kind not in (Kind.MODEL, Kind.LIBRARY):
+        raise Error("only TinygradModel and ModelLibrary take lists of sizes and patterns. Give plain sizes and names.")
+    return request
 
 
 def declare_split(task: SplitTask) -> list[Any]:

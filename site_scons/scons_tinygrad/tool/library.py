@@ -23,19 +23,22 @@ def library(
     profile: Any = None,
     shared: Any = False,
     install: Any = None,
+    entries: Any = None,
     **keywords: Any,
 ) -> list[Any]:
     chosen = targets.for_a_library(declaring.profile_of(env, profile))
-    named, node, onnx = declaring.target_and_source(env, target, source, "")
+    named, nodes, onnx = declaring.target_and_models(env, target, source, entries, "")
     suffix = targets.suffix_of(chosen, shared=settings.is_on("shared", shared))
-    stem = _stem(named.name, suffix) if target is not None and source is not None else named.name
+    stem = _stem(named.name, suffix) if target is not None and (entries or source is not None) else named.name
     final = named.dir.File(f"./lib{stem}{suffix}")
     if not stem:
         raise Error(f"the target {named.name} has no name after 'lib'. Give it one, such as libx{suffix}.")
     if names.prefix_of(final.name) in names.OF_THE_C_LIBRARY:
         raise Error(f"C's own library has functions with the prefix {stem + '_'!r}. Name another target.")
+    for name in filter(names.is_taken, entries or ()):
+        raise Error(f"in C, the name {name!r} is taken. Give that entry another.")
     request = declaring.model_request(env, Kind.LIBRARY, final, onnx, **keywords)
-    task = declaring.declare(env, request, chosen, Path(final.abspath), [node])
+    task = declaring.declare(env, request, chosen, Path(final.abspath), nodes)
     final.attributes.shared = 1  # its code is position-independent, so SCons may link it into a shared library
     header_node = _header(env, task, named.dir.File(f"./{stem}.h"))
     if install is not None:

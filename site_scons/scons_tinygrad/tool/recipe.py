@@ -24,8 +24,7 @@ from .settings import Settings
 class Recipe(NamedTuple):
     parts: dict[str, Any]
     shared_parts: dict[str, Any]  # that another machine's build must agree in
-    source: Source | None
-    pins: dict[str, Pin]
+    sources: dict[str, tuple[Source, dict[str, Pin]]]  # with their pins, by entry. A lone model's name is empty
     source_bytes: int
     setup: Toolset | None
     tinygrad_files: dict[str, str]
@@ -51,25 +50,26 @@ def make(
     project: Project, request: Request, profile: Profile | None, settings: Settings, *, fresh: bool = False
 ) -> Recipe:
     """tinygrad's files are listed once in a run, unless `fresh`."""
-    digests, source, pins, source_bytes = project.digests, None, {}, 0
-    arguments = {key: value for key, value in dataclasses.asdict(request).items() if key != "onnx"}
-    for key in ("inputs", "known_good"):
-        if path := getattr(request, key):
-            if not path.is_file():
-                raise Error(f"{path}: no such file. Mend `{key}` in the build file.")
-            arguments[key] = digests.of(path)
+    digests, sources, graphs, source_bytes = project.digests, {}, [], 0
+    arguments = {key: value for key, value in dataclasses.asdict(request).items() if key not in ("onnx", "entry_files")}
+    arguments["entries"] = list(request.entries)
+    for key, path in request.sample_files.items():
+        if not path.is_file():
+            raise Error(f"{path}: no such file. Mend `{key.partition('/')[0]}` in the build file.")
+        arguments[key] = digests.of(path)
     shared: dict[str, Any] = {"arguments": arguments, "scons-tinygrad": project.own_code}
-    if request.onnx:
-        model = digests.of_model(request.onnx)
-        side_files = {name: onnx_file.external_path(request.onnx, name) for name in model["external_data"]}
-        source = Source(
-            request.onnx.name, model["sha256"], {name: digests.of(path) for name, path in side_files.items()}
-        )
-        pins[ITSELF] = Pin(source.sha256, digests.stamps_behind(request.onnx, model))
+    for entry, onnx in request.models.items():
+        model = digests.of_model(onnx)
+        side_files = {name: onnx_file.external_path(onnx, name) for name in model["external_data"]}
+        source = Source(onnx.name, model["sha256"], {name: digests.of(path) for name, path in side_files.items()})
+        pins = {ITSELF: Pin(source.sha256, digests.stamps_behind(onnx, model))}
         for name, sha256 in source.external_data.items():
             pins[name] = Pin(sha256, digests.stamps_behind(side_files[name], sha256))
-        source_bytes = sum(path.stat().st_size for path in (*onnx_file.pieces(request.onnx), *side_files.values()))
-        shared |= {"graph": model["graph"], "weights": [source.sha256, source.external_data]}
+        source_bytes += sum(path.stat().st_size for path in (*onnx_file.pieces(onnx), *side_files.values()))
+        sources[entry] = source, pins
+        graphs.append(model["graph"])
+    if sources:
+        shared |= {"graph": graphs, "weights": [[own.sha256, own.external_data] for own, _ in sources.values()]}
     host: dict[str, Any] = {}
     setup: Toolset | None = None
     files: dict[str, str] = {}
@@ -88,7 +88,7 @@ def make(
     trust = {"trusted key": settings.trusted_key and digests.of(settings.trusted_key)}
     parts = json.loads(json.dumps(shared | host | trust))
     return Recipe(
-        parts, shared if profile is None or profile.cross else shared | host, source, pins, source_bytes, setup, files
+        parts, shared if profile is None or profile.cross else shared | host, sources, source_bytes, setup, files
     )
 
 

@@ -84,7 +84,13 @@ def _artifacts(events: Sequence[tuple[CompileTask, BuildEvent]]) -> str:
 
 
 def _verification(task: CompileTask) -> Verification:
-    return manifests.read(task.artifact).verification if task.has_manifest else {}
+    """Of an artifact with several variants, it returns the one that was checked least well."""
+    checked = [own.verification for own in manifests.read(task.artifact).variants] if task.has_manifest else []
+    return max(
+        checked,
+        key=lambda own: (len(verdict.warnings(own)), max(own.get("share_of_limit", {}).values(), default=0)),
+        default=Verification(),
+    )
 
 
 def _verification_cells(checked: Verification) -> list[str]:

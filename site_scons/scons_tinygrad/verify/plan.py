@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .reference.model import Reference
 
 STEPS = 3  # of a sequence, for what has state
+_SEED_ACROSS_ENTRIES = 602
 _MOST_ROUNDS, _CHEAP_ELEMENTS = 12, 4_000_000
 
 
@@ -109,6 +110,18 @@ class ModelPlanner:
         if self._refusal and not self._plan.cases:
             raise self._refusal
         return self._plan
+
+    def follow_other_entries(self, state: Arrays) -> None:
+        """Adds a case on the state that earlier entries have left, which no seeded one resembles, and carries it on."""
+        interface, title = self._interface, "the state that the entries before it leave"
+        left = {name: state[name] for name in interface.state_inputs if name in state}
+        if not (interface.variant.entry and (left or interface.feeds)):
+            return
+        inputs = Sample(_SEED_ACROSS_ENTRIES).inputs(interface.inputs) | _zero_state(interface) | left
+        if left and (case := self._case(title, inputs, is_basic=False)):
+            self._plan.cases.append(case)
+        if interface.feeds and (outputs := self._exact(title, inputs, must_fit=False)):
+            state |= {name: outputs[output] for name, output in interface.feeds.items() if output in outputs}
 
     def half_blank(self) -> list[Case]:
         """Follows `plan`. It looks for rounding that the model magnifies, and lets faint results have some noise."""

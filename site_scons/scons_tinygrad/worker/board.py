@@ -10,11 +10,13 @@ from typing import Any
 
 
 class Topic(enum.Enum):
-    INTERFACE = enum.auto()  # as soon as the compile knows it, for the reference is waiting
+    """Those in the plural are lists, with an item for each variant."""
+
+    INTERFACES = enum.auto()  # as soon as the compile knows them, for the reference is waiting
     USES_WINOGRAD = enum.auto()  # in floats
-    CALL_FORM = enum.auto()
+    CALL_FORMS = enum.auto()
     TWIN = enum.auto()  # what runs on this machine in place of the target's kernels, or None
-    PLAN = enum.auto()  # the reference's plan, and the known-good cases
+    PLANS = enum.auto()  # each is the reference's plan, and the known-good cases
     FAILURE = enum.auto()  # its message
 
 

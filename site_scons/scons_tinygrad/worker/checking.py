@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -14,13 +14,13 @@ from ..formats.model_file import ModelFile
 from ..formats.precision import Halves, Precision, halves_on
 from ..job import Job
 from ..runtime.model import Model
-from ..verify import cases, limits, summary, vectors
+from ..verify import across_variants, cases, limits, summary, vectors
 from ..verify import plan as plans
 from ..verify.cases import Case, Inside, Origin
 from ..verify.plan import Plan
 from ..verify.review import Review
 from ..verify.samples import Arrays
-from . import phases
+from . import phases, variants
 from .board import Board, Topic
 
 if TYPE_CHECKING:
@@ -30,23 +30,37 @@ _WAYS_OUT = (
     "The last good artifact is kept. Try another tinygrad or profile or, if that is only rounding, raise `tolerance`."
 )
 LookInside = Callable[[Arrays], Inside]
+Call = Callable[[Arrays], Arrays]
 
 
 def verify(
     job: Job,
     board: Board,
-    manifest: Manifest,
-    model: Model,
-    directly: Callable[[Arrays], Arrays] | None = None,
+    whole: Manifest,
+    models: Sequence[Model],
+    direct_calls: Sequence[Call | None],
     *,
     on_target: bool,
-) -> tuple[list[Case], bool]:
-    """Returns the cases for test vectors, and whether any of them is no longer as the reference planned it.
+) -> tuple[list[list[Case]], bool]:
+    """Returns each variant's cases for test vectors, and whether any is no longer as the reference planned it.
 
-    `model` is padded. `directly` calls the artifact without it.
+    There is a padded model for each variant, and perhaps a function that calls it without our loader.
     """
-    piece = ThreadPoolExecutor(1).submit(Piece.of, job.output)
-    (plan, known_good), look_inside = board.wait_for(Topic.PLAN), model._engine.inside
+    piece, verified, vector_cases = ThreadPoolExecutor(1).submit(Piece.of, job.output), [], []
+    for number, (own, manifest) in enumerate(zip(variants.of(job), whole.variants)):
+        with variants.blamed(own):
+            manifest, kept = _verified(own, board, number, manifest, models[number], direct_calls[number], on_target)
+        verified.append(manifest)
+        vector_cases.append(kept)
+    across_variants.check(models, [own.interface for own in verified])
+    replace(Manifest.joined(verified), file=piece.result()).write(job.output)
+    return vector_cases, any(own.verification["tipped"] for own in verified)
+
+
+def _verified(
+    job: Job, board: Board, number: int, manifest: Manifest, model: Model, directly: Call | None, on_target: bool
+) -> tuple[Manifest, list[Case]]:
+    (plan, known_good), look_inside = board.wait_for(Topic.PLANS)[number], model._engine.inside
     given = job.request.tolerances([spec.name for spec in manifest.outputs])
     own = [] if plan.reference else _own_cases(model, manifest, given)
     uses_winograd = board.wait_for(Topic.USES_WINOGRAD)
@@ -66,8 +80,7 @@ def verify(
     if job.failed_with_winograd:
         verification["failed_with_winograd"] = True
     kept = review.for_vectors(list(itertools.compress(checked, findings)), on_target=on_target)
-    replace(manifest, file=piece.result(), verification=verification, vectors=vectors.record(kept)).write(job.output)
-    return kept, bool(review.tipped)
+    return replace(manifest, verification=verification, vectors=vectors.record(kept)), kept
 
 
 def _skeleton(job: Job) -> Skeleton:

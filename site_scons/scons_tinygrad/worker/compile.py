@@ -6,12 +6,15 @@ import shutil
 from dataclasses import replace
 
 from ..backends import choice
-from ..compiler import dumping
+from ..backends.base import Optimised
+from ..compiler import dumping, pipeline
 from ..formats.artifact import Kind
+from ..formats.manifest import Manifest
+from ..formats.precision import halves_on
 from ..job import Job
 from ..openpilot import roles
 from ..program.call_form import call_form
-from . import recording, source
+from . import recording, source, variants
 from .board import Board, Topic
 from .packaging import Packager
 
@@ -23,34 +26,42 @@ def run(job: Job, board: Board) -> None:
     if job.dump_folder:
         shutil.rmtree(job.dump_folder, ignore_errors=True)
         dumping.start(job.dump_folder)
-    with source.suggesting_cuts(job):
-        graph, model = source.optimised(job, board)
-        form = call_form(
-            model.interface,
-            by_keyword=request.by_keyword,
-            role=role,
-            halves=model.halves,
-            warp_device=request.warp_device,
+    jobs = variants.of(job)
+    graphs, models = source.read_variants(jobs, board)
+    forms = [
+        call_form(
+            own.interface, by_keyword=request.by_keyword, role=role, halves=own.halves, warp_device=request.warp_device
         )
+        for own in models
+    ]
+    halves = halves_on(job.tools.profile.device, job.tools.flags, request.precision)
+    with source.suggesting_cuts(jobs[0]):
+        optimised = [
+            Optimised(pipeline.optimised(graphs.pop(0), halves), own.interface, form)
+            for own, form in zip(models, forms)
+        ]
         if job.tools.beam:
-            backend.tune(graph, model.interface, form)
+            backend.tune(optimised)
             return
-        program = backend.plan(graph, model.interface, form)
+        program = backend.plan(optimised)
     dumping.kernels(program)
-    board.post(Topic.USES_WINOGRAD, any(launch.name.startswith("winograd") for launch in program.launches))
-    del graph  # the program has its own copy of most weights
+    board.post(Topic.USES_WINOGRAD, any(launch.name.startswith("winograd") for launch in program.every_launch))
+    del optimised  # the program has its own copy of most weights
     gc.collect()
-    packager = Packager(job, form, model.properties)
+    packager = Packager(job, forms, models[0].properties)
     code = backend.compile(program)
     twin = None if job.tools.profile.compile_only else backend.emulate(program)
     stats = recording.stats_of(program, backend.caches, is_ours=backend.writes_its_own_kernels)
-    recording.check_budget(job, stats)
+    for own, own_stats in zip(jobs, stats):
+        with variants.blamed(own):
+            recording.check_budget(own, own_stats)
     target = replace(backend.target(), platform=job.tools.profile.platform if request.kind is Kind.LIBRARY else "")
     if job.tools.profile.compile_only:
         name = job.tools.flags.get("DEV", f"{target.device}::{target.arch}")
-        job.output.write_text(json.dumps({"format": REPORT_FORMAT, "target": name, **stats}, indent=1) + "\n")
+        job.output.write_text(json.dumps({"format": REPORT_FORMAT, "target": name, **stats[0]}, indent=1) + "\n")
         return
-    manifest, twin = packager.write(recording.manifest_of(job, model, program, target, stats), program, code, twin)
+    recorded = [recording.manifest_of(*own, target) for own in zip(jobs, models, program.variants, stats)]
+    manifest, twin = packager.write(Manifest.joined(recorded), program, code, twin)
     manifest.write(job.output)
     board.post(Topic.TWIN, twin)
-    board.post(Topic.CALL_FORM, form)
+    board.post(Topic.CALL_FORMS, forms)

@@ -61,7 +61,7 @@ def _probe(job: Job) -> Outcome:
     request = Request(Kind.WARP, "probe", warp=warp.Warp(frames.frame_of((4, 4), "packed"), 2, 2))
     output, tools = Path(tempfile.mkdtemp(dir=job.scratch), "probe.pkl"), replace(setup, beam=0, container_writer=None)
     with events.muted():
-        outcome = run_all(Job(request, job.key, None, output, job.lock_folder, tools))
+        outcome = run_all(Job(request, job.key, {}, output, job.lock_folder, tools))
     if outcome.status is Status.DONE:
         cache.put(key, b"passed")
     return outcome

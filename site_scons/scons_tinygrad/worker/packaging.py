@@ -1,5 +1,6 @@
 """Writes a compiled Program as the kind of artifact that its job asks for. Each kind's module is imported on demand."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -21,8 +22,8 @@ from ..program.file import Kernels, RuntimeCode, all_but_the_weights
 class Packager:
     """It is made before the kernels are compiled, so that a pickle's runtime can be compiled beside them."""
 
-    def __init__(self, job: Job, form: CallForm, properties: dict[str, str]) -> None:
-        self._job, self._form, self._properties, self._role = job, form, properties, roles.named(job.request.role)
+    def __init__(self, job: Job, forms: Sequence[CallForm], properties: dict[str, str]) -> None:
+        self._job, self._forms, self._properties, self._role = job, forms, properties, roles.named(job.request.role)
         self._runtimes: Future[dict[str, RuntimeCode]] | None = None
         if not (job.tinygrad_setup or job.request.kind is Kind.LIBRARY or job.tools.profile.compile_only):
             device = job.tools.profile.device
@@ -44,13 +45,14 @@ class Packager:
         if self._runtimes:
             from ..package import program_pickle
 
-            start = all_but_the_weights(program, code, self._runtimes.result(), self._form)
+            start = all_but_the_weights(program, code, self._runtimes.result(), self._forms)
             place = program_pickle.write(job.output, start, program.weights(), self._described, container)
             manifest, twin = replace(manifest, program=place), twin and self._file_of(program, twin)
         else:
             from ..package import jit_pickle
 
-            jit_pickle.write(job, code, self._form, self._described, container)
+            labels = (own.variant.label for own in manifest.variants)
+            jit_pickle.write(job, dict(zip(labels, zip(code, self._forms))), self._described, container)
         # It is hashed while it is verified.
         return replace(manifest, file=Piece(job.output.name, job.output.stat().st_size, "")), twin
 
@@ -67,7 +69,7 @@ class Packager:
 
     def _described(self, jit: Any) -> Any:
         """Returns what the pickle holds: the JIT, or for September's daemons a dict that also describes it."""
-        inputs, outputs = self._form["inputs"], self._form["outputs"]
+        inputs, outputs = self._forms[0]["inputs"], self._forms[0]["outputs"]
         if not (self._role and self._role.is_described):
             return jit
         if not self._role.inputs:  # a warp

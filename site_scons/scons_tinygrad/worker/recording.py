@@ -12,17 +12,20 @@ from ..program import Program
 from . import source
 
 
-def stats_of(program: Program, caches: Iterable[KernelCache], *, is_ours: bool) -> dict[str, int]:
-    """They are sent, too."""
-    stats = {
-        "kernels": len(program.kernels),
-        "c_kernels": len(program.kernels) if is_ours else 0,
-        "image_reads": sum(launch.image_reads for launch in program.launches),
-        "memory_bytes": sum(buffer.size for buffer in program.buffers),
-        "flops": program.flops,
-    }
+def stats_of(program: Program, caches: Iterable[KernelCache], *, is_ours: bool) -> list[dict[str, int]]:
+    """Returns each variant's, in which the memory is that of them all. The first one's are sent, too."""
+    stats = [
+        {
+            "kernels": len(own.kernels),
+            "c_kernels": len(own.kernels) if is_ours else 0,
+            "image_reads": sum(launch.image_reads for launch in own.launches),
+            "memory_bytes": sum(buffer.size for buffer in program.buffers),
+            "flops": own.flops,
+        }
+        for own in program.variants
+    ]
     hits, misses = map(sum, zip(*((cache.hits, cache.misses) for cache in caches)))
-    events.send(kernel_hits=hits, kernel_misses=misses, stats=stats)
+    events.send(kernel_hits=hits, kernel_misses=misses, stats=stats[0])
     return stats
 
 
@@ -37,7 +40,7 @@ def check_budget(job: Job, stats: dict[str, int]) -> None:
 
 
 def manifest_of(
-    job: Job, model: source.Description, program: Program, target: Target, stats: dict[str, int]
+    job: Job, model: source.Description, program: Program, stats: dict[str, int], target: Target
 ) -> Manifest:
     """Its file is not yet written."""
     request, interface, setup = job.request, model.interface, job.tinygrad_setup
@@ -62,7 +65,9 @@ def manifest_of(
         warp=request.warp.record() if request.warp else None,
         stats=stats,
         kernels=tuple(
-            KernelRecord(item.name, item.tuning_id, item.origins, item.flops, item.traffic, item.loop)
+            KernelRecord(
+                item.name, item.tuning_id, item.origins, item.flops, item.traffic, item.loop, bool(item.condition)
+            )
             for item in program.kernels
         ),
         precision=request.precision,
@@ -74,4 +79,5 @@ def manifest_of(
         checks=interface.checks,
         layers=program.layers,
         role=request.role,
+        variant=interface.variant,
     )

@@ -6,9 +6,9 @@ import functools
 import itertools
 import pickle
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import events
 from ..backends.choice import BackendName
@@ -21,7 +21,10 @@ from ..host import cores
 from ..job import Job
 from ..verify import plan as plans
 from ..verify import recorded
+from ..verify.cases import Case
 from ..verify.plan import Plan
+from ..verify.samples import Arrays
+from . import variants
 from .board import Board, Topic
 
 _LARGEST_KEPT_PLAN = 128 << 20
@@ -33,35 +36,76 @@ if TYPE_CHECKING:
 def run(job: Job, board: Board) -> None:
     kept = job.kept_plan and KernelCache(job.kept_plan.folder, job.kept_plan.key)
     if kept and (data := kept.get("plan")):
-        board.post_pickled(Topic.PLAN, data)
+        board.post_pickled(Topic.PLANS, data)
         return
-    request, causes = job.request, list[str]()
-    references = _references(job, board, causes)
     try:
-        first = list(itertools.islice(references, 1))
+        jobs, causes = variants.of(job), list[str]()
+        first_references = _references(jobs[0], board, causes)
+        first = list(itertools.islice(first_references, 1))
     finally:
-        interface = board.wait_for(Topic.INTERFACE)  # of a bad model, the compile says what is wrong
-    known_good = []
-    if request.known_good:
-        pairs = recorded.read_known_good(
-            request.known_good, interface.inputs, interface.outputs, job.hashes.get("known_good")
-        )
-        known_good = plans.known_good_cases(pairs, request.known_good_tolerance)
-    plan = (
-        plans.of_warp(request.warp, interface)
-        if request.warp
-        else _of_model(job, board, interface, itertools.chain(first, references), causes)
+        interfaces = board.wait_for(Topic.INTERFACES)  # of a bad model, the compile says what is wrong
+    real, known_good = (
+        _of_fitting_variants(jobs, interfaces, _real),
+        _of_fitting_variants(jobs, interfaces, _known_good),
     )
-    board.post_pickled(Topic.PLAN, data := pickle.dumps((plan, known_good), protocol=5))
+    planned, all_causes, state = [], [causes], dict[str, Any]()
+    for number, (own, interface) in enumerate(zip(jobs, interfaces)):
+        if number:
+            all_causes.append(causes := [])
+        references = _references(own, board, causes) if number else itertools.chain(_emptied(first), first_references)
+        with variants.blamed(own):
+            if own.request.warp:
+                planned.append(plans.of_warp(own.request.warp, interface))
+            else:
+                planned.append(_of_model(own, board, interface, references, causes, real[number], state))
+    board.post_pickled(Topic.PLANS, data := pickle.dumps(list(zip(planned, known_good)), protocol=5))
     if job.kept_plan and kept:
         shutil.rmtree(job.kept_plan.folder, ignore_errors=True)
-        if not causes and len(data) <= _LARGEST_KEPT_PLAN:  # what stopped an engine may be mended
+        if not any(all_causes) and len(data) <= _LARGEST_KEPT_PLAN:  # what stopped an engine may be mended
             kept.put("plan", data)
+
+
+def _emptied(items: list[Reference]) -> Iterator[Reference]:
+    """One variant's reference is then freed before the next one's is made."""
+    while items:
+        yield items.pop()
+
+
+def _real(job: Job, interface: Interface) -> list[Arrays]:
+    path = job.request.inputs
+    return (
+        recorded.read_inputs(path, interface.inputs, interface.state_inputs, job.hashes.get("inputs")) if path else []
+    )
+
+
+def _known_good(job: Job, interface: Interface) -> list[Case]:
+    if not job.request.known_good:
+        return []
+    results = [spec for spec in interface.outputs if spec.name not in interface.variant.hidden]
+    pairs = recorded.read_known_good(job.request.known_good, interface.inputs, results, job.hashes.get("known_good"))
+    return plans.known_good_cases(pairs, job.request.known_good_tolerance)
+
+
+def _of_fitting_variants(
+    jobs: Sequence[Job], interfaces: Sequence[Interface], read: Callable[[Job, Interface], list[Any]]
+) -> list[list[Any]]:
+    """A file of the user's is for the sizes that it fits, and must fit at least one of its entry's."""
+    found, refusals, fitting = list[list[Any]](), {}, set()
+    for job, interface in zip(jobs, interfaces):
+        try:
+            found.append(read(job, interface))
+            fitting.add(interface.variant.entry)
+        except Error as refusal:
+            found.append([])
+            refusals[interface.variant.entry] = refusal
+    for entry in (entry for entry in refusals if entry not in fitting):
+        raise refusals[entry]
+    return found
 
 
 def _spare_cores(job: Job, board: Board, wanted: int) -> AbstractContextManager[int]:
     """Until the compile has written its artifact, the free cores are left to it."""
-    return cores.borrow(job.lock_folder, wanted if board.has(Topic.CALL_FORM) else 0)
+    return cores.borrow(job.lock_folder, wanted if board.has(Topic.CALL_FORMS) else 0)
 
 
 def _references(job: Job, board: Board, causes: list[str]) -> Iterator[Reference]:
@@ -81,18 +125,26 @@ def _references(job: Job, board: Board, causes: list[str]) -> Iterator[Reference
             causes.append(str(cause))
 
 
-def _of_model(job: Job, board: Board, interface: Interface, references: Iterable[Reference], causes: list[str]) -> Plan:
+def _of_model(
+    job: Job,
+    board: Board,
+    interface: Interface,
+    references: Iterable[Reference],
+    causes: list[str],
+    real: Sequence[Arrays],
+    state: Arrays,
+) -> Plan:
+    """`state` is what the references of the earlier entries have left, and this one's writes to it in turn."""
     from ..verify.reference import engines
 
-    request, real = job.request, []
+    request = job.request
     assert request.onnx is not None
-    if request.inputs:
-        real = recorded.read_inputs(request.inputs, interface.inputs, interface.state, job.hashes.get("inputs"))
     tolerances = request.tolerances([spec.name for spec in interface.outputs])
     for reference in references:
         try:
             planner = plans.ModelPlanner(reference, interface, tolerances)
             plan = planner.plan(real)
+            planner.follow_other_entries(state)
             uses_winograd = job.tools.backend == BackendName.CPU and board.wait_for(Topic.USES_WINOGRAD)
             plan.half_blank = planner.half_blank() if uses_winograd else []
             break

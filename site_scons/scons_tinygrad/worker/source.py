@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from ..formats.artifact import Device, Kind
 from ..formats.manifest import CHECKS, LENGTHS, Interface
 from ..job import Job
 from ..openpilot import roles
+from . import variants
 from .board import Board, Topic
 
 if TYPE_CHECKING:
@@ -48,15 +49,18 @@ def suggesting_cuts(job: Job) -> Iterator[None]:
         raise Error(f"{refusal} Or cut it off with outputs={outputs}." if outputs else str(refusal)) from None
 
 
-def optimised(job: Job, board: Board) -> tuple[Graph, Description]:
-    """The reference is told the interface on the way."""
-    from ..compiler import pipeline
-    from ..formats.precision import halves_on
-
-    graph, model = read(job)
-    job.request.tolerances([spec.name for spec in model.interface.outputs])  # refuses a wrong name before the long part
-    board.post(Topic.INTERFACE, model.interface)
-    return pipeline.optimised(graph, halves_on(job.tools.profile.device, job.tools.flags, job.request.precision)), model
+def read_variants(jobs: Sequence[Job], board: Board) -> tuple[list[Graph], list[Description]]:
+    """The reference is told their interfaces."""
+    graphs, models = [], []
+    for job in jobs:
+        with variants.blamed(job), suggesting_cuts(job):
+            graph, model = read(job)
+            job.request.tolerances([spec.name for spec in model.interface.outputs])  # refuses a wrong name early
+        graphs.append(graph)
+        models.append(model)
+    variants.check_state(interfaces := [model.interface for model in models])
+    board.post(Topic.INTERFACES, interfaces)
+    return graphs, models
 
 
 def read(job: Job) -> tuple[Graph, Description]:
@@ -71,9 +75,10 @@ def read(job: Job) -> tuple[Graph, Description]:
     model, is_thneed, role = open_model(job), request.kind is Kind.THNEED, roles.named(request.role)
     if role:
         role.check_opset(max((item.version for item in model.proto.opset_import if item.domain in _ONNX), default=0))
-    slices, imported = model.slices(), model.imported(model.inputs() if is_thneed or role else request.state)
+    state = None if request.state is None else [*request.state, *request.variant.reads]
+    slices, imported = model.slices(), model.imported(model.inputs() if is_thneed or role else state)
     host = Device.NPY if request.kind is Kind.MODEL else device
-    found = interface.of_model(imported, request.state, device, host)
+    found = interface.of_model(imported, request.state, device, host, request.variant)
     if (is_thneed or role) and found.checks_only_indices:  # openpilot's runners read no checks
         imported = imported.failing_with_nans(found.state)
         found = interface.of_model(imported, request.state, device, host)

@@ -1,6 +1,8 @@
 """The verify phase: load the artifact in a process that never saw the compile, and put it through the plan's cases."""
 
+import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,54 +14,63 @@ from ..formats.artifact import Device, Extras, Kind
 from ..formats.manifest import Manifest
 from ..host import cores
 from ..job import Job
-from ..runtime import costs, loader, mapping
+from ..runtime import costs, loader, mapping, program_engine
 from ..runtime.binding import Instance, ProgramFile
 from ..runtime.engine import Engine
 from ..runtime.model import Model
-from ..runtime.program_engine import CpuEngine, ProgramEngine
 from ..runtime.program_jit import ProgramJit
 from . import calling, checking
 from .board import Board, Topic
 
 SLOWEST_KERNELS = 8
+_Opened = tuple[list[Model], list[checking.Call | None]]
 
 
 def run(job: Job, board: Board) -> None:
     manifest, twin, is_cross = manifests.read(job.output), board.wait_for(Topic.TWIN), job.tools.profile.cross
     emulates_a_gpu = is_cross and manifest.stats["c_kernels"] and manifest.target.device != Device.CPU
     if emulates_a_gpu:
-        board.wait_for(Topic.PLAN)  # until then the reference has more use for the cores
+        board.wait_for(Topic.PLANS)  # until then the reference has more use for the cores
     with cores.borrow(job.lock_folder, cores.count() if emulates_a_gpu else 0) as spare:
-        model, directly = (_program if manifest.program else _jit)(job, board, manifest, twin, spare + 1)
-        checking.verify(job, board, manifest, model, directly, on_target=not is_cross)
-    _report(job, manifests.read(job.output), model, timed=not is_cross)
+        models, direct_calls = (_program if manifest.program else _jit)(job, board, manifest, twin, spare + 1)
+        checking.verify(job, board, manifest, models, direct_calls, on_target=not is_cross)
+    _report(job, manifests.read(job.output), models[0], timed=not is_cross)
 
 
-def _program(job: Job, board: Board, manifest: Manifest, twin: bytes | None, threads: int) -> tuple[Model, Any]:
+def _padded(job: Job, whole: Manifest, engines: Sequence[Engine]) -> list[Model]:
+    return [Model._of(job.request.name, own, engine)._padded() for own, engine in zip(whole.variants, engines)]
+
+
+def _program(job: Job, board: Board, manifest: Manifest, twin: bytes | None, threads: int) -> _Opened:
     file, _ = mapping.program_in([job.output], manifest.pieces, manifest)
-    engine: Engine = (
-        CpuEngine(Instance(file, threads, Error, ProgramFile(np.frombuffer(twin, np.uint8))), manifest)
+    engines = (
+        program_engine.engines_for(Instance(file, threads, Error, ProgramFile(np.frombuffer(twin, np.uint8))), manifest)
         if twin
-        else loader.program_engine(file, manifest, threads)
+        else loader.program_engines(file, manifest, threads)
     )
-    assert isinstance(engine, ProgramEngine)
-    model, form = Model._of(job.request.name, manifest, engine)._padded(), file.header["call_form"]
-    tensors = calling.ArraysAsTensors(engine.instance)
-    return model, functools.partial(calling.called, ProgramJit(engine.instance, form, tensors), form, model, tensors)
+    models, instance, direct_calls = _padded(job, manifest, engines), engines[0].instance, list[checking.Call | None]()
+    tensors = calling.ArraysAsTensors(instance)
+    for number, (model, variant) in enumerate(zip(models, file.header["variants"])):
+        jit = ProgramJit(instance, number, variant, tensors, contextlib.nullcontext())
+        direct_calls.append(functools.partial(calling.called, jit, variant["call_form"], model, tensors))
+    return models, direct_calls
 
 
-def _jit(job: Job, board: Board, manifest: Manifest, twins: Any, threads: int) -> tuple[Model, Any]:
+def _jit(job: Job, board: Board, manifest: Manifest, twins: Any, threads: int) -> _Opened:
     from ..backends.tinygrad.session import Session
     from ..runtime import jit_loader, thneed_engine
 
     Session(job, twins).emulating_cores = threads
     if job.request.kind is Kind.THNEED:
-        return thneed_engine.load(job.output)._padded(), None
-    jit, form = jit_loader.jit_in([job.output], manifest), board.wait_for(Topic.CALL_FORM)
-    model = Model._of(job.request.name, manifest, jit_loader.engine_for(jit, manifest))._padded()
+        return [thneed_engine.load(job.output)._padded()], [None]
+    jits, forms = jit_loader.jits_in([job.output], manifest), board.wait_for(Topic.CALL_FORMS)
+    models = _padded(job, manifest, jit_loader.engines_for(jits, manifest))
     tensors = calling.BufferTensors() if manifest.extras is Extras.ALL else calling.PlainTensors()
     # A TinyJit takes no keyword "self".
-    return model, None if "self" in form["inputs"] else functools.partial(calling.called, jit, form, model, tensors)
+    return models, [
+        None if "self" in form["inputs"] else functools.partial(calling.called, jit, form, model, tensors)
+        for jit, form, model in zip(jits, forms, models)
+    ]
 
 
 def _report(job: Job, manifest: Manifest, model: Model, *, timed: bool) -> None:

@@ -1,5 +1,6 @@
 """The CPU back end: every kernel is C, specialised by shape and by the target's vector width."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +12,9 @@ from ...compiler.passes import integer_products
 from ...compiler.passes.allow_winograd import allow_winograd
 from ...compiler.passes.fuse import fuse
 from ...compiler.passes.pictures import spell_out_pictures
+from ...compiler.passes.share_weights import share_weights
 from ...compiler.passes.sink_views import sink_views
+from ...compiler.passes.skip_untaken import skip_untaken
 from ...compiler.passes.tabulate import tabulate
 from ...compiler.passes.ties import compared_exactly
 from ...compiler.plan import memory
@@ -19,14 +22,25 @@ from ...formats.manifest import Interface
 from ...program import Program
 from . import camera, planner, winograd
 from .clang import Machine
+from .layout import CpuLayout
+from .packing import CpuPacking
 from .rows import LONGEST_FUSED_ROW
 
 
 def compile_graph(graph: Graph, interface: Interface, machine: Machine) -> Program:
-    graph = pipeline.run([partial(spell_out_pictures, has_kernel=camera.has_kernel)], graph)
+    return compile_variants([graph], [interface], machine)
+
+
+def compile_variants(graphs: Sequence[Graph], interfaces: Sequence[Interface], machine: Machine) -> Program:
+    first: list[pipeline.Pass] = [partial(spell_out_pictures, has_kernel=camera.has_kernel), skip_untaken]
+    shared = share_weights([pipeline.run(first, graph) for graph in graphs], CpuPacking(machine))
+    return memory.placed([_planned(graph, machine) for graph in shared], interfaces)
+
+
+def _planned(graph: Graph, machine: Machine) -> CpuLayout:
     if any(map(loop_of, compared_exactly(graph))):  # a loop's body is lowered alone, and cannot see what follows it
         machine = replace(machine, may_use_winograd=False)
-    return memory.placed(planner.plan(in_loops_too(partial(lowered, machine=machine), graph), machine), interface)
+    return planner.plan(in_loops_too(partial(lowered, machine=machine), graph), machine)
 
 
 def lowered(graph: Graph, machine: Machine) -> Graph:

@@ -1,18 +1,18 @@
 """The CPU back end as a job sees it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ...compiler.ir.graph import Graph
 from ...formats.artifact import Device
-from ...formats.manifest import Interface, Target
+from ...formats.manifest import Target
 from ...host import cpu
 from ...job import Job
 from ...library import targets
 from ...program import Program
-from ...program.call_form import CallForm
 from ...program.file import Kernels
+from ..base import Optimised
 from ..tools import host_clang
-from . import compile_graph
+from . import compile_variants
 from .clang import Clang
 from .linking import kernel_code
 
@@ -30,8 +30,11 @@ class Backend:
             return Target(Device.CPU, self._profile.arch, self._clang.machine.features)
         return Target(Device.CPU, f"{cpu.machine()},{cpu.name()}", cpu.features())
 
-    def plan(self, graph: Graph, interface: Interface, form: CallForm) -> Program:
-        return compile_graph(graph, interface, replace(self._clang.machine, may_use_winograd=self._profile.winograd))
+    def plan(self, variants: Sequence[Optimised]) -> Program:
+        graphs, interfaces, _ = zip(*variants)
+        return compile_variants(
+            graphs, interfaces, replace(self._clang.machine, may_use_winograd=self._profile.winograd)
+        )
 
     def compile(self, program: Program) -> Kernels:
         return replace(_compiled(program, self._clang), cpu_features=self._clang.machine.features)
@@ -43,7 +46,7 @@ class Backend:
             return None
         return _compiled(program, self._host_clang)
 
-    def tune(self, graph: Graph, interface: Interface, form: CallForm) -> None:
+    def tune(self, variants: Sequence[Optimised]) -> None:
         """These kernels have nothing to tune."""
 
 

@@ -28,19 +28,13 @@ from ...compiler.plan.views import View, merged
 from .clang import Machine
 from .epilogue import Epilogue, position_of
 from .kernel import Kernel
-from .tiling import Loops, Tile, choose_tile, count_blocks, in_chunks
+from .packing import pack
+from .tiling import Loops, choose_tile, count_blocks, in_chunks
 
 _STREAMED_BYTES = 256 << 10
 _STREAMED_FOR_ONE_ROW = 1 << 20  # it does little but load, so fetching what is in the cache would halve its speed
 _PREFETCH_BYTES = 2048
 _BATCH, _PANEL, _COLUMN, _WAITING = map(Name, ("batch", "panel", "column", "waiting"))
-
-
-def pack(weights: np.ndarray, tile: Tile) -> np.ndarray:
-    """Reorders (batch, depth, columns) to (batch, panel, depth, tile columns), as the kernel reads them."""
-    columns = weights.shape[-1]
-    starts = (min(start, columns - tile.columns) for start in range(0, columns, tile.columns))
-    return np.stack([weights[..., start : start + tile.columns] for start in starts], axis=-3)
 
 
 def _in_groups(weights: np.ndarray, run: int, group: int) -> np.ndarray:
@@ -89,14 +83,21 @@ class _Integers(_Floats):
 
 
 def gemm(
-    kind: str, output: View, left: View, right: View | np.ndarray, batch_axes: int, formula: Formula, machine: Machine
+    kind: str,
+    output: View,
+    left: View,
+    right: View | np.ndarray,
+    batch_axes: int,
+    formula: Formula,
+    machine: Machine,
+    panel_width: int | None = None,
 ) -> KernelCall:
     """output[batch..., rows..., column] = the sum over depth... of left[batch..., rows..., depth...] * right.
 
     `right` is weights of shape (batch, depth, columns), or a view (batch..., depth, columns) with contiguous columns.
     If `left` holds integers, they have the type of the machine's `dot`, and its last axis is contiguous.
     """
-    product = _Product(output, left, batch_axes, formula, machine)
+    product = _Product(output, left, batch_axes, formula, machine, panel_width)
     product.plan_blocks(right)
     product.write()
     name = label(kind + "_int8" * (left.dtype != FLOAT), product.batches * product.rows, product.columns, product.depth)
@@ -109,13 +110,15 @@ class _Product:
     A block is a column of register tiles, its strips. A long reduction axis, the depth, is cut into chunks.
     """
 
-    def __init__(self, output: View, left: View, batch_axes: int, formula: Formula, machine: Machine) -> None:
+    def __init__(
+        self, output: View, left: View, batch_axes: int, formula: Formula, machine: Machine, panel_width: int | None
+    ) -> None:
         self.left, self.formula, self.outer_axes = left, formula, (outer := len(output.shape) - 1)
         self.batches, self.rows = math.prod(output.shape[:batch_axes]), math.prod(output.shape[batch_axes:-1])
         self.columns, self.depth = output.shape[-1], math.prod(left.shape[outer:])
         line, self.row_stride = (merged(left.shape[batch_axes:outer], left.strides[batch_axes:outer]) or [(1, 0)])[-1]
         self.loops = merged(left.shape[outer:], left.strides[outer:]) or [(1, 0)]
-        self.tile = tile = choose_tile(self.rows, line, self.columns, machine)
+        self.tile = tile = choose_tile(self.rows, line, self.columns, machine, panel_width)
         self.strips, self.panels = tile.strips(self.rows), ceiling(self.columns, tile.columns)
         self.kernel = Kernel(tile.lanes)
         self.terms = _Floats(self.kernel) if left.dtype == FLOAT else _Integers(self.kernel, machine.dot)

@@ -79,7 +79,7 @@ def _matmul(
         matrices, batch_axes = layout.weights(right).reshape(1, *right.shape[-2:]), 0
     else:
         matrices, batch_axes = layout.unpacked(right, -1).broadcast((*stacks, *right.shape[-2:])), len(stacks)
-    layout.add(gemm("matmul", output, rows, matrices, batch_axes, formula, layout.machine))
+    layout.add(gemm("matmul", output, rows, matrices, batch_axes, formula, layout.machine, product.panel_width))
     return output
 
 
@@ -110,7 +110,7 @@ def _conv(
         target, source = (view.permute(channels_last(4)) for view in (output, layout.unpacked(image, 1)))
         finish = formula.arranged(lambda view: view.permute(channels_last(4)))
         taps = layout.weights(weights).transpose(2, 3, 1, 0)
-        layout.add(*winograd.convolve(target, source, taps, conv.window.before, finish, layout.machine))
+        layout.add(*winograd.convolve(target, source, taps, conv, finish, layout.machine))
         return output
     # (group, batch, *extent, depth, *size)
     if conv.widens:
@@ -139,6 +139,8 @@ def _conv(
         return output
     # The depth axes are the channels of a group and the window's taps, walked in the order of the image's memory.
     order = sorted(range(1 + len(size)), key=lambda axis: -(abs(patches.strides[result.rank + axis]) or math.inf))
+    if conv.fixes_depth_order(image.shape[1]):
+        order = [*range(1, 1 + len(size)), 0]
     patches = patches.permute([*range(result.rank), *(result.rank + axis for axis in order)])
     depth_first = (0, *(axis + 2 for axis in order), 1)
     matrices: View | np.ndarray
@@ -154,7 +156,11 @@ def _conv(
         matrices = layout.copy(source, View.new(source.shape, FLOAT)).regroup(
             (groups, depth * math.prod(size), channels // groups)
         )
-    layout.add(gemm("conv", by_group(output), patches, matrices, 1, formula.arranged(by_group), layout.machine))
+    layout.add(
+        gemm(
+            "conv", by_group(output), patches, matrices, 1, formula.arranged(by_group), layout.machine, conv.panel_width
+        )
+    )
     return output
 
 

@@ -13,6 +13,7 @@ from ...compiler.plan.views import View
 from .clang import Machine
 from .maps import map_elements
 from .moves import pad
+from .packing import CpuPacking
 from .serial import scatter
 from .transpose import is_transposition, transpose
 
@@ -25,8 +26,7 @@ class CpuLayout(Layout):
         self._padded: dict[tuple[Value, Number], tuple[View, Window]] = {}
 
     def weights(self, value: Value) -> np.ndarray:
-        stored = value.stored()
-        return value.array() if stored.dtype == np.float16 and not self.machine.reads_half else stored
+        return CpuPacking(self.machine).stored(value)
 
     def write(self, target: View, formula: Formula) -> None:
         source = formula.views[0] if formula.only_reads else None

@@ -34,16 +34,22 @@ class Tile(NamedTuple):
         return rows // self.line * ceiling(self.line, self.rows)
 
 
-@functools.cache
-def choose_tile(rows: int, line: int, columns: int, machine: Machine) -> Tile:
-    """Returns the register tile that should take the fewest cycles. Each `line` consecutive rows are evenly spaced."""
-    lanes, registers = lanes_for(columns, machine.lanes), machine.registers
+def cycles(tile: Tile, rows: int, columns: int) -> float:
+    """Assumes two multiply-adds and two loads a cycle, and four cycles of latency for a sum."""
+    loads = tile.rows + tile.vectors
+    each = max(tile.rows * tile.vectors / 2, loads / 2, 4) + 0.12 * loads + 0.05 * tile.rows * (not tile.is_even)
+    return tile.strips(rows) * ceiling(columns, tile.columns) * each
 
-    def cycles(tile: Tile) -> tuple[float, int]:
-        """Assumes two multiply-adds and two loads a cycle, and four cycles of latency for a sum."""
-        loads = tile.rows + tile.vectors
-        each = max(tile.rows * tile.vectors / 2, loads / 2, 4) + 0.12 * loads + 0.05 * tile.rows * (not tile.is_even)
-        return tile.strips(rows) * ceiling(columns, tile.columns) * each, -tile.rows
+
+def panel_widths(columns: int, machine: Machine) -> range:
+    """Returns the numbers of vectors that a tile can have."""
+    return range(1, min(ceiling(columns, lanes_for(columns, machine.lanes)), 8) + 1)
+
+
+@functools.cache
+def choose_tile(rows: int, line: int, columns: int, machine: Machine, panel_width: int | None = None) -> Tile:
+    """Returns the register tile that should take the fewest cycles. Each `line` consecutive rows are evenly spaced."""
+    lanes, registers, widths = lanes_for(columns, machine.lanes), machine.registers, panel_widths(columns, machine)
 
     def fits(tile: Tile) -> bool:
         has_pointers = tile.is_even or tile.rows <= (
@@ -55,9 +61,9 @@ def choose_tile(rows: int, line: int, columns: int, machine: Machine) -> Tile:
         Tile(height, vectors, lanes, min(columns, vectors * lanes), length, length == line)
         for length in dict.fromkeys((line, rows))
         for height in range(1, min(length, _MOST_ROWS) + 1)
-        for vectors in range(1, min(ceiling(columns, lanes), 8) + 1)
+        for vectors in ([min(panel_width, widths[-1])] if panel_width else widths)
     )
-    return min(filter(fits, tiles), key=cycles)
+    return min(filter(fits, tiles), key=lambda tile: (cycles(tile, rows, columns), -tile.rows))
 
 
 def count_blocks(tile: Tile, strips: int, row_bytes: int, weight_bytes: int, others: int) -> int:

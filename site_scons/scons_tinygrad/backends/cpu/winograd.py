@@ -87,19 +87,20 @@ def is_worthwhile(conv: Conv, weights: tuple[int, ...], result: tuple[int, ...])
 
 
 def convolve(
-    output: View, image: View, weights: np.ndarray, before: tuple[int, ...], formula: Formula, machine: Machine
+    output: View, image: View, weights: np.ndarray, conv: Conv, formula: Formula, machine: Machine
 ) -> Iterator[KernelCall]:
     """Yields three kernels for each band of squares: the input transform, the products and the output transform.
 
     Views are (batch, y, x, channel), and the image's channels are contiguous. Weights are (y, x, channel, filter).
     An image of integers has the type of the machine's `dot`, and whole groups of channels.
     """
-    (batches, height, width, filters), depth = output.shape, image.shape[-1]
+    (batches, height, width, filters), depth, before = output.shape, image.shape[-1], conv.window.before
     squares = batches * ceiling(height, _SIDE) * ceiling(width, _SIDE)
     square_bytes = _POINTS * (image.dtype.itemsize * depth + 4 * filters)
     bands = min(max(squares // max(_BAND_BYTES // square_bytes, _FEWEST_IN_A_BAND), 1), _MOST_BANDS)
     each = ceiling(squares, bands)
-    tile = choose_tile(each, each, min(ceiling(filters, machine.lanes), _MOST_VECTORS) * machine.lanes, machine)
+    widest = min(ceiling(filters, machine.lanes), _MOST_VECTORS) * machine.lanes
+    tile = choose_tile(each, each, widest, machine, conv.panel_width)
     each = ceiling(each, tile.rows) * tile.rows
     pixels = _band(each, depth, image.dtype)
     products = _band(each, ceiling(filters, tile.columns) * tile.columns, FLOAT if image.dtype == FLOAT else INT32)

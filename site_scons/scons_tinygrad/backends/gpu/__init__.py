@@ -1,5 +1,6 @@
 """The GPU back end: every kernel is C over a small prelude, specialised by shape and by the size of the GPU."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from ...compiler import pipeline
@@ -8,17 +9,27 @@ from ...compiler.ir.loops import in_loops_too
 from ...compiler.passes.fuse import fuse
 from ...compiler.passes.pads import dissolve_pads
 from ...compiler.passes.pictures import spell_out_pictures
+from ...compiler.passes.share_weights import share_weights
 from ...compiler.passes.sink_views import sink_views
+from ...compiler.passes.skip_untaken import skip_untaken
+from ...compiler.passes.unroll import run_every_iteration
 from ...compiler.plan import memory
 from ...formats.manifest import Interface
 from ...program import Program
 from . import planner
 from .gpu import Gpu
+from .packing import GpuPacking
 from .rows import LONGEST_FUSED_ROW
 
 _PASSES: list[pipeline.Pass] = [dissolve_pads, sink_views, partial(fuse, longest_row=LONGEST_FUSED_ROW)]
 
 
 def compile_graph(graph: Graph, interface: Interface, gpu: Gpu) -> Program:
-    fused = in_loops_too(partial(pipeline.run, _PASSES), pipeline.run([spell_out_pictures], graph))
-    return memory.placed(planner.plan(fused, gpu), interface)
+    return compile_variants([graph], [interface], gpu)
+
+
+def compile_variants(graphs: Sequence[Graph], interfaces: Sequence[Interface], gpu: Gpu) -> Program:
+    control = run_every_iteration if gpu.is_amd else skip_untaken  # on AMD, tinygrad runs a fixed list of launches
+    shared = share_weights([pipeline.run([spell_out_pictures, control], graph) for graph in graphs], GpuPacking(gpu))
+    fused = (in_loops_too(partial(pipeline.run, _PASSES), graph) for graph in shared)
+    return memory.placed([planner.plan(graph, gpu) for graph in fused], interfaces)

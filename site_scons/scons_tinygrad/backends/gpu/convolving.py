@@ -42,7 +42,7 @@ def plan_conv(layout: GpuLayout, conv: Conv, result: Value, formula: Formula, im
         right = Matrix(Formula.reading(columns, weights.dtype), (1, 1, result.rank - 1))
     else:
         array = layout.weights(weights).reshape(grouped).transpose(depth_last)
-        right = weights_of(layout, weights, (groups, depth_last), array)
+        right = weights_of(layout, weights, (groups, depth_last), array, conv.panel_width)
 
     def by_group(view: View) -> View:
         return view.regroup((batch, groups, filters, *extent)).permute([1, 0, *range(3, result.rank + 1), 2])
@@ -54,7 +54,8 @@ def plan_conv(layout: GpuLayout, conv: Conv, result: Value, formula: Formula, im
 def _depth_order(conv: Conv, image: Value, source: Formula) -> list[int]:
     """Returns the reduction axes in the image's memory order. Axis 0 is the channel, and the window's follow."""
     sizes = (image.shape[1] // conv.groups, *conv.window.size)
-    return sorted((axis - 1 for axis in source.order_for(image.shape) if axis), key=lambda axis: sizes[axis] > 1)
+    order = channels_last(image.rank) if conv.fixes_depth_order(image.shape[1]) else source.order_for(image.shape)
+    return sorted((axis - 1 for axis in order if axis), key=lambda axis: sizes[axis] > 1)
 
 
 def _patches(conv: Conv, image: Value, source: Formula) -> Matrix:

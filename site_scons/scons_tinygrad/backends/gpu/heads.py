@@ -37,7 +37,7 @@ def _reduction(layout: GpuLayout, reduce: primitives.Reduce, result: Value, form
 
 
 def _matmul(
-    layout: GpuLayout, _: primitives.MatMul, result: Value, formula: Formula, left: Value, right: Value
+    layout: GpuLayout, matmul: primitives.MatMul, result: Value, formula: Formula, left: Value, right: Value
 ) -> None:
     output, stacks = layout.place_rows(result), result.shape[:-2]
     if left.dtype not in (HALF, FLOAT):
@@ -45,7 +45,8 @@ def _matmul(
         return
     columns: Matrix | Weights
     if right.data is not None and math.prod(right.shape[:-2]) == 1:
-        columns, stack_axes = weights_of(layout, right, (), layout.weights(right).reshape(right.shape[-2:]).T[None]), 0
+        array = layout.weights(right).reshape(right.shape[-2:]).T[None]
+        columns, stack_axes = weights_of(layout, right, (), array, matmul.panel_width), 0
     else:
         columns, stack_axes = columns_of(layout, right, stacks), len(stacks)
 

@@ -48,6 +48,6 @@ def left_source(
     return ordered
 
 
-def weights_of(layout: GpuLayout, value: Value, key: Hashable, array: np.ndarray) -> Weights:
+def weights_of(layout: GpuLayout, value: Value, key: Hashable, array: np.ndarray, panel_width: int | None) -> Weights:
     """Returns weights that are stored once for each encoding. The key says how the array was made from the value."""
-    return Weights(array, lambda encoding, encode: layout.stored((value, key, encoding), encode))
+    return Weights(array, lambda encoding, encode: layout.stored((value, key, encoding), encode), panel_width)

@@ -80,7 +80,9 @@ def product(
     (batches, rows, columns), depth, unit = results.sizes, left.sizes[2], gpu.unit_for(dtype)
     problem = Problem(batches, rows, columns, depth, unit, _cost(left, unit), results.formula.work + 4)
     name = label(kind + unit.suffix, *[batches] * (batches > 1), rows, columns, depth)
-    tile: Tile = gpu.choose(name, tiles.candidates(problem, gpu))
+    # Weights for the float units are laid out alike for every tile.
+    n = right.panel_width if isinstance(right, Weights) and unit is not FLOAT_UNITS else None
+    tile: Tile = gpu.choose(name, [own for own in tiles.candidates(problem, gpu) if own.n == (n or own.n)])
     kernel = Kernel(tile.threads)
     blocks = declare_tile(kernel, results, tile)
     operand = _stored(kernel, right, problem, tile) if isinstance(right, Weights) else right

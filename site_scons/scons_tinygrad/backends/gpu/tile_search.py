@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from ... import events
-from ...compiler.ir.graph import Graph
-from ...formats.manifest import Interface
 from ...job import Job
 from ...program import Launch, Program
-from . import compile_graph
+from ..base import Optimised
+from . import compile_variants
 from .gpu import Choice, Gpu
 
 CANDIDATES_PER_WIDTH = 4
@@ -35,7 +34,7 @@ def as_tuned(record: Mapping[str, Any]) -> Callable[[str, Sequence[Choice]], Cho
 
 
 def best_tiles(
-    graph: Graph, interface: Interface, gpu: Gpu, record: Mapping[str, Any], width: int, timer: Timer
+    variants: Sequence[Optimised], gpu: Gpu, record: Mapping[str, Any], width: int, timer: Timer
 ) -> dict[str, Any]:
     """In each round every kernel tries its next candidate, so a search that is cut short has tried the likeliest."""
     deadline = time.monotonic() + _TUNING_SECONDS
@@ -43,7 +42,7 @@ def best_tiles(
     kernels: dict[str, Any] = {}
     best: dict[str, float] = {}
     for rank in range(CANDIDATES_PER_WIDTH * width):
-        for name, tile, seconds in _timed_round(graph, interface, gpu, timer, rank, done, kernels):
+        for name, tile, seconds in _timed_round(variants, gpu, timer, rank, done, kernels):
             if seconds < WORTHWHILE * best.get(name, math.inf):
                 best[name], kernels[name] = seconds, {"tile": list(tile)}
         events.progress(rank + 1, CANDIDATES_PER_WIDTH * width)
@@ -54,7 +53,7 @@ def best_tiles(
 
 
 def _timed_round(
-    graph: Graph, interface: Interface, gpu: Gpu, timer: Timer, rank: int, done: set[str], kernels: dict[str, Any]
+    variants: Sequence[Optimised], gpu: Gpu, timer: Timer, rank: int, done: set[str], kernels: dict[str, Any]
 ) -> Iterator[tuple[str, Choice, float]]:
     tried: dict[str, Choice] = {}
 
@@ -64,8 +63,9 @@ def _timed_round(
             return None
         return tried.setdefault(kernel_id, candidates[rank])
 
-    program = compile_graph(graph, interface, replace(gpu, prefers=of_this_rank))
-    launches = {launch.tuning_id: launch for launch in reversed(program.launches)}
+    graphs, interfaces, _ = zip(*variants)
+    program = compile_variants(graphs, interfaces, replace(gpu, prefers=of_this_rank))
+    launches = {launch.tuning_id: launch for launch in reversed(program.every_launch)}
     times = timer(program, [launches[name] for name in tried]) if tried else ()
     for (name, tile), seconds in zip(tried.items(), times, strict=True):
         print(f"{name} {tile}: {seconds * 1e6:.2f} us")

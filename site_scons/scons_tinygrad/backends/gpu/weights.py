@@ -34,6 +34,7 @@ class DepthMajor(NamedTuple):
 class Weights(NamedTuple):
     array: np.ndarray  # (stack, columns, depth...)
     store: Callable[[Hashable, Callable[[], np.ndarray]], View]  # keeps one copy for each key
+    panel_width: int | None  # the tile's n, if other products share them
 
     def encoded(self, encoding: InFragments | DepthMajor) -> View:
         return self.store(encoding, lambda: encoding.encode(self.array.reshape(*self.array.shape[:2], -1)))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from ...compiler.ir.interning import interned
 from ...formats.artifact import Device, Extras
 from ...runtime.tensor_bridge import bridge
 
@@ -12,8 +15,13 @@ if TYPE_CHECKING:
     from .writer import Writer
 
 
-def writer_for(graph: Graph, device: str, extras: Extras, *, stores_halves: bool) -> Writer:
-    """Plain OpenCL need not have halves, which `stores_halves` then leaves out."""
+def writer_for(
+    graph: Graph, device: str, extras: Extras, *, stores_halves: bool, uploaded: dict[int, Any] | None = None
+) -> Writer:
+    """Plain OpenCL need not have halves, which `stores_halves` then leaves out.
+
+    Writers that are given the same `uploaded` share their weights.
+    """
     from .writer import Writer  # the verify phase needs only the session
 
     has_doubles, upload = device in (Device.CPU, Device.CUDA, Device.AMD), bridge().from_numpy
@@ -28,4 +36,12 @@ def writer_for(graph: Graph, device: str, extras: Extras, *, stores_halves: bool
         )
     if extras is Extras.ALL:
         from ...adapter.tensors import from_numpy as upload  # which schedules no copy
-    return Writer(graph, device, stores_halves=stores_halves, has_doubles=has_doubles, upload=upload)
+
+    def upload_once(array: np.ndarray, device: str) -> Any:
+        if uploaded is None:
+            return upload(array, device)
+        if id(array := interned(array)) not in uploaded:
+            uploaded[id(array)] = array, upload(array, device)
+        return uploaded[id(array)][1]
+
+    return Writer(graph, device, stores_halves=stores_halves, has_doubles=has_doubles, upload=upload_once)

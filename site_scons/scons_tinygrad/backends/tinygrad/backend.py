@@ -2,75 +2,88 @@
 
 import gc
 import itertools
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ... import events
-from ...compiler.ir.graph import Graph
 from ...formats.artifact import Device, Extras, Kind
 from ...formats.manifest import Interface, Target, buffer_numbers
 from ...host import cores
 from ...job import Job
 from ...program import Program
 from ...program.call_form import CallForm, call_form
+from ..base import Optimised
 from ..gpu.tile_search import note_unused
 from . import tracing, writer_for
 from .documented import Tensor
 from .session import Session
+from .writer import Writer
 
 
 class Backend:
     writes_its_own_kernels = False
-    traced: tracing.Traced
 
     def __init__(self, job: Job) -> None:
         self.job, self.session = job, Session(job)
         self.caches = [self.session.cache]
+        self.traced: list[tracing.Traced] = []  # by variant
 
     def target(self) -> Target:
         return self.session.target()
 
-    def plan(self, graph: Graph, interface: Interface, form: CallForm) -> Program:
+    def plan(self, variants: Sequence[Optimised]) -> Program:
         """Without tinygrad's internals, nothing can be seen of the kernels, and the Program has none."""
-        program = self._traced_program(graph, interface, form)
+        program = self._traced_variants(variants)
         if self.job.setup.extras is Extras.ALL:
             note_unused(self.job, self.session.tuning, {"opts", "workgroup"}, self.session.lowering.originals)
         return program
 
-    def _traced_program(self, graph: Graph, interface: Interface, form: CallForm) -> Program:
+    def _traced_variants(self, variants: Sequence[Optimised]) -> Program:
         device, setup = self.session.device, self.job.setup
         if setup.extras is not Extras.ALL or setup.container_writer:
             _number_buffers_from(buffer_numbers(self.job.key).start)
-        writer = writer_for(graph, device, setup.extras, stores_halves=device != Device.CL or setup.profile.images)
+        programs, stores_halves = [], device != Device.CL or setup.profile.images
+        uploaded: dict[int, Any] | None = {} if len(variants) > 1 else None
+        for graph, interface, form in variants:
+            writer = writer_for(graph, device, setup.extras, stores_halves=stores_halves, uploaded=uploaded)
+            programs.append(self._traced_program(writer, interface, form))
+        return replace(programs[0], others=tuple(programs[1:]))
+
+    def _traced_program(self, writer: Writer, interface: Interface, form: CallForm) -> Program:
+        device, setup = self.session.device, self.job.setup
         if setup.extras is not Extras.ALL:
-            self.traced = tracing.trace_plainly(writer.results, form, device, writer.flags)
+            self.traced.append(traced := tracing.trace_plainly(writer.results, form, device, writer.flags))
             if any(dtype == "float16" for _, dtype, _ in form["inputs"].values()):
                 # September's daemon rounds such state at each step, and `load` and the reference do not.
                 usual = call_form(interface, by_keyword=True)
-                self.traced.jit.extras["inner"] = tracing.trace_plainly(writer.results, usual, device, writer.flags).jit
+                traced.jit.extras["inner"] = tracing.trace_plainly(writer.results, usual, device, writer.flags).jit
             return Program(interface, {}, {}, ())
         from . import reading
 
         # A thneed cannot give a kernel part of a buffer.
         flags = writer.flags | ({"NO_MEMORY_PLANNER": 1} if self.job.request.kind is Kind.THNEED else {})
-        self.traced = tracing.trace_quickly(writer.results, interface, device, flags, by_keyword=form["by_keyword"])
-        return reading.program_of(self.traced, interface, self.session.lowering.id_of, writer.readers_of_weights())
+        traced = tracing.trace_quickly(writer.results, interface, device, flags, by_keyword=form["by_keyword"])
+        self.traced.append(traced)
+        return reading.program_of(traced, interface, self.session.lowering.id_of, writer.readers_of_weights())
 
-    def compile(self, program: Program) -> tracing.Traced:
+    def compile(self, program: Program) -> list[tracing.Traced]:
         """Tracing has compiled the kernels."""
         return self.traced
 
     def emulate(self, program: Program) -> dict[Any, Any] | None:
         return self.session.twins
 
-    def tune(self, graph: Graph, interface: Interface, form: CallForm) -> None:
-        self.tuned_launches(graph, interface, form)
+    def tune(self, variants: Sequence[Optimised]) -> None:
+        self.tuned_launches(variants)
 
-    def tuned_launches(self, graph: Graph, interface: Interface, form: CallForm) -> list[Any]:
+    def tuned_launches(self, variants: Sequence[Optimised]) -> list[Any]:
         """Each result is sent as it is found, so that an interrupted search can go on later."""
         from ...adapter import search
 
-        self._traced_program(graph, interface, form)
-        lowering, launches, fastest = self.session.lowering, self.traced.launches(), {}
+        self._traced_variants(variants)
+        lowering, fastest = self.session.lowering, {}
+        launches = [launch for traced in self.traced for launch in traced.launches()]
         kernels: dict[str, Any] = {name: {} for name in lowering.originals}
         # An AMD GPU's record is for our kernels too.
         kept: dict[str, Any] = {

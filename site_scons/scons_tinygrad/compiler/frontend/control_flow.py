@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from ...errors import Error
+from ...formats.manifest import MAX_ITERATIONS, Trouble
 from ..ir import checks, functions, integers, loops, ragged, tensors
 from ..ir.dtypes import INT64, NeedsFixedLength, NotConstant, Unsupported
 from ..ir.graph import Graph, Value, constant
@@ -18,6 +19,7 @@ from ..passes.unroll import MAX_ITERATIONS as MAX_WRITTEN_OUT
 Run = Callable[[onnx.GraphProto, Sequence[Any]], list[Any]]
 # Of an iteration's number and what it is given: whether another follows, what it carries on, and a row of each stack.
 Iteration = Callable[[Value, list[Any]], tuple[Value, list[Any], list[Any]]]
+_USUAL_STACK_ELEMENTS, _FEWEST_ROWS = 1 << 18, 1024  # of what a loop with no count stacks
 
 
 def _one(x: Value) -> Value:
@@ -25,7 +27,7 @@ def _one(x: Value) -> Value:
 
 
 def branch(run: Run, condition: Value, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto) -> list[Any]:
-    """On data, both are computed."""
+    """On data, it selects between the results of both. `skip_untaken` later makes real branches of them."""
     condition = _one(condition)
     if condition.data is not None:
         return run(then_branch if condition.data.item() else else_branch, [])
@@ -131,19 +133,17 @@ def each_item(run: Run, *inputs: Any, body: onnx.GraphProto) -> list[Any]:
 def _iterations(iteration: Iteration, limit: Value, starts: Value, initial: list[Any], results: int) -> list[Any]:
     """What is carried out of the last iteration, and then the stacks."""
     most = max(integers.one(limit).high, 0) * integers.one(starts).high
-    if not (trial := _tried(iteration, min(most, loops.MAX_ITERATIONS), initial)):
+    if not (trial := _tried(iteration, min(most, MAX_ITERATIONS), initial)):
         return _written_out(iteration, limit, starts, initial, results)
     graph, rows = trial
     known = _counted(graph, most, initial)
     most = most if known is None else known
-    if most > loops.MAX_ITERATIONS:
-        if limit.data is None:
-            raise NotConstant(limit)
-        raise Unsupported(f"may take over {loops.MAX_ITERATIONS} iterations")
     if not most:
         return [*initial, *(constant(np.zeros((0, *row.shape), row.dtype)) for row in rows)]
     if known is None or limit.data is None or starts.data is None:
-        return _until_it_ends(iteration, most, limit, starts, initial)
+        return _until_it_ends(iteration, most, limit, starts, initial, sum(row.size for row in rows))
+    if most > MAX_ITERATIONS:
+        raise Unsupported(f"takes over {MAX_ITERATIONS} iterations")
     finals, stacks = loops.repeat(most, initial, lambda number, carried: iteration(number, carried)[1:])
     return [*finals, *stacks]
 
@@ -181,26 +181,32 @@ def _counted(iteration: Graph, most: int, initial: list[Value]) -> int | None:
         needed |= read
     counter = Graph({name: iteration.inputs[name] for name in needed}, counter.outputs)
     state = {name: initial[int(name) - 1].array() for name in needed - {"0"}}
-    for number in range(min(most, loops.MAX_ITERATIONS + 1)):
+    for number in range(min(most, MAX_ITERATIONS + 1)):
         state = interpret(counter, state | {"0": np.array(number)})
         if not state["0"]:
             return number + 1
     return most
 
 
-def _until_it_ends(iteration: Iteration, most: int, limit: Value, starts: Value, initial: list[Value]) -> list[Tensor]:
-    """Every iteration runs, and those after the end change nothing."""
+def _until_it_ends(
+    iteration: Iteration, most: int, limit: Value, starts: Value, initial: list[Value], row_elements: int
+) -> list[Tensor]:
+    """A loop that may take more iterations than ours can gets a bound, and a call that reaches it fails."""
+    bound, limit = most, limit.convert(INT64)
+    if most > MAX_ITERATIONS:
+        bound = min(max(_USUAL_STACK_ELEMENTS // max(row_elements, 1), _FEWEST_ROWS), MAX_ITERATIONS)
 
     def step(number: Value, state: list[Value]) -> tuple[list[Value], list[Value]]:
-        is_running, done, *given = state
-        is_running &= done < limit.convert(INT64)
-        with checks.only_if(is_running):
-            goes_on, carried, rows = iteration(number, given)
-        kept = [is_running.select(new, old) for new, old in zip(carried, given)]
-        return [is_running & goes_on, done + is_running.convert(INT64), *kept], rows
+        _, done, *given = state
+        goes_on, carried, rows = iteration(number, given)
+        done += 1
+        return [goes_on & (done < limit), done, *carried], rows
 
-    (_, done, *finals), stacks = loops.repeat(most, [starts, constant(0, INT64), *initial], step)
-    return [*finals, *(ragged.of(rows, {0: functions.at_most(done, most)}) for rows in stacks)]
+    first = [starts & (limit > 0), constant(0, INT64), *initial]
+    (would_go_on, done, *finals), stacks = loops.repeat(bound, first, step, has_condition=True)
+    if bound < most:
+        checks.fail_if(would_go_on, Trouble.ITERATIONS, bound)
+    return [*finals, *(ragged.of(rows, {0: functions.at_most(done, bound)}) for rows in stacks)]
 
 
 def _written_out(iteration: Iteration, limit: Value, goes_on: Value, carried: list[Any], results: int) -> list[Any]:

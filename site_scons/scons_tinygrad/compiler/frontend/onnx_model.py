@@ -20,6 +20,7 @@ from .. import ops
 from ..ir import checks, ragged
 from ..ir.dtypes import NeedsFixedLength, NotConstant, Unsupported
 from ..ir.graph import MAX_ELEMENTS, Value, coming_from, constant
+from ..ir.interning import interned
 from ..ir.ragged import Ragged
 from . import calling, control_flow, onnx_schemas, onnx_source
 from . import images as cameras
@@ -28,6 +29,7 @@ from .imported import Imported, how_to_pin, usual_state
 from .onnx_schemas import domain_of
 
 _DEEPEST_CALL = 64
+_SMALLEST_WEIGHTS = 4096  # elements
 
 
 @dataclass(frozen=True)
@@ -84,10 +86,11 @@ class _Importer:
         self._capacity, self._capped = capacity, capped_nodes(model.graph)
         self._functions = {(item.domain, item.name, item.overload): item for item in model.functions}
         self._same_numbers_as: dict[Any, str] = {x: name for name, x in inputs.items() if x.dtype.kind in "iu"}
+        self._folded: dict[tuple[Any, ...], Items] = {}
         self.index_limits: dict[str, int] = {}
 
     def run_graph(self, graph: onnx.GraphProto, outer: _Scope, given: Items = ()) -> list[Item]:
-        weights = {tensor.name: constant(onnx_source.array_of(tensor, self._file)) for tensor in graph.initializer}
+        weights = {own.name: constant(interned(onnx_source.array_of(own, self._file))) for own in graph.initializer}
         own = {**weights, **{value.name: item for value, item in zip(graph.input, given)}}
         scope = replace(outer, values=outer.values.new_child(own))
         return self._run_nodes(graph.node, [value.name for value in graph.output], scope)
@@ -99,7 +102,7 @@ class _Importer:
             source = None if scope.is_inner else self._input_as_index(node, inputs)
             checking = checks.without_indices if source and source not in self._unchecked else contextlib.nullcontext
             with coming_from([scope.caller or name_of(node)]), checking():
-                results = self._reporting(node, inputs, scope)
+                results = self._once_if_constant(node, inputs, scope)
             scope.values.update((name, result) for name, result in zip(node.output, results) if name)
             if not scope.is_inner:
                 self._follow_indices(node, inputs, results)
@@ -114,6 +117,18 @@ class _Importer:
         if name and name not in scope.values:
             raise Error(f"nothing produces tensor {name!r} before it is needed. Export the model again.")
         return scope.values[name] if name else None
+
+    def _once_if_constant(self, node: onnx.NodeProto, inputs: Items, scope: _Scope) -> Items:
+        """Steps that an exporter has unrolled each convert the same weights, and can all have the first one's copy."""
+        constants = [x for x in inputs if isinstance(x, Value) and x.data is not None]
+        is_plain = not (scope.depth or node.op_type in control_flow.OPERATORS or node.op_type in onnx_schemas.RANDOM)
+        if not (is_plain and len(constants) == len(inputs) and any(x.size >= _SMALLEST_WEIGHTS for x in constants)):
+            return self._reporting(node, inputs, scope)
+        settings = (attribute.SerializeToString() for attribute in node.attribute)
+        key = (node.domain, node.op_type, node.overload, len(node.output), *constants, *settings)
+        if key not in self._folded:
+            self._folded[key] = self._reporting(node, inputs, scope)
+        return self._folded[key]
 
     def _reporting(self, node: onnx.NodeProto, inputs: Items, scope: _Scope) -> Items:
         if scope.caller:

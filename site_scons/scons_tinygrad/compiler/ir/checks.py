@@ -32,7 +32,7 @@ def only_if(counts: Value) -> Iterator[None]:
     """For a branch or an iteration whose results may be dropped."""
     with collecting() as inner:
         yield
-    add((check, fails & counts) for check, fails in inner)
+    add((check, counts.select(fails, False)) for check, fails in inner)
 
 
 def fail_if(fails: Value, trouble: Trouble = Trouble.SHAPE, capacity: int | None = None) -> None:

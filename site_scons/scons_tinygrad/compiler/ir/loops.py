@@ -1,4 +1,4 @@
-"""A graph that runs a known number of times. A back end writes its kernels once."""
+"""A graph that runs up to a known number of times. A back end writes its kernels once."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...formats.manifest import MAX_ITERATIONS
 from . import checks, integers, interpreter, tensors
-from .combiner import Combiner
 from .dtypes import BOOL, INT32, Unsupported
 from .graph import Graph, Primitive, Shape, Value, constant
 
-MAX_ITERATIONS = 1 << 16  # with those of the loops inside it
 _WORTH_A_LOOP = 9  # iterations. Fewer are written out, which saves copying what they carry
-ITERATION = "iteration"
+ITERATION, RUNNING = "iteration", "running"
 
 # Takes the iteration's number and the carried values. Returns the next carried values, and a row of each stack.
 Step = Callable[[Value, list[Value]], tuple[list[Value], list[Value]]]
@@ -26,6 +25,8 @@ class Loop(Primitive):
     """Its operands are the body's inputs, in order, and its results are read by `Result`.
 
     An output of the body with an input's name is carried to the next iteration, as ITERATION is. Any other is stacked.
+    If it has the input RUNNING, it ends before the first iteration at which that is false. The rows that it then leaves
+    out of a stack may hold anything.
     """
 
     body: Graph
@@ -39,12 +40,20 @@ class Loop(Primitive):
         return (), np.dtype(object)
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        known, iterations = dict(zip(self.body.inputs, operands)), []
-        for _ in range(self.count):
-            iterations.append(interpreter.interpret(self.body, known))
-            known |= iterations[-1]
-        stacks = {name: np.stack([iteration[name] for iteration in iterations]) for name in self.stacked}
+        known = dict(zip(self.body.inputs, operands))
+        rows = {name: self.body.outputs[name] for name in self.stacked}
+        stacks = {name: np.zeros((self.count, *row.shape), row.dtype) for name, row in rows.items()}
+        for number in range(self.count):
+            if not known.get(RUNNING, True):
+                break
+            known |= interpreter.interpret(self.body, known)
+            for name, rows_so_far in stacks.items():
+                rows_so_far[number] = known[name]
         return np.array(known | stacks, object)
+
+    @property
+    def has_condition(self) -> bool:
+        return RUNNING in self.body.inputs
 
     @property
     def carried(self) -> list[str]:
@@ -56,7 +65,9 @@ class Loop(Primitive):
 
     @property
     def iterations(self) -> int:
-        return self.count * max((loop.iterations for loop in loops_in(self.body)), default=1)
+        """Counts those of the loops inside it too. The runtime counts those of a loop with a condition."""
+        own = 1 if self.has_condition else self.count
+        return own * max((loop.iterations for loop in loops_in(self.body)), default=1)
 
 
 @dataclass(frozen=True)
@@ -108,34 +119,40 @@ def row_at(rows: Value, iteration: Value) -> Value:
     return tensors.reshape(tensors.take(rows, {0: tensors.flatten(iteration)}), rows.shape[1:])
 
 
-def repeat(count: int, initial: Sequence[Value], step: Step) -> tuple[list[Value], list[Value]]:
-    """Returns the final carried values, and the stacks. A step keeps the shapes and types of what it carries."""
-    if count < _WORTH_A_LOOP:
+def repeat(
+    count: int, initial: Sequence[Value], step: Step, *, has_condition: bool = False
+) -> tuple[list[Value], list[Value]]:
+    """Returns the final carried values, and the stacks. A step keeps the shapes and types of what it carries.
+
+    With `has_condition`, the first carried value says whether another iteration follows.
+    """
+    if count < _WORTH_A_LOOP and not has_condition:
         carried, iterations = list(initial), []
         for number in range(count):
             carried, rows = step(constant(number, INT32), carried)
             iterations.append(rows)
         return carried, [stack(rows) for rows in zip(*iterations)]
-    iteration, given = stand_ins(count, initial)
+    iteration, given = stand_ins(max(count, 2), initial)
     with checks.collecting() as inner:
         carried, rows = step(iteration, given)
+    has_failed = [Value((), BOOL) for _ in inner]
     finals, stacks = _looped(
         count,
-        [constant(0, INT32), *initial],
-        [iteration, *given],
-        [iteration + 1, *carried],
-        [*rows, *(fails for _, fails in inner)],
+        [constant(0, INT32), *initial, *[constant(False)] * len(inner)],
+        [iteration, *given, *has_failed],
+        [iteration + 1, *carried, *(before | fails for before, (_, fails) in zip(has_failed, inner))],
+        rows,
+        [ITERATION, RUNNING] if has_condition else [ITERATION],
     )
-    for (which, _), failures in zip(inner, stacks[len(rows) :]):
-        checks.add([(which, tensors.reshape(tensors.reduce(failures, Combiner.MAXIMUM, [0]), ()).convert(BOOL))])
-    return finals[1:], stacks[: len(rows)]
+    checks.add((which, fails) for (which, _), fails in zip(inner, finals[1 + len(given) :]))
+    return finals[1 : 1 + len(given)], stacks
 
 
 def _looped(
-    count: int, initial: list[Value], given: list[Value], carried: list[Value], rows: list[Value]
+    count: int, initial: list[Value], given: list[Value], carried: list[Value], rows: list[Value], named: list[str]
 ) -> tuple[list[Value], list[Value]]:
-    """What the body computes from outer values alone is left outside it."""
-    carried_names = [ITERATION, *(f"carried {place}" for place in range(1, len(given)))]
+    """`named` names the first carried values. What the body computes from outer values alone stays outside it."""
+    carried_names = [*named, *(f"carried {place}" for place in range(len(named), len(given)))]
     row_names = [f"row {place}" for place in range(len(rows))]
     outputs = {name: x for name, x in zip([*carried_names, *row_names], [*carried, *rows]) if x.size}
     inside: dict[Value, Value] = {x: x for x in given}

@@ -18,6 +18,7 @@ from .graph import Primitive, Shape, Value
 from .levels import Levels
 
 Type = tuple[Shape, np.dtype]
+_FEWEST_SHARED_CHANNELS = 16  # a first layer's weights are small, and its image is seldom channels-last
 
 
 def _require(condition: bool, complaint: str) -> None:
@@ -231,6 +232,7 @@ class MatMul(Primitive):
     """Of stacks of matrices, which are broadcast."""
 
     widens: bool = False  # its operands are halves and its result float32, or narrow integers and int32
+    panel_width: int | None = None  # of its packed weights, in the back end's own unit, if other nodes share them
 
     def result(self, left: Value, right: Value) -> Type:
         _require(min(left.rank, right.rank) >= 2 and left.shape[-1] == right.shape[-2], "its depths differ")
@@ -286,6 +288,11 @@ class Conv(Primitive):
     groups: int
     widens: bool = False  # as for MatMul
     allows_winograd: bool = False
+    panel_width: int | None = None  # likewise
+
+    def fixes_depth_order(self, channels: int) -> bool:
+        """Returns whether its weights must be packed channels-last, whatever the image's layout, to be shared."""
+        return self.panel_width is not None and channels >= _FEWEST_SHARED_CHANNELS * self.groups
 
     def result(self, image: Value, weights: Value) -> Type:
         _require(weights.shape[2:] == self.window.size, "its weights do not fill its window")

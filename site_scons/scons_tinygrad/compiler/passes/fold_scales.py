@@ -1,15 +1,32 @@
 """Folds a scale for each channel, such as a batch norm's, into the convolution before it."""
 
+from collections import defaultdict
+from collections.abc import Collection
+
 import numpy as np
 
 from ..ir import scalars, tensors
 from ..ir.dtypes import HALF
 from ..ir.graph import Graph, Value, coming_from
+from ..ir.interning import interned
 from ..ir.primitives import Conv
 
 
 def fold_scales(graph: Graph) -> Graph:
-    """(x * W + b) * s + c becomes x * (W s) + (b s + c). Weights that are stored as halves or bytes stay so."""
+    """(x * W + b) * s + c becomes x * (W s) + (b s + c). Weights that are stored as halves or bytes stay so.
+
+    So do weights whose uses have different scales, as the unrolled steps of a denoiser do, or each would need a copy.
+    """
+    originals: dict[Value, Value] = {}
+    folded, copies = _folded(graph, originals, kept=()), defaultdict[Value, set[int]](set)
+    for weights in (value.operands[1] for value in folded.computed() if _has_foldable_weights(value)):
+        copies[originals.get(weights, weights)].add(id(weights.data))
+    kept = {weights for weights, own in copies.items() if len(own) > 1}
+    return _folded(graph, {}, kept) if kept else folded
+
+
+def _folded(graph: Graph, originals: dict[Value, Value], kept: Collection[Value]) -> Graph:
+    """`originals` is filled with the weights that each scaled copy was made from."""
     readers, exported = graph.readers(), set(graph.outputs.values())
 
     def is_private(value: Value) -> bool:
@@ -25,14 +42,17 @@ def fold_scales(graph: Graph) -> Graph:
         is_chain_private = is_private(old) and all(
             is_private(part) for part in old.operands if bias and part.data is None
         )
-        if not (is_chain_private and _has_foldable_weights(conv) and (is_scale or bias)):
+        if not (is_chain_private and _has_foldable_weights(conv) and (is_scale or bias)) or conv.operands[1] in kept:
             return None
         assert value.producer and conv.producer and x.producer
         with coming_from(conv.producer.origins + x.producer.origins + value.producer.origins):
             if not is_scale:
                 return conv + (number + bias)  # type: ignore[operator]
             image, weights = conv.operands
-            scaled = conv.producer.primitive(image, weights * tensors.along(number, 0, weights.rank))
+            copy = weights * tensors.along(number, 0, weights.rank)
+            copy.data = interned(copy.array())
+            originals[copy] = originals.get(weights, weights)
+            scaled = conv.producer.primitive(image, copy)
             return scaled + bias * number if bias else scaled
 
     return graph.rewritten(folded)

@@ -1,5 +1,6 @@
 """Where a graph holds halves."""
 
+import functools
 from dataclasses import replace
 
 from ..ir import formulas, scalars
@@ -48,13 +49,15 @@ def narrow_products(graph: Graph) -> Graph:
         if _is_wide_product(value) or (value in narrowed and _only_selects(value)):
             narrowed.update(operand for operand in value.operands if operand.dtype == FLOAT and operand not in kept)
 
+    as_halves = functools.cache(_as_halves)  # so that weights with many uses are converted once
+
     def stored(value: Value, operands: list[Value]) -> Value:
         assert value.producer is not None
         primitive = value.producer.primitive
         if _is_wide_product(value):
-            result = replace(primitive, widens=True)(*map(_as_halves, operands))  # type: ignore[type-var]
+            result = replace(primitive, widens=True)(*map(as_halves, operands))  # type: ignore[type-var]
         elif value in narrowed and _only_selects(value):
-            result = primitive(*map(_as_halves, operands))
+            result = primitive(*map(as_halves, operands))
         else:
             result = primitive(*(new.convert(old.dtype) for old, new in zip(value.operands, operands)))
         return _as_halves(result) if value in narrowed else result

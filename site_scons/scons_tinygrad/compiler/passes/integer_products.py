@@ -151,11 +151,11 @@ def _sums(product: Conv | MatMul, x: _Centred, levels: Levels) -> Value:
         weights, offset = (levels.steps ^ middle).view(np.int8), middle - levels.zero.ravel()
     if isinstance(product, MatMul):
         depth_axes, depth, axis = (-2,), weights.shape[-2], -1
-        sums, steps = MatMul(widens=True)(x.steps, constant(weights)), x.steps
+        sums, steps = replace(product, widens=True)(x.steps, constant(weights)), x.steps
     else:
         depth_axes, depth, axis = tuple(range(1, weights.ndim)), math.prod(weights.shape[1:]), 1  # type: ignore[assignment]
         steps, none = _with_margins(x, product), (0,) * len(product.window.size)
-        product = Conv(replace(product.window, before=none, after=none), product.groups, widens=True)
+        product = replace(product, window=replace(product.window, before=none, after=none), widens=True)
         sums = product(steps, constant(weights))
 
     def by_filter(numbers: np.ndarray) -> Value:

@@ -17,6 +17,12 @@ class KernelCall:
     written: tuple[int, ...] = (0,)  # places among the operands
     tuning_id: str | None = None
     loop: tuple[int, ...] = ()  # as a KernelRecord has it
+    condition: View | None = None  # as a Launch has it
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """Returns all that must be in memory when it runs."""
+        return (*self.operands, self.condition) if self.condition else self.operands
 
 
 def ceiling(count: int, each: int) -> int:

@@ -39,6 +39,8 @@ class Layout:
                 self._homes.setdefault(value.operands[0], self._homes[value].regroup(value.operands[0].shape))
 
     def add(self, *calls: KernelCall) -> None:
+        for view in (view for call in calls for view in call.operands):
+            view.storage.intern()  # now, so that a weight which is packed for each of its uses is held only once
         self.calls += [replace(call, origins=self.origins) for call in calls]
 
     def write(self, target: View, formula: Formula) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from ..ir.graph import Graph, Value
-from ..ir.loops import ITERATION, Loop
+from ..ir.loops import ITERATION, RUNNING, Loop
 from .layout import Layout
 from .views import View
 
@@ -21,6 +21,9 @@ def plan_loop(
     body.origins, stacks = layout.origins, {}
     for name in loop.stacked:
         row = body.outputs[name]
+        if loop.count == 1:
+            stacks[name] = row.with_axis(0)
+            continue
         stacks[name] = View.new((loop.count, *row.shape), row.dtype)
         body.put_row(
             stacks[name].regroup((loop.count, row.size)), given[ITERATION].regroup((1,)), row.regroup((1, row.size))
@@ -28,5 +31,8 @@ def plan_loop(
     for name in loop.carried:
         body.copy(body.outputs[name], given[name])
     body.flush()
-    layout.calls += [*body.calls[:-1], replace(body.calls[-1], loop=(len(body.calls), loop.count))]
+    layout.calls += [
+        *body.calls[:-1],
+        replace(body.calls[-1], loop=(len(body.calls), loop.count), condition=given.get(RUNNING)),
+    ]
     return given | stacks

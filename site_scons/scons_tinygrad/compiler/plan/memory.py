@@ -1,6 +1,7 @@
 """Gives every storage an address: the weights in one buffer, and all the intermediate values in another."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from ...formats.manifest import Interface, Layer
 from ...program import Buffer, Launch, Place, Program, Role
 from .calls import KernelCall, ceiling
 from .layout import Layout
-from .views import Storage
+from .views import Storage, View
 
 ALIGNMENT = 64
 
@@ -17,27 +18,29 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
     return ceiling(size, alignment) * alignment
 
 
-def placed(layout: Layout, interface: Interface) -> Program:
-    inputs, outputs = (
-        {name: Buffer(role, view.storage.nbytes) for name, view in views.items()}
-        for role, views in ((Role.INPUT, layout.inputs), (Role.OUTPUT, layout.outputs))
-    )
-    places = {layout.inputs[name].storage: Place(buffer) for name, buffer in inputs.items()}
-    places |= {layout.outputs[name].storage: Place(buffer) for name, buffer in outputs.items()}
-    storages = dict.fromkeys(view.storage for call in layout.calls for view in call.operands)
-    places |= _weights_in_a_row([storage for storage in storages if storage.data is not None])
-    places |= _sharing_scratch(layout.calls, {storage for storage in storages if storage not in places})
+def placed(layouts: Sequence[Layout], interfaces: Sequence[Interface]) -> Program:
+    """There is a layout for each variant. They share the weights and, as they never run at once, the scratch memory."""
+    storages = dict.fromkeys(view.storage for layout in layouts for call in layout.calls for view in call.views)
+    places = _weights_in_a_row([storage for storage in storages if storage.data is not None])
+    for layout in layouts:
+        for role, views in ((Role.INPUT, layout.inputs), (Role.OUTPUT, layout.outputs)):
+            places |= {view.storage: Place(Buffer(role, view.storage.nbytes)) for view in views.values()}
+    calls = [call for layout in layouts for call in layout.calls]
+    places |= _sharing_scratch(calls, {storage for storage in storages if storage not in places})
+    first, *others = (_program_of(layout, interface, places) for layout, interface in zip(layouts, interfaces))
+    return replace(first, others=tuple(others))
+
+
+def _program_of(layout: Layout, interface: Interface, places: dict[Storage, Place]) -> Program:
+    def place_of(view: View) -> Place:
+        start = places[view.storage]
+        return Place(start.buffer, start.offset + view.offset * view.dtype.itemsize)
 
     def launch_of(call: KernelCall) -> Launch:
-        starts = (places[view.storage] for view in call.operands)
-        operands = tuple(
-            Place(start.buffer, start.offset + view.offset * view.dtype.itemsize)
-            for start, view in zip(starts, call.operands)
-        )
         return Launch(
             call.name,
             call.source,
-            operands,
+            tuple(map(place_of, call.operands)),
             (call.tasks,),
             call.origins,
             call.flops,
@@ -46,8 +49,12 @@ def placed(layout: Layout, interface: Interface) -> Program:
             written=call.written,
             traffic=sum(min(view.size * view.dtype.itemsize, view.storage.nbytes) for view in call.operands),
             loop=call.loop,
+            condition=place_of(call.condition) if call.condition else None,
         )
 
+    inputs, outputs = (
+        {name: places[view.storage].buffer for name, view in views.items()} for views in (layout.inputs, layout.outputs)
+    )
     return Program(interface, inputs, outputs, tuple(map(launch_of, layout.calls)), _layers(layout))
 
 
@@ -70,14 +77,16 @@ def _layers(layout: Layout) -> tuple[Layer, ...]:
 
 
 def _weights_in_a_row(storages: Sequence[Storage]) -> dict[Storage, Place]:
-    offsets, end = {}, 0
+    """Storages that hold the same share a place."""
+    placed_arrays, offsets, end = dict[int, tuple[Storage, int]](), {}, 0
     for storage in storages:
-        offsets[storage], end = end, aligned(end + storage.nbytes)
+        storage.intern()
+        first, offsets[storage] = placed_arrays.setdefault(id(storage.data), (storage, end))
+        end = aligned(end + storage.nbytes) if first is storage else end
 
     def fill(memory: np.ndarray) -> None:
-        for storage, start in offsets.items():
-            assert storage.data is not None
-            memory[start : start + storage.nbytes].view(storage.dtype).reshape(storage.data.shape)[...] = storage.data
+        for storage, start in placed_arrays.values():
+            memory[start : start + storage.nbytes].view(storage.dtype)[:] = storage.data
             memory[start + storage.nbytes : aligned(start + storage.nbytes)] = 0
 
     buffer = Buffer(Role.CONSTANT, end, fill=fill)
@@ -88,10 +97,10 @@ def _lives(calls: Sequence[KernelCall]) -> dict[Storage, tuple[int, int]]:
     """Returns the first and last call that use each storage. One that crosses a loop's edge spans the loop."""
     lives: dict[Storage, tuple[int, int]] = {}
     for number, call in enumerate(calls):
-        lives |= {view.storage: (lives.get(view.storage, (number,))[0], number) for view in call.operands}
+        lives |= {view.storage: (lives.get(view.storage, (number,))[0], number) for view in call.views}
     for end, call in enumerate(calls):
         start = end + 1 - call.loop[0] if call.loop else end + 1
-        for storage in (view.storage for inner in calls[start : end + 1] for view in inner.operands):
+        for storage in (view.storage for inner in calls[start : end + 1] for view in inner.views):
             first, last = lives[storage]
             if first < start or last > end:
                 lives[storage] = min(first, start), max(last, end)

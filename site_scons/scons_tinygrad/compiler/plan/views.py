@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..ir.interning import interned
 from ..ir.primitives import Window
 
 
@@ -19,6 +20,11 @@ class Storage:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    def intern(self) -> None:
+        """Makes its weights the same flat array as those of any other storage that holds the same."""
+        if self.data is not None:
+            self.data = interned(self.data if self.data.ndim == 1 else self.data.reshape(-1))
 
 
 @dataclass(frozen=True)

@@ -59,24 +59,26 @@ static char *own_memory(Device *device, long port) { return device->own[FIRST_PO
 static char *address_of(Device *device, long buffer) { return device->buffers[buffer]; }
 
 // It cannot if the step would write over it, as when a caller hands the last results back as the state.
-static int can_read_in_place(Device *device, const Port *input, const char *given) {
+static int can_read_in_place(Device *device, long variant, const Port *input, const char *given) {
     const Program *program = device->program;
     for (long port = program->input_count; port < program->port_count; port++)
-        if (overlap(given, input->bytes, device->buffers[FIRST_PORT + port], program->ports[port].bytes)) return 0;
+        if (program->ports[port].variant == variant && overlap(given, input->bytes, device->buffers[FIRST_PORT + port], program->ports[port].bytes)) return 0;
     return (uintptr_t)given % input->element_bytes == 0;
 }
 
-static int start_step(Device *device, void *const *given, int options) {
+static int start_step(Device *device, long variant, void *const *given, int options) {
     const Program *program = device->program;
     for (long port = 0; port < program->port_count; port++) device->buffers[FIRST_PORT + port] = given[port] ?: own_memory(device, port);
     for (long port = 0; port < program->input_count; port++) {
         const Port *input = program->ports + port;
-        if (given[port] && input->member == NONE && !can_read_in_place(device, input, given[port]))
+        if (given[port] && input->member == NONE && !can_read_in_place(device, variant, input, given[port]))
             device->buffers[FIRST_PORT + port] = memcpy(own_memory(device, port), given[port], input->bytes);
     }
-    return run_on_pool(&device->pool);
+    return 0;
 }
 
+static int run_stage(Device *device, const Stage *stage) { return run_on_pool(&device->pool, stage); }
+static int deliver_outputs(Device *device, void *const *given) { return 0; }
 static int enter_device(Device *device) { return 0; }
 static void leave_device(Device *device) {}
 static int finish_step(Device *device) { return 0; }

@@ -1,4 +1,4 @@
-// The device for an NVIDIA GPU. A step copies the inputs in, launches one graph, and copies the outputs out.
+// The device for an NVIDIA GPU. A step copies the inputs in, launches a graph for each stage, and copies the outputs out.
 // Its kernels are a stream of words, which backends/nvidia.py writes and `load` below reads.
 #include "cuda_driver.c"
 
@@ -20,15 +20,15 @@ static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static Loaded *all_loaded;
 
 typedef struct { Handle whole, ready, last_node; } Graph;
-typedef struct { Handle handle; const Launch *launch; } Node;
+typedef struct { Graph *graph; Handle handle; const Launch *launch; } Node;
 
 struct Device {
     const Program *program;
     Handle context, callers_context, stream;
     Handle queued;  // an event after the last work on the caller's stream
     Loaded *loaded;
-    Graph step;
-    Node *readers;  // the step's nodes that read an input
+    Graph *graphs;  // by stage
+    Node *readers;  // their nodes that read an input
     long reader_count;
     char **own, **buffers;  // by the buffers' numbers: the device's own memory, and what the graph points at
     char *indices;          // on the host
@@ -195,16 +195,24 @@ static int reads_one_of(const Launch *launch, long first_port, long end_port) {
     return 0;
 }
 
-static int build_step(Device *device) {
+static int build_graph(Device *device, Graph *graph, const Stage *stage) {
+    EACH_RUN(at, stage) {
+        if (set_node(device, graph, at.launch, NULL)) return FAILED;
+        if (reads_one_of(at.launch, 0, device->program->input_count)) device->readers[device->reader_count++] = (Node){graph, graph->last_node, at.launch};
+    }
+    return finish_graph(graph);
+}
+
+static int build_graphs(Device *device) {
     const Program *program = device->program;
     long room = 1;
-    EACH_RUN(at, program) room += reads_one_of(at.launch, 0, program->input_count);
-    if (!(device->readers = calloc(room, sizeof(Node)))) return fail_for_memory();
-    EACH_RUN(at, program) {
-        if (set_node(device, &device->step, at.launch, NULL)) return FAILED;
-        if (reads_one_of(at.launch, 0, program->input_count)) device->readers[device->reader_count++] = (Node){device->step.last_node, at.launch};
-    }
-    return finish_graph(&device->step);
+    for (const Stage *stage = program->stages; stage < program->stages + program->stage_count; stage++)
+        EACH_RUN(at, stage) room += reads_one_of(at.launch, 0, program->input_count);
+    device->readers = calloc(room, sizeof(Node)), device->graphs = calloc(program->stage_count + 1, sizeof(Graph));
+    if (!device->readers || !device->graphs) return fail_for_memory();
+    for (long stage = 0; stage < program->stage_count; stage++)
+        if (!program->stages[stage].inner_stages && build_graph(device, device->graphs + stage, program->stages + stage)) return FAILED;
+    return 0;
 }
 
 static int open_device(Device *device, const Program *program, long threads) {
@@ -212,7 +220,7 @@ static int open_device(Device *device, const Program *program, long threads) {
     pthread_mutex_lock(&loading);
     int status = open_driver() || find_context(device) || enter_device(device);
     if (!status) {
-        status = share_loaded(device) || allocate(device) || build_step(device);
+        status = share_loaded(device) || allocate(device) || build_graphs(device);
         leave_device(device);
     }
     pthread_mutex_unlock(&loading);
@@ -225,11 +233,11 @@ static void close_device(Device *device) {
         for (long buffer = SCRATCH; device->own && buffer < FIRST_PORT + device->program->port_count; buffer++)
             if (device->own[buffer]) driver.cuMemFree_v2(device->own[buffer]);
         if (device->queued) driver.cuEventDestroy_v2(device->queued);
-        free_graph(&device->step);
+        for (long stage = 0; device->graphs && stage < device->program->stage_count; stage++) free_graph(device->graphs + stage);
         release_loaded(device->loaded);
         leave_device(device);
     }
-    free(device->indices), free(device->readers), free(device->own);
+    free(device->indices), free(device->readers), free(device->graphs), free(device->own);
 }
 
 // Managed memory does not count, since the host may read that as soon as a step returns.
@@ -240,10 +248,10 @@ static int is_on_the_gpu(const void *address) {
 }
 
 // It cannot if the step would write over it, as when a caller hands the last results back as the state.
-static int can_read_in_place(Device *device, const Port *input, const char *given) {
+static int can_read_in_place(Device *device, long variant, const Port *input, const char *given) {
     const Program *program = device->program;
     for (long port = program->input_count; port < program->port_count; port++)
-        if (overlap(given, input->bytes, own_memory(device, port), program->ports[port].bytes)) return 0;
+        if (program->ports[port].variant == variant && overlap(given, input->bytes, own_memory(device, port), program->ports[port].bytes)) return 0;
     return (uintptr_t)given % ALIGNMENT == 0 && is_on_the_gpu(given);
 }
 
@@ -251,22 +259,34 @@ static int point_input_at(Device *device, long port, char *address) {
     if (device->buffers[FIRST_PORT + port] == address) return 0;
     device->buffers[FIRST_PORT + port] = address;
     for (Node *node = device->readers; node < device->readers + device->reader_count; node++)
-        if (reads_one_of(node->launch, port, port + 1) && set_node(device, &device->step, node->launch, node->handle))
+        if (reads_one_of(node->launch, port, port + 1) && set_node(device, node->graph, node->launch, node->handle))
             return device->buffers[FIRST_PORT + port] = NULL, FAILED;
     return 0;
 }
 
-static int start_step(Device *device, void *const *given, int options) {
+static int start_step(Device *device, long variant, void *const *given, int options) {
     const Program *program = device->program;
     device->must_wait = !device->has_callers_stream && !(options & LEAVES_QUEUED);
     for (long port = 0; port < program->port_count && !device->must_wait; port++) device->must_wait = given[port] && !is_on_the_gpu(given[port]);
     for (long port = 0; port < program->input_count; port++) {
         const Port *input = program->ports + port;
-        int is_in_place = given[port] && options & READS_IN_PLACE && can_read_in_place(device, input, given[port]);
+        if (!may_use(input, variant)) continue;
+        int is_in_place = given[port] && options & READS_IN_PLACE && can_read_in_place(device, variant, input, given[port]);
         if (given[port] && !is_in_place && queue_copy(device, own_memory(device, port), given[port], input->bytes)) return FAILED;
         if (point_input_at(device, port, is_in_place ? given[port] : own_memory(device, port))) return FAILED;
     }
-    CALL(cuGraphLaunch, device->step.ready, device->stream);
+    return 0;
+}
+
+static int launch_graph(Device *device, const Graph *graph) {
+    CALL(cuGraphLaunch, graph->ready, device->stream);
+    return 0;
+}
+
+static int run_stage(Device *device, const Stage *stage) { return launch_graph(device, device->graphs + (stage - device->program->stages)); }
+
+static int deliver_outputs(Device *device, void *const *given) {
+    const Program *program = device->program;
     for (long port = program->input_count; port < program->port_count; port++)
         if (given[port] && queue_copy(device, given[port], own_memory(device, port), program->ports[port].bytes)) return FAILED;
     return 0;
@@ -277,11 +297,6 @@ static int finish_step(Device *device) { return device->must_wait ? wait_for_str
 // Even pinned memory on the host may be waiting for earlier work on the stream.
 static const void *on_the_host(Device *device, long port, const void *given) {
     return copy_and_wait(device, device->indices, given, device->program->ports[port].bytes) ? NULL : device->indices;
-}
-
-static int launch_graph(Device *device, const Graph *graph) {
-    CALL(cuGraphLaunch, graph->ready, device->stream);
-    return 0;
 }
 
 static int run_launch(Device *device, const Launch *launch) {

@@ -15,7 +15,9 @@ static int enter_device(Device *);   // around all the rest
 static void leave_device(Device *);
 
 // `given` has a pointer for each port, where NULL stands for the device's own memory.
-static int start_step(Device *, void *const *given, int options);
+static int start_step(Device *, long variant, void *const *given, int options);
+static int run_stage(Device *, const Stage *);  // one with no inner stages
+static int deliver_outputs(Device *, void *const *given);
 static int finish_step(Device *);
 static char *own_memory(Device *, long port);
 static char *address_of(Device *, long buffer);  // as the last step had it

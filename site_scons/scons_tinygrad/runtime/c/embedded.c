@@ -40,10 +40,10 @@ int model_open(const void *description, const char *kernels, const char *weights
 void model_close(void) { close_model(&model); }
 const char *model_error(void) { return last_failure; }
 char *model_memory(long port) { return own_memory(&model.device, port); }
-int model_step(void *const *given, long options) { return ON_DEVICE(&model, step(&model, given, options)); }
+int model_step(long variant, void *const *given, long options) { return ON_DEVICE(&model, step(&model, variant, given, options)); }
 int model_reset(void) { return ON_DEVICE(&model, clear_state(&model)); }
 int model_copy(void *target, const void *source, long bytes) { return ON_DEVICE(&model, copy_and_wait(&model.device, target, source, bytes)); }
-int model_launch(long launch) { return ON_DEVICE(&model, run_launch(&model.device, model.program.launches + launch)); }
+int model_launch(long launch) { return ON_DEVICE(&model, run_alone(&model, launch)); }
 int model_time(long launch, double *seconds) { return ON_DEVICE(&model, time_launch(&model.device, model.program.launches + launch, seconds)); }
 long model_pieces(long launch) { return model.program.launches[launch].pieces; }
 

@@ -7,7 +7,8 @@ typedef struct {
     Model model;
     int is_busy;
     _Atomic int is_state_lost;
-    int64_t lengths[LENGTH_COUNT + 1];
+    long last_variants[ENTRY_COUNT];  // counted from each entry's first
+    int64_t lengths[ENTRY_COUNT][LENGTH_COUNT + 1];
 } Instance;
 
 static __thread char last_failure[512];
@@ -31,10 +32,10 @@ static int vacate(Instance *instance, int status) { return __atomic_store_n(&ins
 #define EXCLUSIVELY(instance, work) (occupy(instance) ? FAILED : vacate(instance, ON_DEVICE(&(instance)->model, work)))
 
 // An output that shared memory with anything else would be written while that is still being read.
-static int check_places(const Program *program, void *const *given) {
+static int check_places(const Program *program, long variant, void *const *given) {
     for (long port = 0; port < program->port_count; port++) {
         const Port *own = program->ports + port;
-        if (own->member == NONE) continue;
+        if (own->member == NONE || own->variant != variant) continue;
         if (!given[port]) return fail("%s is NULL. Point it at %ld elements.", own->title, own->size);
         if ((uintptr_t)given[port] % own->element_bytes) return fail("%s is not aligned to its elements. Align it.", own->title);
         for (long other = 0; port >= program->input_count && other < port; other++)
@@ -44,17 +45,46 @@ static int check_places(const Program *program, void *const *given) {
     return 0;
 }
 
-static int step_with_structs(Instance *instance, const void *inputs, const void *outputs) {
+// Finds the variant for the sizes that follow the pointers in the caller's inputs.
+static int choose_variant(const Entry *entry, const void *inputs, long *chosen) {
+    if (!entry->side_count) return *chosen = 0;
+    if (!inputs) return fail("the inputs are NULL. Point them at a struct.");
+    const int64_t *given = (const int64_t *)((void *const *)inputs + entry->pointer_count);
+    for (*chosen = 0; *chosen < entry->variant_count; ++*chosen)
+        if (!memcmp(given, entry->sizes + *chosen * entry->side_count, entry->side_count * sizeof *given)) return 0;
+    for (long side = 0; side < entry->side_count; side++) {
+        long variant = 0;
+        while (variant < entry->variant_count && entry->sizes[variant * entry->side_count + side] != given[side]) variant++;
+        if (variant == entry->variant_count)
+            return fail("%s is %ld, and it was built for %s. Set it to one of those.", entry->sides[side].field, (long)given[side], entry->sides[side].sizes);
+    }
+    return fail("sides that the model gives one name have different sizes. Set them alike.");
+}
+
+static int step_with_structs(Instance *instance, long entry, const void *inputs, const void *outputs) {
     if (instance->is_state_lost) return fail("its last reset failed, so its state is unknown. Reset it again.");
     Model *model = &instance->model;
+    long chosen;
+    if (choose_variant(entries + entry, inputs, &chosen)) return FAILED;
+    long variant = entries[entry].first_variant + chosen, lengths_port = model->program.variants[variant].lengths_port;
     void *given[PORT_COUNT] = {0};
     for (long port = 0; port < PORT_COUNT; port++) {
         const char *members = port < model->program.input_count ? inputs : outputs;
-        long member = model->program.ports[port].member;
-        if (members && member != NONE) memcpy(given + port, members + member * sizeof(void *), sizeof(void *));
+        const Port *own = model->program.ports + port;
+        if (members && own->member != NONE && own->variant == variant) memcpy(given + port, members + own->member * sizeof(void *), sizeof(void *));
     }
-    int status = check_places(&model->program, given) ?: step(model, given, STOPS_AT_CHECKS | CARRIES_STATE);
-    return status != FAILED && LENGTH_COUNT && read_port(model, LENGTHS_PORT, instance->lengths) ? FAILED : status;
+    int status = check_places(&model->program, variant, given) ?: step(model, variant, given, STOPS_AT_CHECKS | CARRIES_STATE);
+    if (status == FAILED) return FAILED;
+    instance->last_variants[entry] = chosen;
+    return lengths_port != NONE && read_port(model, lengths_port, instance->lengths[entry]) ? FAILED : status;
+}
+
+// `shapes` has one for each of the entry's variants. A side below zero is the place of a length, counted from -1.
+static __attribute__((unused)) void copy_shape(const Instance *instance, long entry, const int64_t *shapes, long rank, int64_t *shape) {
+    for (long axis = 0; axis < rank; axis++) {
+        int64_t side = shapes[instance->last_variants[entry] * rank + axis];
+        shape[axis] = side < 0 ? instance->lengths[entry][-1 - side] : side;
+    }
 }
 
 static long default_threads(void) {
@@ -94,23 +124,25 @@ static int exchange_port(Model *model, long port, void *memory, int is_written) 
 static int exchange_state(Model *model, void *const *members, int is_written) {
     if (!members) return fail("the state is NULL. Point it at a struct of pointers.");
     for (long port = 0; port < model->program.input_count; port++) {
-        void *memory = model->program.ports[port].fed_by == NONE ? NULL : *members++;
+        void *memory = model->program.ports[port].variant == NONE ? *members++ : NULL;
         if (memory && exchange_port(model, port, memory, is_written)) return FAILED;
     }
     return 0;
 }
 
+#define ENTRY(name, number) \
+    PUBLIC(int, name, (Instance *it, const void *inputs, const void *outputs), EXCLUSIVELY(it, step_with_structs(it, number, inputs, outputs)))
+
 PUBLIC(Instance *, open, (int threads), open_instance(threads))
 PUBLIC(void, close, (Instance *it), close_instance(it))
 PUBLIC(void, reset, (Instance *it), reset_instance(it))
-PUBLIC(int, run, (Instance *it, const void *inputs, const void *outputs), EXCLUSIVELY(it, step_with_structs(it, inputs, outputs)))
 PUBLIC(int, get_state, (Instance *it, const void *state), EXCLUSIVELY(it, exchange_state(&it->model, state, 0)))
 PUBLIC(int, set_state, (Instance *it, const void *state), EXCLUSIVELY(it, exchange_state(&it->model, state, 1)))
 PUBLIC(const char *, error, (void), last_failure)
 
 // These are not in the header. They let library_engine.py reach what a caller has no pointer for, and the tensors inside a step.
 PUBLIC(int, exchange, (Instance *it, int port, void *memory), EXCLUSIVELY(it, exchange_port(&it->model, port, memory, port < it->model.program.input_count)))
-PUBLIC(int, launch_alone, (Instance *it, long launch), EXCLUSIVELY(it, run_launch(&it->model.device, it->model.program.launches + launch)))
+PUBLIC(int, launch_alone, (Instance *it, long launch), EXCLUSIVELY(it, run_alone(&it->model, launch)))
 PUBLIC(int, operand_bytes, (Instance *it, long launch, long slot, long first, long bytes, void *target),
        EXCLUSIVELY(it, read_operand(&it->model, launch, slot, first, bytes, target)))
 

@@ -1,9 +1,12 @@
 // A loaded model on any device: its steps, its checks and its state. library.c and embedded.c make these public.
 
+enum { MOST_ITERATIONS = 1 << 20 };  // in one step, of all the loops that are stages. It bounds those that are nested
+
 typedef struct {
     Program program;
     Device device;
     uint8_t *failed_checks;
+    long iterations;
 } Model;
 
 #define ON_DEVICE(model, work) ({ \
@@ -23,16 +26,16 @@ static int write_port(Model *model, long port, const void *source) {
 static int clear_state(Model *model) {
     const Port *ports = model->program.ports;
     for (long port = 0; port < model->program.input_count; port++)
-        if (ports[port].fed_by != NONE && queue_zeros(&model->device, own_memory(&model->device, port), ports[port].bytes)) return FAILED;
+        if (ports[port].variant == NONE && queue_zeros(&model->device, own_memory(&model->device, port), ports[port].bytes)) return FAILED;
     return 0;
 }
 
-static int carry_state(Model *model) {
-    const Port *ports = model->program.ports;
+static int carry_state(Model *model, const Variant *variant) {
     Device *device = &model->device;
-    for (long port = 0; port < model->program.input_count; port++)
-        if (ports[port].fed_by != NONE && queue_copy(device, own_memory(device, port), address_of(device, FIRST_PORT + ports[port].fed_by), ports[port].bytes))
-            return FAILED;
+    for (const Carry *carry = variant->carries; carry < variant->carries + variant->carry_count; carry++) {
+        char *target = own_memory(device, carry->target), *source = address_of(device, FIRST_PORT + carry->source);
+        if (source != target && queue_copy(device, target, source, model->program.ports[carry->target].bytes)) return FAILED;
+    }
     return 0;
 }
 
@@ -52,21 +55,62 @@ static int check_indices(Model *model, void *const *given) {
     return 0;
 }
 
-static int read_checks(Model *model) { return model->program.check_count && read_port(model, model->program.checks_port, model->failed_checks); }
-
-// A step that fails leaves the state as it was.
-static int step(Model *model, void *const *given, int options) {
-    if (options & STOPS_AT_CHECKS && check_indices(model, given)) return FAILED;
-    if (start_step(&model->device, given, options)) return FAILED;
-    if (options & STOPS_AT_CHECKS) {
-        if (read_checks(model)) return FAILED;
-        for (long check = 0; check < model->program.check_count; check++)
-            if (model->failed_checks[check]) return fail("%s", model->program.checks[check].complaint), CHECK_FAILED;
-    }
-    return (options & CARRIES_STATE && carry_state(model)) || finish_step(&model->device);
+static int read_checks(Model *model, const Variant *variant) {
+    return variant->check_count && read_port(model, variant->checks_port, model->failed_checks);
 }
 
-// Reads from where a launch's operand starts. With `run_launch`, this shows the tensors inside a step.
+static int run_stages(Model *model, const Stage *stage, const Stage *end);
+
+static int run_loop(Model *model, const Stage *loop) {
+    Device *device = &model->device;
+    for (long iteration = 0; iteration < loop->iterations; iteration++) {
+        char goes_on = 1;
+        Operand tested = loop->condition;
+        if (tested.buffer != NONE && copy_and_wait(device, &goes_on, address_of(device, tested.buffer) + tested.offset, 1)) return FAILED;
+        if (!goes_on) break;
+        if (iteration && ++model->iterations > MOST_ITERATIONS)
+            return fail("its loops have not ended after %ld iterations in all. Check the inputs.", (long)MOST_ITERATIONS);
+        if (run_stages(model, loop + 1, loop + 1 + loop->inner_stages)) return FAILED;
+    }
+    return 0;
+}
+
+static int run_stages(Model *model, const Stage *stage, const Stage *end) {
+    for (; stage < end; stage += 1 + stage->inner_stages)
+        if (stage->inner_stages ? run_loop(model, stage) : run_stage(&model->device, stage)) return FAILED;
+    return 0;
+}
+
+// `given` is NULL for the ports of other variants. A step that fails leaves the state as it was.
+static int step(Model *model, long number, void *const *given, int options) {
+    const Variant *variant = model->program.variants + number;
+    if (options & STOPS_AT_CHECKS && check_indices(model, given)) return FAILED;
+    model->iterations = 0;
+    if (start_step(&model->device, number, given, options)) return FAILED;
+    if (run_stages(model, variant->stages, variant->stages + variant->stage_count) || deliver_outputs(&model->device, given)) return FAILED;
+    if (options & STOPS_AT_CHECKS) {
+        if (read_checks(model, variant)) return FAILED;
+        for (long check = 0; check < variant->check_count; check++)
+            if (model->failed_checks[check]) return fail("%s", variant->checks[check].complaint), CHECK_FAILED;
+    }
+    return (options & CARRIES_STATE && carry_state(model, variant)) || finish_step(&model->device);
+}
+
+// Calling this for each launch in order repeats the last step. A loop runs whole when its last launch is named.
+static int run_alone(Model *model, long number) {
+    const Program *program = &model->program;
+    const Launch *launch = program->launches + number;
+    for (const Launch *later = launch + 1; later < program->launches + program->launch_count; later++)
+        if (later - launch < later->back) return 0;
+    model->iterations = 0;
+    for (const Stage *stage = program->stages; stage < program->stages + program->stage_count; stage++)
+        if (stage->inner_stages && stage->end == launch + 1) return run_loop(model, stage);
+    Stage own = {launch + 1 - (launch->back ?: 1), launch + 1};
+    EACH_RUN(at, &own) if (run_launch(&model->device, at.launch)) return FAILED;
+    return 0;
+}
+
+// Reads from where a launch's operand starts. With `run_alone`, this shows the tensors inside a step.
 static int read_operand(Model *model, long launch, long slot, long first, long bytes, void *target) {
     Operand operand = model->program.launches[launch].operands[slot];
     return copy_and_wait(&model->device, target, address_of(&model->device, operand.buffer) + operand.offset + first, bytes);

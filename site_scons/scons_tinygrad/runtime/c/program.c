@@ -16,7 +16,7 @@ typedef struct {
     long kind, element_bytes;  // as numpy has them
     long size, bytes;
     long member;       // its place in the struct of a library's caller, or NONE if the runtime has memory for it
-    long fed_by;       // the output of which an input is the state, or NONE
+    long variant;      // that it belongs to, or NONE for state, which they all share
     long index_limit;  // or NONE
 } Port;
 
@@ -32,14 +32,36 @@ typedef struct {
     const Operand *operands;
 } Launch;
 
+// A run of launches that a device takes at once. With `inner_stages`, it is a loop over so many stages after it.
+typedef struct {
+    const Launch *first, *end;
+    long iterations, inner_stages;
+    Operand condition;  // a byte that is tested before each iteration, unless its buffer is NONE
+} Stage;
+
+typedef struct { long target, source; } Carry;  // the ports of some state, and of what a step sets it to
+
+// One entry at one set of sizes. A step runs one variant.
+typedef struct {
+    const Stage *stages;
+    const Check *checks;
+    const Carry *carries;
+    long stage_count, check_count, carry_count;
+    long checks_port, lengths_port;  // or NONE
+} Variant;
+
 typedef struct {
     const char *kernels, *weights;  // each device knows the form of its own kernels
     long weight_bytes, scratch_bytes, kernel_count;
-    long input_count, port_count, checks_port, check_count, launch_count;
+    long input_count, port_count, check_count, launch_count, stage_count, variant_count;
     Port *ports;
     Check *checks;
     Launch *launches;
+    Stage *stages;
+    Variant *variants;
 } Program;
+
+static int may_use(const Port *port, long variant) { return port->variant == variant || port->variant == NONE; }
 
 typedef struct { const long *next; } Reader;
 
@@ -59,7 +81,7 @@ static void read_port_record(Reader *reader, Port *port) {
     port->size = read_word(reader);
     port->bytes = port->size * port->element_bytes;
     port->member = read_word(reader);
-    port->fed_by = read_word(reader);
+    port->variant = read_word(reader);
     port->index_limit = read_word(reader);
 }
 
@@ -73,6 +95,26 @@ static void read_launch_record(Reader *reader, Launch *launch) {
     launch->operands = read_block(reader);
 }
 
+static void read_stage_record(Reader *reader, Stage *stage, const Launch *launches) {
+    stage->first = launches + read_word(reader);
+    stage->end = launches + read_word(reader);
+    stage->iterations = read_word(reader);
+    stage->inner_stages = read_word(reader);
+    stage->condition.buffer = read_word(reader);
+    stage->condition.offset = read_word(reader);
+}
+
+static void read_variant_record(Reader *reader, Variant *variant, const Program *program) {
+    variant->stages = program->stages + read_word(reader);
+    variant->stage_count = read_word(reader);
+    variant->checks = program->checks + read_word(reader);
+    variant->check_count = read_word(reader);
+    variant->checks_port = read_word(reader);
+    variant->lengths_port = read_word(reader);
+    variant->carry_count = read_word(reader);
+    variant->carries = read_block(reader);
+}
+
 // The Program points into the description, which must outlive it.
 static int read_program(Program *program, const void *description) {
     Reader reader = {description};
@@ -80,23 +122,28 @@ static int read_program(Program *program, const void *description) {
     program->scratch_bytes = read_word(&reader);
     program->kernel_count = read_word(&reader);
     program->input_count = read_word(&reader);
-    program->checks_port = read_word(&reader);
     program->ports = calloc(1 + (program->port_count = read_word(&reader)), sizeof(Port));
     program->checks = calloc(1 + (program->check_count = read_word(&reader)), sizeof(Check));
     program->launches = calloc(1 + (program->launch_count = read_word(&reader)), sizeof(Launch));
-    if (!program->ports || !program->checks || !program->launches) return fail_for_memory();
+    program->stages = calloc(1 + (program->stage_count = read_word(&reader)), sizeof(Stage));
+    program->variants = calloc(program->variant_count = read_word(&reader), sizeof(Variant));
+    if (!program->ports || !program->checks || !program->launches || !program->stages || !program->variants) return fail_for_memory();
     for (long port = 0; port < program->port_count; port++) read_port_record(&reader, program->ports + port);
     for (long check = 0; check < program->check_count; check++) {
         program->checks[check].complaint = read_block(&reader);
         program->checks[check].is_of_capacity = read_word(&reader);
     }
     for (long launch = 0; launch < program->launch_count; launch++) read_launch_record(&reader, program->launches + launch);
+    for (long stage = 0; stage < program->stage_count; stage++) read_stage_record(&reader, program->stages + stage, program->launches);
+    for (long variant = 0; variant < program->variant_count; variant++) read_variant_record(&reader, program->variants + variant, program);
     return 0;
 }
 
-static void free_program(Program *program) { free(program->ports), free(program->checks), free(program->launches); }
+static void free_program(Program *program) {
+    free(program->ports), free(program->checks), free(program->launches), free(program->stages), free(program->variants);
+}
 
-// Walks the launches in the order in which they run.
+// Walks a stage's launches in the order in which they run.
 typedef struct { const Launch *launch; long repeated[MAX_LOOP_DEPTH]; } Cursor;
 
 static void advance(Cursor *cursor) {
@@ -106,8 +153,7 @@ static void advance(Cursor *cursor) {
     else cursor->repeated[launch->depth] = 0;
 }
 
-#define EACH_RUN(cursor, program) \
-    for (Cursor cursor = {(program)->launches}; cursor.launch < (program)->launches + (program)->launch_count; advance(&cursor))
+#define EACH_RUN(cursor, stage) for (Cursor cursor = {(stage)->first}; cursor.launch < (stage)->end; advance(&cursor))
 
 #define EACH_TYPE(DO) \
     DO('b', uint8_t) DO('i', int8_t) DO('u', uint8_t) DO('i', int16_t) DO('u', uint16_t) DO('i', int32_t) \

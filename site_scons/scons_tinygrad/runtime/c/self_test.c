@@ -80,16 +80,17 @@ static int compare(const Port *port, const Expectation *expected, const void *me
 
 static int try_vector(Model *model, const Vector *vector, void *const *memory) {
     const Program *program = &model->program;
+    const Variant *variant = program->variants + vector->variant;
     void *given[PORT_COUNT];
-    for (long port = 0; port < PORT_COUNT; port++) {
-        given[port] = program->ports[port].member == NONE ? NULL : memory[port];
-        if (port >= program->input_count) continue;
-        fill(program->ports + port, vector->sources + port, memory[port]);
-        if (!given[port] && write_port(model, port, memory[port])) return FAILED;
+    for (long port = 0; port < PORT_COUNT; port++)
+        given[port] = program->ports[port].member != NONE && program->ports[port].variant == vector->variant ? memory[port] : NULL;
+    for (const Source *source = vector->sources; source < vector->sources + vector->source_count; source++) {
+        fill(program->ports + source->port, source, memory[source->port]);
+        if (!given[source->port] && write_port(model, source->port, memory[source->port])) return FAILED;
     }
-    if (step(model, given, 0) || read_checks(model)) return FAILED;
-    for (long check = 0; check < program->check_count; check++)
-        if (model->failed_checks[check] && !program->checks[check].is_of_capacity) return 0;  // a sample that the model does not take
+    if (step(model, vector->variant, given, 0) || read_checks(model, variant)) return FAILED;
+    for (long check = 0; check < variant->check_count; check++)
+        if (model->failed_checks[check] && !variant->checks[check].is_of_capacity) return 0;  // a sample that the model does not take
     for (const Expectation *expected = vector->expectations; expected < vector->expectations + vector->expectation_count; expected++) {
         if (!given[expected->port] && read_port(model, expected->port, memory[expected->port])) return FAILED;
         if (compare(program->ports + expected->port, expected, memory[expected->port])) return FAILED;
@@ -115,7 +116,7 @@ static int test_instance(Instance *instance) {
     for (long port = 0; port < PORT_COUNT; port++) {
         const Port *own = instance->model.program.ports + port;
         has_room &= !!(memory[port] = calloc(1, own->bytes));
-        if (own->fed_by != NONE) has_room &= !!(state[port] = malloc(own->bytes));
+        if (own->variant == NONE) has_room &= !!(state[port] = malloc(own->bytes));
     }
     int status = has_room ? try_vectors(instance, memory, state) : fail_for_memory();
     for (long port = 0; port < PORT_COUNT; port++) free(memory[port]), free(state[port]);

@@ -1,7 +1,7 @@
 // Runs a program on the caller's thread and on helpers that sleep between steps.
 // A task computes the same numbers whichever thread takes it. Each thread has a seat, and starts with that seat's share
-// of a launch, which is the rows that it has just written. Tasks are numbered on from step to step, so a helper that
-// wakes a step late finds nothing to take.
+// of a launch, which is the rows that it has just written. Tasks are numbered on from stage to stage, so a helper
+// that wakes a stage late finds nothing to take.
 
 enum { MOST_THREADS = 256, MOST_SEATS = 16 };
 enum { SPIN_NANOSECONDS = 100000, SPINS_PER_LOOK = 64 };
@@ -14,15 +14,16 @@ enum { SPIN_NANOSECONDS = 100000, SPINS_PER_LOOK = 64 };
 typedef struct { char before[64]; long value; char after[56]; } Counter;  // it shares its cache line with nothing
 typedef struct { int policy; struct sched_param parameters; } Priority;
 
+typedef struct { const Stage *stage; long first_task; } Offer;
+
 typedef struct {
     Device *device;
-    const Program *program;
-    long task_count;  // in one step
     long helper_count, started_count;
-    Counter offered, done, sleepers, next_tasks[MOST_SEATS];
+    Offer offer;  // the latest. Without a stage, it tells the helpers to end
+    Counter done, sleepers, next_tasks[MOST_SEATS];
     pthread_mutex_t lock;
-    pthread_cond_t step_started, launch_ended;
-    long steps, arrivals, is_closing;
+    pthread_cond_t offer_made, launch_ended;
+    long offers, arrivals;
     pid_t process;      // that has the helpers
     Priority priority;  // that they were given last
     pthread_t helpers[MOST_THREADS];
@@ -71,11 +72,11 @@ static long claim(Counter *next_task, long start, long stop) {
     return task;
 }
 
-// Returns when all the tasks that were on offer have been taken.
-static __attribute__((noinline)) void take_tasks(Pool *pool, unsigned seat) {
+// Returns when all the tasks on offer have been taken, with the number that follows theirs.
+static __attribute__((noinline)) long take_tasks(Pool *pool, unsigned seat, Offer offer) {
     const unsigned seats = pool->helper_count < MOST_SEATS ? pool->helper_count + 1 : MOST_SEATS;
-    long first = __atomic_load_n(&pool->offered.value, __ATOMIC_ACQUIRE) - pool->task_count;
-    EACH_RUN(at, pool->program) {
+    long first = offer.first_task;
+    EACH_RUN(at, offer.stage) {
         const unsigned tasks = tasks_of(at.launch);
         for (unsigned visited = 0; visited < seats; visited++) {
             // Another's share is taken only once it could run, which leaves it to its owner if that is there.
@@ -90,26 +91,27 @@ static __attribute__((noinline)) void take_tasks(Pool *pool, unsigned seat) {
         }
         first += tasks;
     }
+    return first;
 }
 
 static void *help(void *argument) {
     Pool *pool = argument;
     for (long seen = 0, seat = __atomic_add_fetch(&pool->arrivals, 1, __ATOMIC_RELAXED);;) {
         pthread_mutex_lock(&pool->lock);
-        while (pool->steps == seen) pthread_cond_wait(&pool->step_started, &pool->lock);
-        long is_closing = pool->is_closing;
-        seen = pool->steps;
+        while (pool->offers == seen) pthread_cond_wait(&pool->offer_made, &pool->lock);
+        Offer offer = pool->offer;
+        seen = pool->offers;
         pthread_mutex_unlock(&pool->lock);
-        if (is_closing) return NULL;
-        take_tasks(pool, seat);
+        if (!offer.stage) return NULL;
+        take_tasks(pool, seat, offer);
     }
 }
 
-static void wake_helpers(Pool *pool, int is_closing) {
+static void wake_helpers(Pool *pool, Offer offer) {
     pthread_mutex_lock(&pool->lock);
-    pool->steps++, pool->is_closing = is_closing;
+    pool->offers++, pool->offer = offer;
     pthread_mutex_unlock(&pool->lock);
-    pthread_cond_broadcast(&pool->step_started);
+    pthread_cond_broadcast(&pool->offer_made);
 }
 
 // If that is not allowed they keep their own, which is slower and no less right.
@@ -128,10 +130,10 @@ static void pass_priority_on(Pool *pool) {
 // A fork copies no threads, so a child does this again.
 static __attribute__((noinline)) int start_helpers(Pool *pool) {
     pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->step_started, NULL);
+    pthread_cond_init(&pool->offer_made, NULL);
     pthread_cond_init(&pool->launch_ended, NULL);
     pool->process = getpid(), pool->priority.policy = NONE;
-    pool->started_count = pool->steps = pool->arrivals = pool->sleepers.value = 0;
+    pool->started_count = pool->offers = pool->arrivals = pool->sleepers.value = 0;
     sigset_t all, callers;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &callers);  // signals are for the program's own threads
@@ -142,39 +144,40 @@ static __attribute__((noinline)) int start_helpers(Pool *pool) {
     return status ? fail("cannot start a thread (%s). Ask for fewer.", strerror(status)) : 0;
 }
 
-static int open_pool(Pool *pool, Device *device, const Program *program, long threads) {
+static int is_worth_sharing(const Stage *stage) {
     enum { WORTH_WAKING_A_THREAD = 24 };  // tasks that others could take
-    long most_tasks = 1, spare_tasks = 0;
-    for (const Launch *launch = program->launches; launch < program->launches + program->launch_count; launch++) {
-        most_tasks = tasks_of(launch) > most_tasks ? tasks_of(launch) : most_tasks;
-        spare_tasks += tasks_of(launch) - 1;
-    }
-    EACH_RUN(at, program) pool->task_count += tasks_of(at.launch);
-    pool->device = device, pool->program = program;
-    pool->helper_count = spare_tasks < WORTH_WAKING_A_THREAD ? 0 : (threads < most_tasks ? threads : most_tasks) - 1;
+    long spare_tasks = 0;
+    for (const Launch *launch = stage->first; launch < stage->end && spare_tasks < WORTH_WAKING_A_THREAD; launch++) spare_tasks += tasks_of(launch) - 1;
+    return !stage->inner_stages && spare_tasks >= WORTH_WAKING_A_THREAD;
+}
+
+static int open_pool(Pool *pool, Device *device, const Program *program, long threads) {
+    long most_tasks = 1;
+    for (const Stage *stage = program->stages; stage < program->stages + program->stage_count; stage++)
+        for (const Launch *launch = is_worth_sharing(stage) ? stage->first : stage->end; launch < stage->end; launch++)
+            most_tasks = tasks_of(launch) > most_tasks ? tasks_of(launch) : most_tasks;
+    pool->device = device, pool->helper_count = (threads < most_tasks ? threads : most_tasks) - 1;
     return start_helpers(pool);
 }
 
 static void close_pool(Pool *pool) {
     if (pool->process != getpid()) return;
-    wake_helpers(pool, 1);
+    wake_helpers(pool, (Offer){NULL});
     for (long helper = 0; helper < pool->started_count; helper++) pthread_join(pool->helpers[helper], NULL);
-    pthread_cond_destroy(&pool->step_started);
+    pthread_cond_destroy(&pool->offer_made);
     pthread_cond_destroy(&pool->launch_ended);
     pthread_mutex_destroy(&pool->lock);
 }
 
-static int run_on_pool(Pool *pool) {
-    if (!pool->helper_count) {
-        EACH_RUN(at, pool->program) run_tasks(pool->device, 0, at.launch, 0, tasks_of(at.launch));
+static int run_on_pool(Pool *pool, const Stage *stage) {
+    if (!pool->helper_count || !is_worth_sharing(stage)) {
+        EACH_RUN(at, stage) run_tasks(pool->device, 0, at.launch, 0, tasks_of(at.launch));
         return 0;
     }
     if (pool->process != getpid() && start_helpers(pool)) return FAILED;
     pass_priority_on(pool);
-    // The tasks are offered before the helpers wake, or one that is quick would find none and sleep through the step.
-    long end = __atomic_add_fetch(&pool->offered.value, pool->task_count, __ATOMIC_RELEASE);
-    wake_helpers(pool, 0);
-    take_tasks(pool, 0);
-    wait_for(pool, end);
+    Offer offer = {stage, __atomic_load_n(&pool->done.value, __ATOMIC_RELAXED)};
+    wake_helpers(pool, offer);
+    wait_for(pool, take_tasks(pool, 0, offer));
     return 0;
 }

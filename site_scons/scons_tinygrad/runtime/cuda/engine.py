@@ -12,6 +12,7 @@ from ...adapter import cuda_sharing
 from ...errors import Error
 from ...formats.artifact import Device
 from ...formats.manifest import LENGTHS, Manifest, TensorSpec
+from ...formats.ports import Placed, placed_variants
 from ...formats.warp import Warp
 from .. import locking
 from ..binding import CARRIES_STATE, LEAVES_QUEUED, READS_IN_PLACE, STOPS_AT_CHECKS, Instance, ProgramFile
@@ -50,15 +51,20 @@ def _context_for_models() -> int:
     return result_of(cuda.cuDevicePrimaryCtxRetain, 0)
 
 
+def engines_for(file: ProgramFile, whole: Manifest, threads: int) -> "list[CudaEngine]":
+    lock = InContext(context := _context_for_models())
+    with lock:
+        instance = Instance(file, 1, Error)
+    return [CudaEngine(instance, variant, lock, context, threads) for variant in placed_variants(whole)]
+
+
 class CudaEngine(ProgramEngine):
     driver: str | None = Device.CUDA
     reads_gpu_arrays = True
 
-    def __init__(self, file: ProgramFile, manifest: Manifest, threads: int) -> None:
-        self._context = _context_for_models()
-        self.lock = InContext(self._context)
-        with self.lock:
-            super().__init__(Instance(file, 1, Error), manifest)
+    def __init__(self, instance: Instance, variant: Placed, lock: InContext, context: int, threads: int) -> None:
+        super().__init__(instance, variant, lock)
+        self._context, manifest = context, variant.manifest
         self._addresses = {name: self.instance.memory(port) for name, port in self._output_ports.items()}
         warp = Warp.from_record(manifest.warp) if manifest.warp else None
         self._uploads = uploads.Uploads(self.instance, self._inputs, self._input_ports, warp, threads)
@@ -102,9 +108,11 @@ class CudaEngine(ProgramEngine):
         self._run(lent, CARRIES_STATE | READS_IN_PLACE | LEAVES_QUEUED | STOPS_AT_CHECKS * stops_at_checks)
 
     def get(self, name: str) -> np.ndarray:
-        """The first call after a step fetches all the outputs, unless it asks only for their lengths."""
+        """The first call after a step fetches all its results, unless it asks only for their lengths."""
+        if name in (hidden := self._interface.variant.hidden):
+            return self.instance.read(self._addresses[name], self._outputs[name].shape, self._outputs[name].dtype)
         if not self._downloads:
-            stages = {output: uploads.pinned_like(spec) for output, spec in self._outputs.items()}
+            stages = {own: uploads.pinned_like(spec) for own, spec in self._outputs.items() if own not in hidden}
             self._downloads = {output: (stage, stage.ctypes.data) for output, stage in stages.items()}
         if not self._is_downloaded:
             wanted = [name] if name == LENGTHS else self._downloads

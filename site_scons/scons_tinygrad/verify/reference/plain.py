@@ -11,7 +11,7 @@ from ...formats.manifest import TensorSpec
 from .. import padding
 from ..image_reference import Picture, pictures_of
 from ..samples import Arrays
-from . import centring, depthwise, editing, engines, long_sums, nans
+from . import centring, depthwise, editing, endless_loops, engines, long_sums, nans
 from .sharpen import sharpen
 from .skeleton import Skeleton
 
@@ -43,6 +43,7 @@ def finish(model: onnx.ModelProto, weights: Arrays) -> None:
     centring.centre_first(model.graph)
     long_sums.add_in_doubles(model.graph, _opset_of(model))
     depthwise.put_in_blocks(model)
+    endless_loops.bound(model.graph)
 
 
 def feed_for(

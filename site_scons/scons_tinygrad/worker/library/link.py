@@ -23,12 +23,13 @@ def runnable_of(job: Job) -> Path:
 
 
 def run(job: Job, board: Board) -> None:
-    with_vectors(job, board.wait_for(Topic.PLAN)[0].cases)
+    with_vectors(job, [plan.cases for plan, _ in board.wait_for(Topic.PLANS)])
 
 
-def with_vectors(job: Job, cases: Sequence[Case]) -> None:
+def with_vectors(job: Job, cases: Sequence[Sequence[Case]]) -> None:
     manifest, folder = manifests.read(job.output), job.library_folder
-    (folder / "vectors.h").write_text(library_vectors.source_of(cases, manifest.interface), encoding="utf-8")
+    interfaces = [own.interface for own in manifest.variants]
+    (folder / "vectors.h").write_text(library_vectors.source_of(cases, interfaces), encoding="utf-8")
     for path in (job.output, runnable_of(job)):
         path.unlink(missing_ok=True)  # this process may have it open
     linker, own = Linker(folder, manifest.target.platform), Linker(folder, targets.this_platform())
