@@ -11,8 +11,9 @@ def without_branches(instructions: UOp) -> UOp | None:
     """Returns a kernel's list of instructions with no conditional reads of images, or None if it has none."""
     if (first := next(filter(_reads_padding, instructions.src), None)) is None:
         return None
-    # Since August 2026 a lowered constant has a form of its own.
-    outside = UOp.cconst(-1, dtypes.int) if hasattr(UOp, "cconst") else first.src[0].src[2].const_like(-1)
+    # Since 18 August 2026 a lowered constant is a cast of one that has no type.
+    is_cast = any(uop.op is Ops.CAST and uop.src[0].op is Ops.CONST for uop in instructions.src)
+    outside = UOp(Ops.CAST, dtypes.int, (UOp.const(-1),), dtypes.int) if is_cast else first.src[0].src[2].const_like(-1)
     listed, copies = list(outside.toposort()), dict[UOp, UOp]()
     for uop in instructions.src:
         copy = uop.replace(src=tuple(copies.get(source, source) for source in uop.src))
