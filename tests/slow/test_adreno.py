@@ -127,3 +127,12 @@ def test_a_launch_that_no_good_workgroup_divides_is_rounded_up(project):
     assert workgroups_checked().count([24, 1, 1]) >= 3
     record([2048, 1, 1])  # more than any kernel admits
     assert workgroups_checked() == chosen
+
+
+def test_kernels_with_the_same_code_on_different_images_get_their_own_twins(project):
+    graph = graphs.Graph()
+    y = graph.op("Tanh", graph.op("MatMul", graph.input((1, 64)), graph.weights(64, 64)))
+    graph.output(y)
+    graph.output(y)
+    project.declare(MODEL, m=graph.model()).scons("profile=cross-qcom")
+    assert max(project.manifest()["verification"]["errors"].values()) < 1e-2

@@ -85,11 +85,14 @@ class Lowering:
             tasks += [_twin_task(ast, context) for ast, _, _ in wanted]
         programs = self._lower_all(tasks) if tasks else []
         for index, (key, name) in enumerate(zip(wanted, names)):
-            program = self._finished[key] = self._with_workgroup(programs[index], key[1], name)
-            self.ids[program.src], self.originals[name] = name, key[:2]
+            program = self._with_workgroup(programs[index], key[1], name)
             if self.twins is not None:
                 twin = programs[len(wanted) + index]
+                # Mesa's code does not hold an image's sides, so kernels whose twins differ may look alike.
+                while _is_mesas(key[1]) and self.twins.get(_key_of(program), (twin,))[-1] is not twin:
+                    program = program.replace(arg=dataclasses.replace(program.arg, name=f"{program.arg.name}_"))
                 self.twins[_key_of(program)] = program.arg.globals, twin.arg.globals, twin
+            self._finished[key], self.ids[program.src], self.originals[name] = program, name, key[:2]
         return _with_programs(linear, {call: self._finished[keys[call]] for call in calls})
 
     def _only_twins(self, calls: list[UOp], context: dict[str, Any], twins: dict[Any, Any]) -> list[UOp]:
