@@ -16,9 +16,9 @@ BARE = """
     from support import graphs, policies
     jits = pickle.load(open("m_tinygrad.pkl.data-0001-of-0001", "rb"))
     assert list(jits) == ["see:1", "see:3", "act"]
-    state = {name: Tensor(np.zeros((1, 64), "f")) for name in policies.STATE}
+    state = {name: Tensor(np.zeros((1, 64), "f"), device=DEVICE) for name in policies.STATE}
     for (entry, inputs), wanted in zip(policies.calls(), policies.expected(pathlib.Path(), policies.calls())):
-        given = {name: Tensor(np.array(value), device="NPY") for name, value in inputs.items()}
+        given = {name: Tensor(np.ravel(value), device="NPY").reshape(value.shape) for name, value in inputs.items()}
         results = jits[f"see:{len(inputs['image'])}"](**given) if entry == "see" else jits[entry](**given, **state)
         state |= {name: results[output] for name, output in policies.STATE.items() if output in results}
         graphs.assert_close({name: results[name].numpy() for name in wanted}, wanted)
@@ -31,14 +31,14 @@ def test_a_pickle_with_and_without_our_loader(project, arguments):
     policies.declare(project, more=arguments).scons(env=env)
     run = fake_cuda.run if "cuda" in arguments else devices.run
     assert run(project, FOLLOWING.format("m_tinygrad.pkl")) == ""
-    assert run(project, BARE.replace('"f"))', '"f"), device="CUDA")') if "cuda" in arguments else BARE) == ""
+    assert run(project, BARE.replace("DEVICE", repr("CUDA" if "cuda" in arguments else "CPU"))) == ""
 
 
 @pytest.mark.parametrize("profile", ["cpu", "cuda"])
 def test_a_shared_library_from_python(project, profile):
     env = fake_cuda.variables() if profile == "cuda" else {}
     policies.declare(project, "ModelLibrary('m'", "shared=True").scons(f"profile={profile}", env=env)
-    assert (fake_cuda.run if env else devices.run)(project, FOLLOWING.format("libm.so")) == ""
+    assert (fake_cuda.run if profile == "cuda" else devices.run)(project, FOLLOWING.format("libm.so")) == ""
 
 
 @pytest.mark.parametrize("profile", ["cross-qcom", "cross-amd", "{'base': 'cross-amd', 'optimize': True}"])
