@@ -151,7 +151,7 @@ def test_each_shape_of_a_warps_tile_on_the_emulator(project, generation):
     for depth, shape in zip(depths, shapes):
         found = tiles.candidates(tiles.Problem(1, 70, 43, depth, gpu.unit_for(HALF), 4, 4), gpu)
         tile = random.choice([tile for tile in found if (tile.m, tile.n) == shape])
-        record[f"matmul_70_43_{depth}"] = {"tile": list(tile)}
+        record[f"matmul_70_43_{depth}"] = {"tile": tile.tolist()}
 
     def write(net):
         for depth in depths:
