@@ -14,7 +14,8 @@ from support import graphs, quantised
 from support.operator_cases import FAMILIES, Cases
 
 MACHINE = Machine("x86_64", ("avx",))
-COMMON = ["imported", "set_boundary", "widen_halves", "keep_levels", "fold_scales", "split_long_products"]
+COMMON = ["imported", "set_boundary", "widen_halves", "precompute_iterations", "merge_repeats"]
+COMMON += ["keep_levels", "fold_scales", "split_long_products"]
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +53,7 @@ def test_a_graph_as_text():
 def test_every_pass_and_kernel_has_a_file_in_order(tmp_path, back_end, target, own):
     dumping.start(folder := tmp_path / "new" / "dump")
     launches = compiled(graphs.small_vision(), back_end, target).kernels
-    passes = [*COMMON, "spell_out_pictures", *own, "fuse"]
+    passes = [*COMMON, "spell_out_pictures", "skip_untaken", *own, "fuse"]
     assert sorted(path.name for path in folder.glob("*.txt")) == [f"{n:02}_{name}.txt" for n, name in enumerate(passes)]
     found = [(path.name, path.read_text()) for path in sorted(folder.glob("kernels/*"))]
     assert found == [(f"{n:03}_{launch.name}.c", launch.source) for n, launch in enumerate(launches)]
