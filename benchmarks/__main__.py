@@ -1,7 +1,8 @@
 """Runs us beside the baselines, and prints the tables of docs/benchmarks.md.
 
 Usage: python -m benchmarks [SUITE]...
-The suites are cpu, peers, arm64, bump, release, operators, library, scale, nodes, adreno, opencl, cross and qcom.
+The suites are cpu, peers, arm64, bump, release, operators, library, sizes, scale, nodes, adreno, opencl, cross and
+qcom.
 It needs ../shared/models, libLLVM, llvm-mca 17 or later, nginx and an OpenCL driver.
 """
 
@@ -11,7 +12,21 @@ from pathlib import Path
 
 from scons_tinygrad.host import cores, cpu
 
-from . import adreno, arm64, bump, cross_cuda, cross_qcom, library, nodes, opencl, operators, peers, release, scale
+from . import (
+    adreno,
+    arm64,
+    bump,
+    cross_cuda,
+    cross_qcom,
+    library,
+    nodes,
+    opencl,
+    operators,
+    peers,
+    release,
+    scale,
+    sizes,
+)
 from . import cpu as cpu_suite
 
 SUITES = {
@@ -22,6 +37,7 @@ SUITES = {
     "release": release,
     "operators": operators,
     "library": library,
+    "sizes": sizes,
     "scale": scale,
     "nodes": nodes,
     "adreno": adreno,

@@ -47,6 +47,12 @@ def test_the_commands_take_each_part(policy):
     assert found["artifacts"]["m_tinygrad.pkl"]["errors"]["act: action"] < 1e-5
 
 
+@pytest.mark.xdist_group("entries")
+def test_progress_names_the_variant_and_the_sample(policy):
+    log = (policy / "build/tinygrad/m_tinygrad.pkl/log.txt").read_text()
+    assert "see:3: reading the model" in log and "act: verify, sample 2 of" in log
+
+
 def test_each_entry_has_its_own_source_and_samples(project):
     policies.declare(project).scons()
     project.command("known-good", "m_tinygrad.pkl", "good.npz", "--part", "see:3")

@@ -2,11 +2,12 @@
 
 import argparse
 import math
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from ..adapter import workgroups
 from ..adapter.launches import Launch
 from ..errors import Error
+from ..formats import manifest as manifests
 from ..formats import tuning
 from .opened import Opened
 
@@ -40,7 +41,11 @@ def run(options: argparse.Namespace) -> Result:
     for launch, kernel in zip(launches, manifest.kernels):
         if kernel.id not in best:
             best[kernel.id] = _search(launch)
-    entries = {name: {"workgroup": list(size)} if size else {} for name, (_, _, size) in best.items() if name}
+    # A kernel that is not named would be dropped from the record, so those of the other variants are.
+    entries: dict[str, Any] = {
+        own.id: {} for each in manifests.read(opened.path).variants for own in each.kernels if own.id
+    }
+    entries |= {name: {"workgroup": list(size)} if size else {} for name, (_, _, size) in best.items() if name}
     tuning.merge(
         options.record, manifest.name, tuning.target_key(manifest.target.device, manifest.target.arch), entries
     )

@@ -85,11 +85,16 @@ def run(
     first_call: Callable[[Arrays], Arrays] | None = None,
     checks: Sequence[Check] = (),
     judge: Judge | None = None,
+    announce: Callable[[str], None] = lambda _: None,
 ) -> list[dict[str, Finding]]:
     """Runs them in order, from a reset, and then the first again. The steps of a sequence come before any other."""
     judge = judge or Judge(model.slices)
     model.reset()
-    calls = [(case, _called(model, case)) for case in cases]  # before the judge, who may run the model too
+    calls: list[tuple[Case, Arrays]] = []
+    for case in cases:  # before the judge, who may run the model too
+        announce(f"sample {len(calls) + 1} of {len(cases)}")
+        calls.append((case, _called(model, case)))
+    announce("comparisons")
     findings = [{} if _is_refused(actual, case, checks) else judge.findings(case, actual) for case, actual in calls]
     first, passed = calls[0][1], list(itertools.compress(calls, findings))
     if checks and not passed:

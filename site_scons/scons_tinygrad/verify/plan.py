@@ -82,7 +82,15 @@ class _Chaotic(Exception):
 
 
 class ModelPlanner:
-    def __init__(self, reference: Reference, interface: Interface, tolerances: Mapping[str, float]) -> None:
+    def __init__(
+        self,
+        reference: Reference,
+        interface: Interface,
+        tolerances: Mapping[str, float],
+        announce: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """`announce` is given each case's title as work on it starts."""
+        self._announce = announce
         self._reference, self._interface, self._tolerances = reference, interface, tolerances
         reference.pad_to(interface.outputs)
         reference.images = interface.images
@@ -103,6 +111,7 @@ class ModelPlanner:
             self._add_sample(Sample(positive), is_basic=True)
         self._add_further_samples(signed if has_signed else positive)
         for number, inputs in enumerate(real):
+            self._announce(f"real input {number} of {len(real)}")
             outputs = self._reference.exact(inputs).outputs
             self._plan.cases.append(
                 Case(f"real input {number}", inputs, self._expected(inputs, outputs), origin=Origin.USER)
@@ -181,6 +190,7 @@ class ModelPlanner:
 
     def _exact(self, title: str, inputs: Arrays, *, must_fit: bool) -> Arrays | None:
         """Seeded inputs can lie outside a model's domain, where engines differ and none is wrong."""
+        self._announce(title)
         try:
             exact = self._reference.exact(inputs)
         except Error as refusal:

@@ -68,7 +68,9 @@ def _verified(
     halves = halves_on(manifest.target.device, manifest.flags, manifest.precision)
     review = Review(plan, model, manifest.interface, look_inside, lambda: _skeleton(job), halves, given)
     try:
-        findings = cases.run(model, checked, directly, manifest.checks, review)
+        findings = cases.run(
+            model, checked, directly, manifest.checks, review, lambda step: variants.report(job, f"verify, {step}")
+        )
     except cases.Mismatch as mismatch:
         if uses_winograd:
             raise phases.WinogradFailed(str(mismatch)) from None

@@ -5,6 +5,7 @@ import json
 import shutil
 from dataclasses import replace
 
+from .. import events
 from ..backends import choice
 from ..backends.base import Optimised
 from ..compiler import dumping, pipeline
@@ -34,6 +35,7 @@ def run(job: Job, board: Board) -> None:
         )
         for own in models
     ]
+    events.send(progress="planning the kernels")
     halves = halves_on(job.tools.profile.device, job.tools.flags, request.precision)
     with source.suggesting_cuts(jobs[0]):
         optimised = [
@@ -60,6 +62,7 @@ def run(job: Job, board: Board) -> None:
         name = job.tools.flags.get("DEV", f"{target.device}::{target.arch}")
         job.output.write_text(json.dumps({"format": REPORT_FORMAT, "target": name, **stats[0]}, indent=1) + "\n")
         return
+    events.send(progress="writing the artifact")
     recorded = [recording.manifest_of(*own, target) for own in zip(jobs, models, program.variants, stats)]
     manifest, twin = packager.write(Manifest.joined(recorded), program, code, twin)
     manifest.write(job.output)

@@ -140,9 +140,14 @@ def _of_model(
     request = job.request
     assert request.onnx is not None
     tolerances = request.tolerances([spec.name for spec in interface.outputs])
+
+    def announce(title: str) -> None:
+        if board.has(Topic.CALL_FORMS):  # until then the compile's progress is shown
+            variants.report(job, f"reference on {title}")
+
     for reference in references:
         try:
-            planner = plans.ModelPlanner(reference, interface, tolerances)
+            planner = plans.ModelPlanner(reference, interface, tolerances, announce)
             plan = planner.plan(real)
             planner.follow_other_entries(state)
             uses_winograd = job.tools.backend == BackendName.CPU and board.wait_for(Topic.USES_WINOGRAD)

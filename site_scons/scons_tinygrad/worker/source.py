@@ -54,6 +54,7 @@ def read_variants(jobs: Sequence[Job], board: Board) -> tuple[list[Graph], list[
     graphs, models = [], []
     for job in jobs:
         with variants.blamed(job), suggesting_cuts(job):
+            variants.report(job, "reading the model")
             graph, model = read(job)
             job.request.tolerances([spec.name for spec in model.interface.outputs])  # refuses a wrong name early
         graphs.append(graph)

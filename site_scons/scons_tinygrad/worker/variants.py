@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from .. import events
 from ..errors import Error, choices
 from ..formats.artifact import Variant
 from ..formats.manifest import Interface
@@ -75,6 +76,10 @@ def blamed(job: Job) -> Iterator[None]:
         if words := words + [f"with {sizes}"] * bool(sizes):
             error.args = (f"{', '.join(words)}: {error}",)
         raise
+
+
+def report(job: Job, progress: str) -> None:
+    events.send(progress=": ".join(filter(None, [job.request.variant.label, progress])))
 
 
 def check_state(interfaces: Sequence[Interface]) -> None:
