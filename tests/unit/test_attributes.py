@@ -23,7 +23,7 @@ CONVOLUTION = windows.conv, windows.Placement
 FORWARDED_TO = {
     **dict.fromkeys(("AveragePool", "Col2Im", "Conv", "ConvTranspose", "DeformConv"), (windows.Placement,)),
     **dict.fromkeys(("LpPool", "MaxPool"), (windows.Placement,)),
-    **dict.fromkeys(("ConvInteger", "FusedConv", "QLinearConv"), CONVOLUTION),
+    **dict.fromkeys(("ConvInteger", "FusedConv", "NhwcConv", "QLinearConv"), CONVOLUTION),
     **dict.fromkeys(("DynamicQuantizeLSTM", "GRU", "LSTM", "RNN"), (recurrent._lstm, recurrent._layer)),
     **dict.fromkeys(("Attention", "QAttention"), (transformers._attend,)),
     "FusedGemm": (products.gemm, lambda activation_alpha, activation_beta, activation_gamma: None),

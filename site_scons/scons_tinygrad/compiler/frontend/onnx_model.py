@@ -226,6 +226,10 @@ class _Importer:
         elif name := self._input_as_index(node, inputs):
             length = given.shape[next((item.i for item in node.attribute if item.name == "axis"), 0)]
             self.index_limits[name] = min(length, self.index_limits.get(name, length))
+        elif node.op_type == "GroupQueryAttention" and (name := self._same_numbers_as.get(inputs[5])):
+            # seqlens_k names a row of the cache. With that limit, the samples fill the cache to any length.
+            length = results[1].shape[2]  # type: ignore[union-attr]
+            self.index_limits[name] = min(length, self.index_limits.get(name, length))
 
 
 def _label(node: onnx.NodeProto) -> str:

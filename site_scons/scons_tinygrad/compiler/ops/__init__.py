@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401 - importing a family registers it
     arithmetic,
+    attention,
     attributes,
     constants,
     fused,
@@ -14,6 +15,7 @@ from . import (  # noqa: F401 - importing a family registers it
     recurrent,
     reductions,
     resize,
+    rotary,
     sampling,
     selection,
     sequences,

@@ -21,6 +21,10 @@ INERT = {
     ("Dropout", "seed"): "concerns training, which is refused",
     ("EmbedLayerNormalization", "mask_index_type"): "serves onnxruntime's inference of shapes",
     ("Gemm", "broadcast"): "allowed what later opsets always do",
+    **{
+        ("GroupQueryAttention", name): "concerns a quantised cache or norms of its own, which are refused"
+        for name in ("kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+    },
     ("Optional", "type"): "is the type of a value that is not there",
     ("Range", "stash_type"): "is the type of a running sum, and each element is worked out alone",
     ("SequenceEmpty", "dtype"): "is the type of items that are not there",
@@ -38,6 +42,7 @@ _CHOICES: dict[tuple[str, str], tuple[Any, ...]] = {
     **{(name, "mode"): ("nearest", "linear", "bilinear", "cubic") for name in ("Resize", "Upsample")},
     ("BitShift", "direction"): ("LEFT", "RIGHT"),
     ("Gelu", "approximate"): ("none", "tanh"),
+    **{(name, "activation"): (0, 1) for name in ("GroupNorm", "SkipGroupNorm")},
     ("LpNormalization", "p"): (1, 2),
     ("Resize", "keep_aspect_ratio_policy"): ("stretch", "not_larger", "not_smaller"),
     ("Resize", "nearest_mode"): ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),

@@ -32,6 +32,18 @@ def fused_conv(
     return _activated(result + addend if addend else result, activation, activation_params)
 
 
+@operator("NhwcConv", domains=(MICROSOFT,))
+def channels_last_conv(image: Value, weights: Value, bias: Value | None = None, **attributes: Any) -> Value:
+    """Its filters have their channels last too."""
+    result = windows.conv(tensors.move_axis(image, -1, 1), tensors.move_axis(weights, -1, 1), bias, **attributes)
+    return tensors.move_axis(result, 1, -1)
+
+
+@operator("BiasAdd", domains=(MICROSOFT,))
+def add_bias_and_skip(x: Value, bias: Value, skip: Value) -> Value:
+    return x + bias + skip
+
+
 @operator("FusedGemm", domains=(MICROSOFT,))
 def fused_gemm(*operands: Value, activation: str = "", **attributes: Any) -> Value:
     settings: dict[str, Any] = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0} | attributes

@@ -10,7 +10,7 @@ from ..ir.functions import square_root
 from ..ir.graph import Value
 from ..ir.primitives import Combiner, Window
 from ..ir.tensors import along, axis_of, mean
-from .registry import operator
+from .registry import MICROSOFT, operator
 
 
 def standardised(x: Value, axes: Iterable[int], epsilon: float) -> tuple[Value, Value, Value]:
@@ -84,6 +84,30 @@ def group_normalization(
     # Before opset 21 they have one number for each group.
     scale, bias = (tensors.repeat(values, [x.shape[1] // values.size], each=True) for values in (scale, bias))
     return normalised * _per_channel(scale, x) + _per_channel(bias, x)
+
+
+@operator("GroupNorm", "SkipGroupNorm", domains=(MICROSOFT,), in_float32=True)
+def fused_group_normalization(
+    x: Value,
+    scale: Value,
+    shift: Value,
+    skip: Value | None = None,
+    bias: Value | None = None,
+    *,
+    groups: int,
+    activation: int,
+    channels_last: int = 1,
+    epsilon: float = 1e-5,
+) -> tuple[Value, Value]:
+    """Returns the sum of its input, its skip and its bias too. The activation is SiLU."""
+    channels = x.rank - 1 if channels_last else 1
+    if skip and skip.rank == 2:
+        skip = tensors.move_axis(tensors.reshape(skip, (*skip.shape, 1, 1)), 1, channels)
+    summed = x + skip if skip else x
+    summed = summed + along(bias, channels, x.rank) if bias else summed
+    planes = tensors.move_axis(summed, channels, 1)
+    result = group_normalization(planes, scale, shift, epsilon=epsilon, num_groups=groups)
+    return tensors.move_axis(result * formulas.sigmoid(result) if activation else result, 1, channels), summed
 
 
 @operator("LayerNormalization")

@@ -65,7 +65,7 @@ def embed_layer_normalization(
     )
 
 
-def _attended(mask: Value, batch: int, length: int) -> Value:
+def attended_keys(mask: Value, batch: int, length: int) -> Value:
     """Which keys count, as (batch, 1, query, key). A list holds each sequence's end, and then perhaps its start."""
     if mask.rank in (2, 3):
         return tensors.reshape(mask, (batch, 1, -1, mask.shape[-1])) > 0
@@ -137,7 +137,7 @@ def _attend(
     scores = tensors.matmul(queries, tensors.move_axis(keys, 2, 3)) * (scale or 1 / math.sqrt(queries.shape[3]))
     scores = scores + attention_bias if attention_bias else scores
     if mask and mask.shape[1:] != (1,):  # one that is the same for all keys changes nothing
-        scores = _attended(mask, batch, keys.shape[2]).select(scores, scores + mask_filter_value)
+        scores = attended_keys(mask, batch, keys.shape[2]).select(scores, scores + mask_filter_value)
     if unidirectional:
         is_past = constant(np.tri(length, keys.shape[2], keys.shape[2] - length, bool))
         scores = is_past.select(scores, float(np.finfo(np.float32).min))  # a mask's filter value can tie with it

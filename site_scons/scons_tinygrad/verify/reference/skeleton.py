@@ -12,7 +12,7 @@ from ...formats.images import Image
 from ...formats.model_file import ModelFile
 from ...formats.onnx_cut import Cut, capped_nodes
 from ...formats.onnx_order import branches, needed_in_order, reads
-from . import editing, types
+from . import editing, lacking, types
 
 _SMALL_ELEMENTS = 1024  # shapes and settings stay in the graph
 _FED_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT8, TensorProto.UINT8)
@@ -81,7 +81,7 @@ def read(file: ModelFile, cut: Cut) -> Skeleton:
     capacities = dict.fromkeys(capped_nodes(light.graph), cut.capacity) if cut.capacity else {}
     light = onnx.shape_inference.infer_shapes(light)
     types.complete(light)
-    return Skeleton(light, weights, names, capacities, cut.images)
+    return Skeleton(lacking.spelled_out(light), weights, names, capacities, cut.images)
 
 
 def _sort_nodes(graph: onnx.GraphProto) -> None:

@@ -9,6 +9,7 @@ from .editing import FLOATS
 
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 _QGEMM_RESULT_ZERO = 8
+_WITH_RESULTS_ALIKE = ("DynamicQuantizeLSTM", "GroupQueryAttention", "MultiHeadAttention", "SkipGroupNorm")
 
 
 def complete(model: onnx.ModelProto) -> None:
@@ -35,7 +36,7 @@ def _of_foreign(node: NodeProto, kinds: dict[str, int]) -> dict[str, int]:
     )
     # A result's zero point comes last.
     candidates = [kind for kind in given[::-1] if kind in _BYTES] if gives_bytes else [k for k in given if k in FLOATS]
-    alike = node.output if node.op_type == "DynamicQuantizeLSTM" else node.output[:1]
+    alike = node.output if node.op_type in _WITH_RESULTS_ALIKE else node.output[:1]
     return dict.fromkeys(alike, candidates[0]) if candidates else {}
 
 

@@ -1,0 +1,19 @@
+"""Puts standard nodes in the place of the operators that no engine runs as an artifact does."""
+
+import onnx
+
+from . import editing, types
+from .gpu_layers import GpuLayers
+
+_SPELLINGS = (GpuLayers,)
+
+
+def spelled_out(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Takes a model whose types are inferred, and returns one."""
+    opset = next(entry.version for entry in model.opset_import if not entry.domain)
+    for spelling in _SPELLINGS:
+        if any(node.op_type in spelling.operators for node in editing.all_nodes(model.graph)):
+            spelling(opset).apply(model.graph)
+            model = onnx.shape_inference.infer_shapes(model)
+            types.complete(model)
+    return model
