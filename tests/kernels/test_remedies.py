@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from scons_tinygrad import Error
 from support.texts import model_of
 
 
@@ -57,8 +58,8 @@ def test_nobody_is_told_to_pin_a_picture(builder):
 @pytest.mark.parametrize(
     "body",
     [
-        "y = Relu(Det(Cast<to=1>(Reshape(x, [2, 2]))))",
-        "y = Exp(Neg(Exp(Neg(Exp(Neg(Det(Reshape(Mul(x, 2.0), [2, 2]))))))))",
+        "y = Relu(Frobnicate(Cast<to=1>(Reshape(x, [2, 2]))))",
+        "y = Exp(Neg(Exp(Neg(Exp(Neg(Frobnicate(Reshape(Mul(x, 2.0), [2, 2]))))))))",
     ],
 )
 def test_no_cut_is_suggested_that_leaves_next_to_nothing(builder, body):
@@ -66,7 +67,7 @@ def test_no_cut_is_suggested_that_leaves_next_to_nothing(builder, body):
 
 
 def test_a_suggested_cut_builds(builder):
-    refusal = refusal_of(builder, "(float[2,2] x) => (y) { h = Relu(Neg(x))  y = Exp(Det(h)) }")
+    refusal = refusal_of(builder, "(float[2,2] x) => (y) { h = Relu(Neg(x))  y = Exp(Frobnicate(h)) }")
     builder.build(outputs=ast.literal_eval(re.search(r"outputs=(\[.*?\])", refusal)[1]))
     assert builder.load()(x=[[1, -2], [3, -4]])["h"].tolist() == [[0, 2], [0, 4]]
 
@@ -80,3 +81,12 @@ def test_a_suggested_cut_builds(builder):
 )
 def test_a_cut_that_leaves_nothing(builder, arguments, message):
     assert message in refusal_of(builder, "(float[4] x) => (y) { k = Neg([1.0])  y = Add(x, k) }", **arguments)
+
+
+def test_a_length_from_the_inputs_needs_a_capacity(builder):
+    refusal = refusal_of(builder, "(float[1] x, float n) => (y) { y = Mul(x, Range(0.0, n, 1.0)) }")
+    assert refusal.endswith("Give the longest as `capacity`. Or pin that with constants={'n': ...}.")
+    model = builder.build(capacity=4)
+    assert [model(x=[2], n=n)["y"].tolist() for n in (-1, 2.5, 4)] == [[], [0, 2, 4], [0, 2, 4, 6]]
+    with pytest.raises(Error, match=r"gets a length over 4\. Build the model with a larger `capacity`"):
+        model(x=[2], n=4.5)

@@ -18,6 +18,16 @@ START = """
     where = NonZero(first)   places = Squeeze(where, [0])   a = Gather(x, places)   b = Compress<axis=0>(x, second)
     n = Shape<end=1>(a)   m = Shape<end=1>(b)   column = ReduceMax<keepdims=0>(a, [1])   turned = Transpose(a)
 """
+UNIQUE = ("values", "firsts", "numbers", "counts")
+RESIZES = (
+    'mode="nearest"',
+    'nearest_mode="floor", coordinate_transformation_mode="asymmetric"',
+    'nearest_mode="round_prefer_ceil", coordinate_transformation_mode="align_corners"',
+    'nearest_mode="ceil", coordinate_transformation_mode="tf_half_pixel_for_nn"',
+    'mode="linear", coordinate_transformation_mode="pytorch_half_pixel"',
+    'mode="cubic"',
+    'mode="cubic", exclude_outside=1, cubic_coeff_a=-0.5',
+)
 CHAINS = {
     "arithmetic": "p = Sigmoid(a)  k = Unsqueeze(column, [1])  q = Mul(p, k)  y = Where(Less(q, [0.0]), q, a)",
     "less its first row": "y = Sub(a, Slice(a, [0], [1]))",
@@ -52,6 +62,7 @@ CHAINS = {
     "sums": "y = Concat<axis=0>(ReduceSum(a, [0]), ReduceProd(a, [0]), ReduceL2(a, [0]), ReduceMin(a, [0]))",
     "mean": "y = ReduceMean<keepdims=0>(Concat<axis=0>(a, x), [0])",
     "argmax": "y = ArgMax<select_last_index=1>(Concat<axis=0>(x, a))",
+    "argmax of no rows": "y = ArgMax<axis=1>(MatMul(a, turned))",
     "softmax": "y = Softmax<axis=0>(a)",
     "running total": "y = CumSum(a, 0)",
     "running backward": "y = Concat<axis=0>(CumSum<reverse=1>(a, 0), CumSum<reverse=1, exclusive=1>(Exp(a), -2))",
@@ -65,6 +76,26 @@ CHAINS = {
     "compressed again": "y = Compress<axis=1>(turned, Less(column, [1.0]))",
     "products": "y = MatMul(MatMul(a, Transpose(b)), b)",
     "layers": "y = Gemm<transB=1>(Flatten(Conv(Reshape(a, [-1, 1, 4]), Reshape(x, [7, 1, 4]))), Transpose(x))",
+    "einsum": 'y = Einsum<equation="ik,jk,jl->li">(a, b, b)',
+    "einsum of a stack": 'y = Einsum<equation="...i,...i">(Unsqueeze(a, [1]), Unsqueeze(b, [0]))',
+    "determinants": "y = Det(Reshape(a, [-1, 2, 2]))",
+    "range of floats": "y = Range(0.5, Cast<to=1>(Squeeze(n)), 0.25)",
+    "range of the data": "y = Range(Cast<to=7>(Mul(ReduceMax<keepdims=0>(x), 5.0)), -2, -3)",
+    **{
+        f"unique {result} with {settings}": f"""whole = Round(Concat<axis=0>(a, Slice(x, [0], [2])))
+            {", ".join("y" if own == result else own for own in UNIQUE)}
+                = Unique<{settings}>(Slice(whole, [2], [4], [1]))"""
+        for result in UNIQUE
+        for settings in ("sorted=1", "sorted=0", "axis=0", "axis=0, sorted=0")
+    },
+    **{
+        f"resized {settings} {sizes}": f"""picture = Unsqueeze(Concat<axis=0>(Slice(x, [0], [1]), a), [0, 1])
+            y = Resize<{settings}>(picture, , {sizes})"""
+        for settings in RESIZES
+        for sizes in (", [1, 1, 5, 3]", "[1.0, 1.0, 1.25, 1.1]", ", Concat<axis=0>([1, 1], Add(m, [1]), Add(n, [1]))")
+    },
+    "resized to the data": """side = Cast<to=7>(Mul(Abs(Gather(Flatten<axis=0>(x), [0])), 3.0))
+        y = Resize<mode="linear">(x, , , Add(Slice(Squeeze(side), [0], [2]), [1]))""",
     "one hot": "y = OneHot<axis=0>(places, 7, [0.0, 1.0])",
     "suppressed": "y = NonMaxSuppression(Unsqueeze(a, [0]), Unsqueeze(column, [0, 1]), [99], [0.1])",
     "stacked": "y = ConcatFromSequence<axis=1, new_axis=1>(SplitToSequence<axis=1, keepdims=0>(a))",
@@ -73,11 +104,12 @@ CHAINS = {
     "a turn for each": """s, y = Loop<body=g (int64 i, bool c, float[4] t) => (bool d, float[4] u, float[4] v) {
         d = Identity(c)  u = Add(t, Gather(a, i))  v = Neg(u) }>(Squeeze(n), , Gather(x, 0))""",
 }
+NEED_A_CAPACITY = ("range of floats", "range of the data", "resized to the data")
 
 
-def imported(text):
+def imported(text, capacity=None):
     model = model_of(f"(float[7,4] x, bool[7] first, bool[7] second) => (y) {{ {START} {text} }}")
-    return model, onnx_model.load(model, None, {})
+    return model, onnx_model.load(model, None, {}, capacity=capacity)
 
 
 def computed(found, inputs):
@@ -89,7 +121,7 @@ def computed(found, inputs):
 
 @pytest.mark.parametrize("chain", CHAINS)
 def test_as_onnxruntime(tmp_path, chain):
-    (model, found), random = imported(CHAINS[chain]), np.random.default_rng(0)
+    (model, found), random = imported(CHAINS[chain], 28 if chain in NEED_A_CAPACITY else None), np.random.default_rng(0)
     onnx.save(model, tmp_path / "m.onnx")
     for count in range(8):
         flags = {"first": random.permutation(7) < count, "second": random.permutation(7) < (count + 3) % 8}
@@ -106,8 +138,9 @@ def test_a_size_that_cannot_be_fails_a_check(chain):
 
 
 @pytest.mark.parametrize(
-    "chain", ["y = MaxPool<kernel_shape=[2]>(Unsqueeze(turned, [0]))", "y = Resize(a, , , [7, 8])"]
+    "chain",
+    ["y = MaxPool<kernel_shape=[2]>(Unsqueeze(turned, [0]))", 'y = Resize<mode="linear", antialias=1>(a, , , [7, 8])'],
 )
 def test_an_operator_that_would_read_the_padding_is_refused(chain):
-    with pytest.raises(Error, match=r"(MaxPool|Resize) .* works along an axis whose length depends on the data"):
+    with pytest.raises(Error, match=r"(MaxPool|Resize) .* (length depends|sizes that depend) on the data"):
         imported(chain)

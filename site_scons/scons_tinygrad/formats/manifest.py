@@ -43,6 +43,7 @@ class TensorSpec:
 
 class Trouble(enum.StrEnum):
     CAPACITY = "capacity"  # it finds more rows than there is room for
+    LENGTH = "length"  # the data asks it for a length that there is no room for
     SHAPE = "shape"  # the data gives it a size other than the one that it was built for
     INDEX = "index"  # the data gives it an index beyond its tensor
     ITERATIONS = "iterations"  # it is a loop, and has not ended by its bound
@@ -60,6 +61,8 @@ class Check:
     def complaint(self) -> str:
         if self.trouble == Trouble.CAPACITY:
             return f"node {self.name!r} finds more than {self.capacity} rows. Build the model with a larger `capacity`."
+        if self.trouble == Trouble.LENGTH:
+            return f"node {self.name!r} gets a length over {self.capacity}. Build the model with a larger `capacity`."
         if self.trouble == Trouble.ITERATIONS:
             return (
                 f"node {self.name!r} has not ended after {self.capacity} iterations. "

@@ -12,6 +12,7 @@ from .onnx_order import branches, name_of, needed_in_order, reads
 
 MAX_ELEMENTS = 1 << 16  # of one constant
 SELECTORS = ("Compress", "NonMaxSuppression", "NonZero")  # the data decides how many rows they give
+_TAKING_LENGTHS = ("Range", "Resize")  # `capacity` bounds these only where nothing else does
 _REARRANGING = {*"Cast Concat Expand Flatten Identity Pad Reshape Slice Split Squeeze Transpose Unsqueeze".split()}  # noqa: SIM905
 _LEAST_SHARE_KEPT = 0.25  # of a model's nodes, by a cut that is worth suggesting
 # `struct`'s letter for each of ONNX's element types.
@@ -135,7 +136,7 @@ def capped_nodes(graph: Any) -> set[str]:
     def visit(inner: Any, *, is_ranked: bool) -> None:
         for node in reversed(needed_in_order(inner.node, [value.name for value in inner.output])):
             feeds_a_ranking = is_ranked or not ranked.isdisjoint(node.output)
-            if node.op_type in SELECTORS and not feeds_a_ranking:
+            if node.op_type in _TAKING_LENGTHS or (node.op_type in SELECTORS and not feeds_a_ranking):
                 capped.add(name_of(node))
             for branch in branches(node):
                 visit(branch, is_ranked=feeds_a_ranking)

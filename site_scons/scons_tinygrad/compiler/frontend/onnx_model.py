@@ -154,11 +154,14 @@ class _Importer:
                 f"Check {suspects}, or export the model again."
             ) from error
 
-    def _why_not_constant(self, node: onnx.NodeProto, inputs: Items, setting: ragged.Tensor, cause: str = "") -> str:
+    def _why_not_constant(
+        self, node: onnx.NodeProto, inputs: Items, setting: ragged.Tensor, cause: str = "", way_out: str = ""
+    ) -> str:
         name = next((f" {name!r}" for name, item in zip(node.input, inputs) if item is setting), "")
         cause = cause or f"takes its setting{name} from the model's inputs, and a JIT would freeze it"
         varying = setting.lengths.values() if isinstance(setting, Ragged) else []
         remedy = how_to_pin([ragged.as_ragged(setting).padded, *varying], self._inputs)
+        remedy = f"{way_out} {remedy.replace('Pin', 'Or pin', 1)}".strip() if way_out else remedy
         return f"{_label(node)} {cause}. {remedy or 'Export the model with a constant there.'}"
 
     def _results(self, node: onnx.NodeProto, inputs: Items, scope: _Scope) -> Items:

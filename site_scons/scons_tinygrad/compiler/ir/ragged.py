@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import checks, integers, tensors
+from ...formats.manifest import Trouble
+from . import checks, functions, integers, tensors
 from .dtypes import INT64, NotConstant, Number
 from .graph import Shape, Value, constant
 
@@ -83,6 +84,16 @@ def most_of(size: Value) -> int:
     if not -LONGEST <= integers.one(size).low <= integers.one(size).high <= LONGEST:
         raise NotConstant(size)
     return max(integers.one(size).high, 0)
+
+
+def within_capacity(size: Value, capacity: int | None, setting: Value) -> Value:
+    """Bounds a size that nothing else does, and fails a call in which it is larger. It comes from the `setting`."""
+    if integers.one(size).high <= LONGEST:
+        return size
+    if capacity is None:
+        raise NotConstant(setting, "takes a length from the model's inputs", "Give the longest as `capacity`.")
+    checks.fail_if(size > capacity, Trouble.LENGTH, capacity)
+    return functions.clamp(size, -1, capacity)
 
 
 def list_of(sizes: Sequence[Value]) -> Value:

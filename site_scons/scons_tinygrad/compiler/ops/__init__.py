@@ -7,6 +7,7 @@ from . import (  # noqa: F401 - importing a family registers it
     constants,
     fused,
     indexing,
+    matrices,
     movement,
     normalization,
     products,
@@ -20,11 +21,14 @@ from . import (  # noqa: F401 - importing a family registers it
     selection,
     sequences,
     signal,
+    tensorrt,
     transformers,
     unary,
+    unique,
     windows,
 )
 from .ragged import elements, indices, shapes  # noqa: F401
+from .ragged import resize as ragged_resize  # noqa: F401
 from .registry import DEFINITIONS, Definition, find
 
 __all__ = ["DEFINITIONS", "Definition", "find"]

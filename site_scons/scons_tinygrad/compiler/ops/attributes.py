@@ -9,6 +9,7 @@ from typing import Any
 from ..ir.dtypes import Unsupported
 
 _ANY = ""  # in place of an operator's name
+_PLUGIN = ("plugin_version", "plugin_namespace")
 _SMALL_FLOATS = "concerns floats of 8 bits, which are refused"
 
 # By operator and attribute, why it cannot change a result.
@@ -19,6 +20,7 @@ INERT = {
     (_ANY, "round_mode"): _SMALL_FLOATS,
     ("Attention", "rotary_embedding_dim"): "concerns do_rotary, which is refused",
     ("Dropout", "seed"): "concerns training, which is refused",
+    **{("EfficientNMS_TRT", name): "tells TensorRT where to find its plugin" for name in _PLUGIN},
     ("EmbedLayerNormalization", "mask_index_type"): "serves onnxruntime's inference of shapes",
     ("Gemm", "broadcast"): "allowed what later opsets always do",
     **{
@@ -41,6 +43,7 @@ _CHOICES: dict[tuple[str, str], tuple[Any, ...]] = {
     **{(name, "mode"): ("DCR", "CRD") for name in ("DepthToSpace", "SpaceToDepth")},
     **{(name, "mode"): ("nearest", "linear", "bilinear", "cubic") for name in ("Resize", "Upsample")},
     ("BitShift", "direction"): ("LEFT", "RIGHT"),
+    ("EfficientNMS_TRT", "box_coding"): (0, 1),
     ("Gelu", "approximate"): ("none", "tanh"),
     **{(name, "activation"): (0, 1) for name in ("GroupNorm", "SkipGroupNorm")},
     ("LpNormalization", "p"): (1, 2),

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import functions, integers, ragged, tensors
-from ..ir.dtypes import BOOL, FLOAT, INT64, NotConstant, Unsupported
+from ..ir import formulas, functions, integers, ragged, tensors
+from ..ir.dtypes import BOOL, FLOAT, HALF, INT64, NotConstant, Unsupported
 from ..ir.graph import MAX_ELEMENTS, Value, constant
 from ..ir.ragged import Tensor
 from .arithmetic import dtype_named
 from .registry import operator
+
+_FARTHEST = 1 << 62  # beyond any capacity, and short of an overflow
 
 
 @operator("Constant")
@@ -40,10 +42,10 @@ def eye_like(x: Value, *, k: int, dtype: int | None = None) -> Value:
 
 
 @operator("Range")
-def evenly_spaced(start: Value, limit: Value, delta: Value) -> Tensor:
+def evenly_spaced(start: Value, limit: Value, delta: Value, *, capacity: int | None) -> Tensor:
     known = [integers.simplified(value) for value in (start, limit, delta)]
     if any(value.data is None for value in known):
-        return _range_from_data(*known)
+        return _range_from_data(known[0], known[1], known[2], capacity)
     first, end, step = (value.array().item() for value in known)
     count = max(math.ceil((end - first) / step), 0)
     if count > MAX_ELEMENTS:
@@ -51,17 +53,25 @@ def evenly_spaced(start: Value, limit: Value, delta: Value) -> Tensor:
     return constant(first + np.arange(count) * step, start.dtype)
 
 
-def _range_from_data(start: Value, limit: Value, delta: Value) -> Tensor:
-    if delta.data is None or start.dtype.kind == "f":
-        raise NotConstant(next(value for value in (delta, limit, start) if value.data is None))
-    step, (first, end) = delta.array().item(), (tensors.reshape(x, ()).convert(INT64) for x in (start, limit))
-    span = integers.simplified(end - first if step > 0 else first - end)
-    if integers.one(span).high > ragged.LONGEST:
-        raise NotConstant(limit if limit.data is None else start)
-    count = (functions.at_least(span, 0) + (abs(step) - 1)) / abs(step) if abs(step) > 1 else span
+def _range_from_data(start: Value, limit: Value, delta: Value, capacity: int | None) -> Tensor:
+    if delta.data is None:
+        raise NotConstant(delta)
+    step, unknown = delta.array().item(), limit if limit.data is None else start
+    if not step:
+        raise ValueError("its step is zero")
+    wide = INT64 if start.dtype.kind != "f" else FLOAT if start.dtype == HALF else start.dtype
+    first, end = (tensors.reshape(x, ()).convert(wide) for x in (start, limit))
+    if wide == INT64:
+        span = integers.simplified(end - first if step > 0 else first - end)
+        count = span if abs(step) == 1 else (functions.clamp(span, 0, _FARTHEST) + (abs(step) - 1)) / abs(step)
+    elif abs(math.frexp(step)[0]) == 0.5:
+        count = -functions.cast(formulas.floor(functions.clamp((first - end) / step, -_FARTHEST, 0)), INT64)
+    else:  # the quotient would round, and could then give another count than onnxruntime's
+        raise NotConstant(unknown, f"takes a length from the model's inputs, and its step {step:g} is no power of two")
+    count = ragged.within_capacity(count, capacity, unknown)
     if integers.one(count).low < 0:
         count = functions.at_least(count, 0)
-    steps = constant(np.arange(ragged.most_of(count)) * step, INT64)
+    steps = constant(np.arange(ragged.most_of(count)) * step, wide)
     return ragged.of((first + steps).convert(start.dtype), {0: count})
 
 

@@ -88,17 +88,24 @@ def _contracted(first: Term, second: Term, needed: set[str], sizes: dict[str, in
     return tensors.reshape(product, map(sizes.__getitem__, labels)), labels
 
 
+def einsum_labels(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
+    """Returns a label for each axis of each operand, and for each axis of the result."""
+    given, arrow, wanted = re.sub(r"\s", "", equation).partition("->")
+    operands = [_labels(text, rank) for rank, text in zip(ranks, given.split(","), strict=True)]
+    used = {label for labels in operands for label in labels}
+    if not arrow:
+        wanted = "..." + "".join(sorted(label for label in used if label.isalpha() and given.count(label) == 1))
+    return operands, _labels(wanted, sum(map(str.isdigit, used)) + len(wanted.replace("...", "")))
+
+
 @operator("Einsum")
 def einsum(*operands: Value, equation: str) -> Value:
-    given, arrow, wanted = re.sub(r"\s", "", equation).partition("->")
-    terms = [(x, _labels(text, x.rank)) for x, text in zip(operands, given.split(","), strict=True)]
+    given, result = einsum_labels(equation, [x.rank for x in operands])
+    terms = list(zip(operands, given))
     sizes: dict[str, int] = {}
     for x, labels in terms:
         for label, size in zip(labels, x.shape, strict=True):
             (sizes[label],) = np.broadcast_shapes((sizes.get(label, 1),), (size,))
-    if not arrow:
-        wanted = "..." + "".join(sorted(label for label in sizes if label.isalpha() and given.count(label) == 1))
-    result = _labels(wanted, sum(map(str.isdigit, sizes)) + len(wanted.replace("...", "")))
     term, *rest = (_without_repeats((tensors.broadcast(x, map(sizes.__getitem__, names)), names)) for x, names in terms)
     while rest:
         second, *rest = rest

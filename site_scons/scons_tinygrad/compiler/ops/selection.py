@@ -38,7 +38,7 @@ def _rows_of(counts: Value, most: int, capacity: int | None) -> tuple[Value, Val
     return owners, places, functions.at_most(found, room)
 
 
-def _true_places(flags: Value, capacity: int | None) -> tuple[Value, Value]:
+def true_places(flags: Value, capacity: int | None) -> tuple[Value, Value]:
     places, _, length = _rows_of(tensors.flatten(functions.cast(flags, BOOL)).convert(INT32), flags.size, capacity)
     return places, length
 
@@ -46,7 +46,7 @@ def _true_places(flags: Value, capacity: int | None) -> tuple[Value, Value]:
 @operator("NonZero")
 def non_zero(x: Value, *, capacity: int | None) -> Tensor:
     """As in onnxruntime, a scalar counts as a list of one."""
-    (places, length), shape = _true_places(x, capacity), x.shape or (1,)
+    (places, length), shape = true_places(x, capacity), x.shape or (1,)
     strides, sizes = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))], np.maximum(shape, 1).tolist()
     coordinates = [
         tensors.reshape(places / max(stride, 1) % size, (1, places.size)) for stride, size in zip(strides, sizes)
@@ -58,11 +58,11 @@ def non_zero(x: Value, *, capacity: int | None) -> Tensor:
 def compress(x: Value, condition: Value, *, capacity: int | None, axis: int | None = None) -> Tensor:
     x = tensors.flatten(x) if axis is None else x
     axis = tensors.axis_of(x, axis or 0)
-    places, length = _true_places(tensors.cut(condition, 0, 0, x.shape[axis]), capacity)
+    places, length = true_places(tensors.cut(condition, 0, 0, x.shape[axis]), capacity)
     return ragged.of(tensors.take(x, {axis: places}), {axis: length})
 
 
-def _corners(boxes: Value, *, is_centred: bool) -> Value:
+def ordered_corners(boxes: Value, *, is_centred: bool) -> Value:
     """The low ends of both axes, and then the high ones."""
     first, second = tensors.cut(boxes, 2, 0, 2), tensors.cut(boxes, 2, 2, 4)
     if is_centred:
@@ -94,7 +94,7 @@ def suppress(
     settings = (tensors.reshape(x, (1,)).convert(FLOAT) for x in (most_overlap or constant(0.0), threshold))
     # One more than fits is enough to show an overflow.
     each = most if capacity is None or scores.data is not None else min(most, capacity + 1)
-    kept = Suppress(each)(_corners(boxes.convert(FLOAT), is_centred=bool(center_point_box)), scores, *settings)
+    kept = Suppress(each)(ordered_corners(boxes.convert(FLOAT), is_centred=bool(center_point_box)), scores, *settings)
     counts = tensors.flatten(tensors.total((kept >= 0).convert(INT32), [1]))
     counts = functions.at_most(counts, functions.clamp(limit, 0, each).convert(INT32))
     owners, places, length = _rows_of(counts, batches * classes * each, capacity)

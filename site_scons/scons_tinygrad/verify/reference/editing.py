@@ -50,7 +50,12 @@ def of_varying_size(graph: GraphProto, varying: set[str]) -> set[str]:
     found: set[str] = set()
     for node in all_nodes(graph):
         sizes = node.input if node.op_type in ("If", "Range") else node.input[1:] if node.op_type == "Slice" else []
-        if node.op_type in (*SELECTORS, "Loop") or varying.intersection(sizes) or found.intersection(operands(node)):
+        sizes = node.input[2:] if node.op_type == "Resize" else sizes
+        if (
+            node.op_type in (*SELECTORS, "Loop", "Unique")
+            or varying.intersection(sizes)
+            or found.intersection(operands(node))
+        ):
             found.update(varying.intersection(node.output))
     return found
 

@@ -4,8 +4,9 @@ import onnx
 
 from . import editing, types
 from .gpu_layers import GpuLayers
+from .tensorrt import EfficientNms
 
-_SPELLINGS = (GpuLayers,)
+_SPELLINGS = (GpuLayers, EfficientNms)
 
 
 def spelled_out(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -19,9 +19,9 @@ SELECTING = _names("""
 # Exact too, but a small change of the operand leaves the result alone or makes it jump.
 DECIDING = _names("""
     ArgMax ArgMin Cast Ceil Equal Floor Greater GreaterOrEqual Hardmax IsInf IsNaN Less LessOrEqual NonZero OneHot Range
-    Round Sign
+    Round Sign Unique
 """)
-RANKING = _names("ArgMax ArgMin Compress NonMaxSuppression NonZero TopK")
+RANKING = _names("ArgMax ArgMin Compress NonMaxSuppression NonZero TopK Unique")
 SAMPLING = _names("DeformConv GridSample RoiAlign")
 CONTROL_FLOW = _names("If Loop Scan SequenceMap")
 # One correctly rounded operation. Under the first two, an operand's relative error becomes the result's.

@@ -15,8 +15,8 @@ from .skeleton import Skeleton
 
 # The values of these operators' inputs, from the given place on, decide the size of the result.
 _SIZED_BY = {
-    **dict.fromkeys(("ConstantOfShape", "If", "Range", *SELECTORS), 0),
-    **dict.fromkeys(("Expand", "Pad", "Reshape", "Slice", "Split", "Tile", "TopK"), 1),
+    **dict.fromkeys(("ConstantOfShape", "If", "Range", "Unique", *SELECTORS), 0),
+    **dict.fromkeys(("Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Tile", "TopK"), 1),
 }
 _PREFIX = "scons-tinygrad/given/"
 

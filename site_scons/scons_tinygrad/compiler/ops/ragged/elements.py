@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...ir import checks, dtypes, functions, integers, ragged, tensors
+from ...ir import checks, dtypes, functions, ragged, tensors
 from ...ir.dtypes import INT64, NeedsFixedLength, Number
-from ...ir.graph import Value, constant
+from ...ir.graph import Value
 from ...ir.ragged import Ragged, Tensor, as_ragged
+from ..products import einsum_labels
 from ..registry import ragged_rule
 from . import Plain
 from .shapes import Setting, known, without_axes
@@ -54,22 +55,6 @@ def each_item(plain: Plain, x: Tensor, *others: Tensor | None, training_mode: in
     for other in filter(None, others):
         _refuse_lengths(other, range(other.rank))
     return _with_lengths(plain(*_padded([x, *others])), dict(as_ragged(x).lengths))
-
-
-@ragged_rule("resize")
-def resize(plain: Plain, x: Tensor, *settings: Tensor | None, axes: Sequence[int] | None = None) -> Any:
-    _refuse_lengths(x, range(1, x.rank))
-    sizes, named = settings[2] if len(settings) == 3 else None, [axis % x.rank for axis in axes or range(x.rank)]
-    if isinstance(x, Ragged) and isinstance(sizes, Value) and sizes.size and 0 in named:
-        own = ragged.sizes_in(sizes)
-        if not integers.are_same(own[named.index(0)], x.lengths[0]):
-            _refuse_lengths(x, [0])
-        own[named.index(0)] = constant(x.shape[0], INT64)
-        settings = *settings[:2], ragged.list_of(own)
-    result = plain(as_ragged(x).padded, *settings)
-    if result.shape[0] != x.shape[0] or result.rank != x.rank:
-        _refuse_lengths(x, [0])
-    return _with_lengths(result, dict(as_ragged(x).lengths))
 
 
 @ragged_rule("LayerNormalization", "RMSNormalization")
@@ -141,7 +126,10 @@ def _define_choice(name: str, worst: Any) -> None:
     @ragged_rule(name)
     def rule(plain: Plain, x: Ragged, *, axis: int, keepdims: int) -> Tensor:
         axis, size = axis % x.rank, x.size_along(axis % x.rank)
-        checks.fail_if(size < 1)
+        lacks_a_choice = size < 1
+        for other in x.lengths.keys() - {axis}:  # an empty result needs none
+            lacks_a_choice = (x.lengths[other] > 0).select(lacks_a_choice, False)
+        checks.fail_if(lacks_a_choice)
         found = plain(x.filled(worst(x.dtype), [axis]), keepdims=1)
         return _reduced(x, functions.at_most(found, size - 1), [axis], keepdims=keepdims)
 
@@ -175,6 +163,29 @@ def gemm(
     left, right = _product(as_ragged(first), as_ragged(second), (1 - transA, transB))
     lengths = {0: left.size_along(transA), 1: right.size_along(1 - transB)}
     return ragged.of(plain(left.padded, right.padded, addend), lengths)
+
+
+@ragged_rule("Einsum")
+def einsum(plain: Plain, *operands: Tensor, equation: str) -> Tensor:
+    parts = [as_ragged(x) for x in operands]
+    given, wanted = einsum_labels(equation, [x.rank for x in operands])
+    lengths: dict[str, Value] = {}
+    for label in dict.fromkeys(own[axis] for x, own in zip(parts, given) for axis in x.lengths):
+        # An axis that has one element whatever the data is spreads over the others.
+        uses = [(at, axis) for at, own in enumerate(given) for axis, other in enumerate(own) if other == label]
+        uses = [(at, axis) for at, axis in uses if axis in parts[at].lengths or parts[at].shape[axis] != 1]
+        if len(dict(uses)) < len(uses):
+            raise NeedsFixedLength("takes a diagonal whose length depends on the data")
+        for (at, axis), x in zip(uses, ragged.matched([parts[at] for at, _ in uses], [axis for _, axis in uses])):
+            parts[at], lengths[label] = x, x.size_along(axis)
+    terms = (x.filled(0, [axis for axis in x.lengths if own[axis] not in wanted]) for x, own in zip(parts, given))
+    return ragged.of(plain(*terms), {axis: lengths[label] for axis, label in enumerate(wanted) if label in lengths})
+
+
+@ragged_rule("Det", "Inverse")
+def each_matrix(plain: Plain, x: Ragged) -> Tensor:
+    _refuse_lengths(x, (-2, -1))
+    return ragged.of(plain(x.padded), x.lengths)
 
 
 @ragged_rule("GridSample")
