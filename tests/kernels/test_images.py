@@ -15,7 +15,7 @@ from scons_tinygrad.compiler.ir.interpreter import interpret
 from scons_tinygrad.formats import images
 from scons_tinygrad.verify.image_reference import pictures_of
 from support import cameras, graphs
-from support.camera_cases import FITS, TILTED, check_against_opencv, check_luma, random_settings
+from support.camera_cases import FITS, LEVELS, TILTED, check_against_opencv, check_luma, random_settings
 from support.networks import picture_network
 
 
@@ -60,6 +60,35 @@ def test_each_standards_red(yuv, red):
     fed = frontend.fed({"x": Value((3, 1, 2), np.dtype(np.float32))}, {"x": images.checked(settings)})
     found = interpret(IrGraph(fed.inputs, fed.pictures), {"x": np.uint8([y, u, y, v])})["x"]
     np.testing.assert_allclose(found[:, 0, 0], [255, 0, 0], atol=1.2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "form", "fit"),
+    [((1, 3, 3, 10, 12), "bgra", "letterbox"), ((3, 10, 12, 3), "nv12", "stretch"), ((3, 3, 10, 12), "rgba", "warp")],
+)
+def test_several_cameras_in_one_input(builder, shape, form, fit):
+    graph, settings, photograph = graphs.Graph(), {"camera": (34, 22), "format": form, "fit": fit}, cameras.photograph
+    graph.output(graph.op("Identity", graph.input(shape, "x")), "y")
+    frames = [cameras.encoded(np.roll(photograph((34, 22)), 9 * number, 1), form) for number in range(3)]
+    matrices = np.float32([TILTED + np.diag([0, 0, number / 5]) for number in range(3)])
+    further = {"x_matrix": matrices} if fit == "warp" else {}
+    np.savez(builder / "real.npz", x=frames, **further)
+    model = builder.build(graph.model(), images={"x": settings}, inputs="real.npz")
+    found = model(x=frames, **further)["y"]
+    seen = found.transpose(0, 3, 1, 2) if shape[-1] == 3 else found.reshape(3, 3, 10, 12)
+    for picture, frame, matrix in zip(seen, frames, matrices, strict=True):
+        np.testing.assert_allclose(picture, cameras.by_opencv(frame, settings, (12, 10), matrix), atol=LEVELS)
+    stack = np.stack(frames)
+    for same in (stack, stack.reshape(*shape[:-3], -1), stack.tobytes(), [frame.tobytes() for frame in frames]):
+        np.testing.assert_array_equal(model(x=same, **further)["y"], found)
+    for wrong, complaint in (
+        (frames[:2], "has 2 frames, and the model takes 3"),
+        (frames[0], f"34x22 {form} from each of 3 cameras has {stack.size}, in shape"),
+        ([*frames[:2], frames[2][1:]], "input 'x[2]' has"),
+        ([*frames[:2], frames[2].astype(np.int8)], "lists frames that are not bytes"),
+    ):
+        with pytest.raises(Error, match=re.escape(complaint)):
+            model(x=wrong, **further)
 
 
 def test_a_letterbox_as_its_user_sees_it(builder):
@@ -111,7 +140,7 @@ def test_a_model_that_takes_bytes_or_halves(builder, dtype, mean):
         ({"camera": (8, 8), "mean": float("nan")}, "mean is nan"),
         ({"camera": (8, 8), "yuv": "bt709"}, "its format is rgb"),
         ({"camera": (8, 8), "channels": "luma"}, "a frame of rgb has no Y plane. Give 'gray'"),
-        ({"camera": (8, 8), "channels": "gray"}, "shape (1, 3, 32, 32) is not that of one picture with 1 channels"),
+        ({"camera": (8, 8), "channels": "gray"}, "shape (1, 3, 32, 32) is not that of pictures with 1 channels"),
     ],
 )
 def test_bad_settings(settings, complaint):

@@ -6,12 +6,15 @@ import numpy as np
 from . import needs
 
 _TO = {
+    "rgba": cv2.COLOR_RGB2RGBA,
+    "bgra": cv2.COLOR_RGB2BGRA,
     "bgr": cv2.COLOR_RGB2BGR,
     "gray": cv2.COLOR_RGB2GRAY,
     "yuyv": cv2.COLOR_RGB2YUV_YUY2,
     "uyvy": cv2.COLOR_RGB2YUV_UYVY,
 }
 _FROM = {
+    **{"rgba": cv2.COLOR_RGBA2RGB, "bgra": cv2.COLOR_BGRA2RGB},
     **{"bgr": cv2.COLOR_BGR2RGB, "gray": cv2.COLOR_GRAY2RGB, "nv12": cv2.COLOR_YUV2RGB_NV12},
     **{"yuyv": cv2.COLOR_YUV2RGB_YUY2, "uyvy": cv2.COLOR_YUV2RGB_UYVY},
 }

@@ -10,7 +10,8 @@ from ..errors import Error, choices
 from . import frames
 from .frames import Frame
 
-PIXEL_BYTES = {"rgb": 3, "bgr": 3, "gray": 1, "nv12": 1, "yuyv": 2, "uyvy": 2}  # in the first plane
+# In the first plane.
+PIXEL_BYTES = {"rgb": 3, "bgr": 3, "gray": 1, "nv12": 1, "yuyv": 2, "uyvy": 2, "rgba": 4, "bgra": 4}
 YUV_FORMATS = ("nv12", "yuyv", "uyvy")
 CHANNELS = ("rgb", "bgr", "gray", "luma")  # the last is the Y plane as it is stored
 # The shares of red and of blue in luma.
@@ -57,18 +58,37 @@ class Image:
     channels_last: bool = False
     shape: tuple[int, ...] = ()
     dtype: str = ""
+    cameras: int = 1  # the pictures that it holds. Their frames follow each other
 
     @staticmethod
     def from_record(record: Mapping[str, Any]) -> "Image":
         """As in a manifest, to which a later release may have added keys."""
         frame = Frame(*(record["frame"][item.name] for item in fields(Frame)))
-        values = (record[item.name] for item in fields(Image)[1:])
+        values = (record[item.name] for item in fields(Image)[1:] if item.name in record or item.name != "cameras")
         return Image(frame, *(tuple(value) if isinstance(value, list) else value for value in values))  # type: ignore[arg-type]
 
     @property
     def title(self) -> str:
         padding = "" if self.frame.stride == self._row_bytes else f" with a stride of {self.frame.stride}"
-        return f"{self.frame.width}x{self.frame.height} {self.format}{padding}"
+        several = f" from each of {self.cameras} cameras" * (self.cameras > 1)
+        return f"{self.frame.width}x{self.frame.height} {self.format}{padding}{several}"
+
+    @property
+    def size(self) -> int:
+        """Returns the bytes of all its frames."""
+        return self.cameras * self.frame.size
+
+    @property
+    def matrix_shape(self) -> tuple[int, ...]:
+        return (3, 3) if self.cameras == 1 else (self.cameras, 3, 3)
+
+    @property
+    def input_shapes(self) -> list[tuple[int, ...]]:
+        """Returns those that all its frames may be given in together, the most natural first."""
+        if self.cameras == 1:
+            return self.frame_shapes
+        stacks = dict.fromkeys([(self.cameras,), self.shape[:-3]])
+        return [*((*stack, *shape) for stack in stacks for shape in self.frame_shapes), (self.size,)]
 
     @property
     def has_one_component(self) -> bool:
@@ -111,10 +131,10 @@ class Image:
         padded = (1,) * (3 - len(shape)) + shape
         counts = [1] if self.channels in ("gray", "luma") else [3] if self.channels else [3, 1]
         found = [(count, axis) for count in counts for axis in (-3, -1) if padded[axis] == count]
-        if len(shape) < 2 or not found or math.prod(padded[:-3]) != 1 or 0 in shape:
+        if len(shape) < 2 or not found or 0 in shape:
             wanted = " or ".join(map(str, counts))
             raise Error(
-                f"images names {name!r}, whose shape {shape} is not that of one picture with {wanted} channels. "
+                f"images names {name!r}, whose shape {shape} is not that of pictures with {wanted} channels. "
                 "Check `channels` and `shapes`."
             )
         if dtype not in ("float16", "float32", "float64", "uint8", "int8"):
@@ -131,7 +151,7 @@ class Image:
         height, width = padded[-3:-1] if axis == -1 else padded[-2:]
         channels = self.channels or ("rgb" if count == 3 else "gray")
         sized = replace(self, width=width, height=height, channels_last=axis == -1, shape=shape, dtype=dtype)
-        return replace(sized, mean=mean, std=std, pad=pad, channels=channels)
+        return replace(sized, mean=mean, std=std, pad=pad, channels=channels, cameras=math.prod(padded[:-3]))
 
 
 def _check_that_bytes_hold(name: str, dtype: str, mean: float, std: float) -> None:

@@ -108,6 +108,9 @@ def _constants(stem: str, side: str, member: Member) -> str:
         about += f"a frame's bytes. The model sees them as COLUMNS by ROWS, by {image.fit}."
         numbers |= {"WIDTH": image.frame.width, "HEIGHT": image.frame.height, "STRIDE": image.frame.stride}
         numbers |= {"UV_OFFSET": image.frame.uv_offset} if image.format == "nv12" else {}
+        if image.cameras > 1:
+            about += "\n * It holds one for each of CAMERAS, and each starts FRAME_SIZE after the last."
+            numbers |= {"CAMERAS": image.cameras, "FRAME_SIZE": image.frame.size}
         numbers |= {"COLUMNS": image.width, "ROWS": image.height}
         if image.to_camera:
             about += "\n * The 3x3 matrix, by rows, takes (x, y, 1) from there back to the frame."

@@ -3,6 +3,8 @@
 import math
 import mmap
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -48,20 +50,32 @@ def checked_input(spec: TensorSpec, value: Any, engine: Engine) -> Any:
 
 
 def _flat_frame(name: str, image: Image, frame: Any) -> Any:
+    if image.cameras > 1 and isinstance(frame, list | tuple):
+        return _joined_frames(name, image, frame)
     if isinstance(frame, bytes | bytearray | memoryview | mmap.mmap):
         frame = np.asarray(memoryview(frame))
     if not hasattr(frame, "shape"):
         raise Error(f"input {name!r} is a {type(frame).__name__}. Give the frame as bytes, or as an array of uint8.")
-    if (shape := tuple(frame.shape)) not in image.frame_shapes:
+    if (shape := tuple(frame.shape)) not in image.input_shapes:
         raise Error(
             f"input {name!r} has {math.prod(shape)} elements, in shape {shape}, and a frame of {image.title} has "
-            f"{image.frame.size}, in shape {image.frame_shapes[0]} or flat. "
+            f"{image.size}, in shape {image.input_shapes[0]} or flat. "
             "Build for this camera's size, `format` and `layout`."
         )
     if _is_tensor(frame):
         with locking.TINYGRAD:
             return frame.reshape(-1)
     return frame.reshape(-1)
+
+
+def _joined_frames(name: str, image: Image, frames: Sequence[Any]) -> np.ndarray:
+    if len(frames) != image.cameras:
+        raise Error(f"input {name!r} has {len(frames)} frames, and the model takes {image.cameras}. Give one for each.")
+    one = replace(image, cameras=1)
+    flat = [_flat_frame(f"{name}[{place}]", one, frame) for place, frame in enumerate(frames)]
+    if not all(isinstance(frame, np.ndarray) and frame.dtype == np.uint8 for frame in flat):
+        raise Error(f"input {name!r} lists frames that are not bytes or numpy's uint8. Convert them, or stack them.")
+    return np.concatenate(flat)
 
 
 def _from_gpu(spec: TensorSpec, array: arrays.GpuArray, engine: Engine) -> Any:

@@ -14,7 +14,7 @@ _PLACE_ERROR = 2.0**-20  # of the frame's longer side
 @dataclass(frozen=True)
 class Picture:
     image: Image
-    levels: np.ndarray  # (row, column, channel), from 0 to 255
+    levels: np.ndarray  # (camera, row, column, channel), from 0 to 255
     slack: np.ndarray | float  # how far float32 may be from them
 
     def as_input(self, noise: np.ndarray | float = 0) -> np.ndarray:
@@ -23,25 +23,29 @@ class Picture:
         values = (self.levels + self.slack * noise - np.array(image.mean)) / np.array(image.std)
         if np.dtype(image.dtype).kind != "f":
             values = np.rint(values).clip(np.iinfo(image.dtype).min, np.iinfo(image.dtype).max)
-        values = values if image.channels_last else np.moveaxis(values, -1, 0)
+        values = values if image.channels_last else np.moveaxis(values, -1, -3)
         return values.astype(np.float32 if image.dtype == "float16" else image.dtype, order="C").reshape(image.shape)
 
 
 def pictures_of(images: Mapping[str, Image], inputs: Mapping[str, np.ndarray]) -> dict[str, Picture]:
-    return {
-        name: _warped(image, inputs[name], inputs[matrix_name(name)])
-        if image.fit == Fit.WARP
-        else _fitted(image, inputs[name])
-        for name, image in images.items()
-    }
+    found = {}
+    for name, image in images.items():
+        frames = inputs[name].reshape(image.cameras, -1)
+        if image.fit == Fit.WARP:
+            each = [_warped(image, *pair) for pair in zip(frames, inputs[matrix_name(name)].reshape(-1, 3, 3))]
+            found[name] = Picture(image, *map(np.stack, zip(*each)))
+        else:
+            found[name] = Picture(image, np.stack([_fitted(image, frame) for frame in frames]), _LEVEL_ERROR)
+    return found
 
 
 def planes_of(image: Image, frame: np.ndarray) -> list[np.ndarray]:
     """Views of Y, U and V, of red, green and blue, or of gray. Chroma has its own size."""
     layout = image.frame
     rows = frame[: layout.height * layout.stride].reshape(layout.height, layout.stride)
-    if image.format in ("rgb", "bgr"):
-        return [rows[:, image.format.index(colour) : 3 * layout.width : 3] for colour in "rgb"]
+    if image.format in ("rgb", "bgr", "rgba", "bgra"):
+        step = len(image.format)
+        return [rows[:, image.format.index(colour) : step * layout.width : step] for colour in "rgb"]
     if image.format in ("yuyv", "uyvy"):
         return [rows[:, image.format.index(own) : 2 * layout.width : 2 if own == "y" else 4] for own in "yuv"]
     if image.format == "gray":
@@ -50,7 +54,7 @@ def planes_of(image: Image, frame: np.ndarray) -> list[np.ndarray]:
     return [rows[:, : layout.width], chroma[:, 0 : layout.width : 2], chroma[:, 1 : layout.width : 2]]
 
 
-def _fitted(image: Image, frame: np.ndarray) -> Picture:
+def _fitted(image: Image, frame: np.ndarray) -> np.ndarray:
     def places(span: Span, own: int, camera: int) -> tuple[np.ndarray, np.ndarray]:
         """With whether the frame is there."""
         centres = np.arange(own) + 0.5 - span.start
@@ -60,10 +64,11 @@ def _fitted(image: Image, frame: np.ndarray) -> Picture:
     y, has_row = places(image.spans[1], image.height, image.frame.height)
     levels = np.full((image.height, image.width, len(image.mean)), image.pad or 0, np.float64)
     levels[np.ix_(has_row, has_column)] = _sampled(image, frame, x[None, has_column], y[has_row, None], ())
-    return Picture(image, levels, _LEVEL_ERROR)
+    return levels
 
 
-def _warped(image: Image, frame: np.ndarray, matrix: np.ndarray) -> Picture:
+def _warped(image: Image, frame: np.ndarray, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the levels and their slack."""
     y, x = np.indices((image.height, image.width))
     with np.errstate(all="ignore"):
         across, down, depth = np.tensordot(matrix.astype(np.float64), [x, y, np.ones_like(x)], 1)
@@ -71,7 +76,7 @@ def _warped(image: Image, frame: np.ndarray, matrix: np.ndarray) -> Picture:
         x, y = (np.nan_to_num(place / depth, nan=-1).clip(-1, longer) for place in (across, down))
     levels, error = _sampled(image, frame, x, y, image.pad), _PLACE_ERROR * longer
     shifted = (_sampled(image, frame, x + right, y + lower, image.pad) for right, lower in ((error, 0), (0, error)))
-    return Picture(image, levels, _LEVEL_ERROR + sum(np.abs(other - levels) for other in shifted))
+    return levels, _LEVEL_ERROR + np.sum([np.abs(other - levels) for other in shifted], 0)
 
 
 def _sampled(image: Image, frame: np.ndarray, x: np.ndarray, y: np.ndarray, outside: tuple[float, ...]) -> np.ndarray:

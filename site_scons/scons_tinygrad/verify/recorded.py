@@ -61,8 +61,8 @@ def _converted(path: Path, spec: TensorSpec, array: np.ndarray) -> np.ndarray:
 
 
 def _flat_frames(image: Image, frames: np.ndarray) -> np.ndarray:
-    is_known = frames.shape in image.frame_shapes or frames.shape[1:] in image.frame_shapes
-    return frames.reshape(-1, image.frame.size) if is_known else frames
+    is_known = frames.shape in image.input_shapes or frames.shape[1:] in image.input_shapes
+    return frames.reshape(-1, image.size) if is_known else frames
 
 
 def read_inputs(

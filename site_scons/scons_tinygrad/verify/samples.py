@@ -50,14 +50,14 @@ class Sample:
             geometry = Warp.from_record(warp)
             arrays |= {view.matrix: _view_of(geometry, arrays[view.matrix]) for view in geometry.views}
         for name, image in warped_images(specs).items():
-            jitter = Sample(self.seed)._floats(f"{self.seed}:{name}", 9).reshape(3, 3)
+            jitter = Sample(self.seed)._floats(f"{self.seed}:{name}", 9 * image.cameras).reshape(image.matrix_shape)
             arrays[name] = _view_of(image, jitter)
         return arrays
 
     def _tensor(self, spec: TensorSpec) -> np.ndarray:
         label, count = f"{self.seed}:{spec.name}", math.prod(spec.shape)
         if self.kind is Kind.PICTURE and is_picture(spec):
-            values = _frame(label, spec.image) if spec.image else _picture(label, spec.shape)
+            values = _frames(label, spec.image) if spec.image else _picture(label, spec.shape)
         elif spec.dtype in ("uint8", "int8") and spec.index_limit is None:
             values = _words(label, count, spec.dtype)
         elif np.dtype(spec.dtype).kind == "f":
@@ -133,6 +133,11 @@ def _picture(label: str, shape: tuple[int, ...]) -> np.ndarray:
     grain = _words(f"{label}:grain", canvas.size, "u1").reshape(canvas.shape) % _GRAIN
     canvas = canvas.clip(0, 256 - _GRAIN) + grain
     return np.moveaxis(canvas.reshape(-1, shape[-1], height, width), 1, -1) if channels_last else canvas
+
+
+def _frames(label: str, image: Image) -> np.ndarray:
+    labels = [label, *(f"{label}:camera {number}" for number in range(1, image.cameras))]
+    return np.concatenate([_frame(own, image) for own in labels])
 
 
 def _frame(label: str, image: Image) -> np.ndarray:

@@ -30,6 +30,8 @@ def components_of(image: Image) -> list[Component]:
     components = {
         "rgb": [Component(0, first, 3) for first in (0, 1, 2)],
         "bgr": [Component(0, first, 3) for first in (2, 1, 0)],
+        "rgba": [Component(0, first, 4) for first in (0, 1, 2)],
+        "bgra": [Component(0, first, 4) for first in (2, 1, 0)],
         "gray": [Component(0, 0, 1)],
         "nv12": [Component(0, 0, 1), Component(chroma, 0, 2, 2, 2), Component(chroma, 1, 2, 2, 2)],
         "yuyv": [Component(0, 0, 2), Component(0, 1, 4, 2), Component(0, 3, 4, 2)],
