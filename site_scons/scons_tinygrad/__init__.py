@@ -34,15 +34,16 @@ def load(
     threads: int | None = None,
     allow_other_tinygrad: bool = False,
     part: str | None = None,
+    seed: int = 0,
 ) -> Model:
     """Check an artifact's format, hashes, target and tinygrad, then load it.
 
     With `allow_other_tinygrad`, the artifact's test vectors stand in for the tinygrad check.
     `part`, "vision" or "policy", runs one half of an old thneed. As "1928x1208", it picks that
     camera's warp from a file that holds warps beside its model. As "see:2", it picks one entry
-    at one of its listed sizes.
+    at one of its listed sizes. `seed` is for the model's random operators.
     """
     with locking.LOADING:  # a fork in the middle of an import would leave the child waiting for it
         from .runtime import loader
 
-    return loader.load(path, threads=threads, allow_other_tinygrad=allow_other_tinygrad, part=part)
+    return loader.load(path, threads=threads, allow_other_tinygrad=allow_other_tinygrad, part=part, seed=seed)

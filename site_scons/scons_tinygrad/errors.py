@@ -38,7 +38,7 @@ def choices(wrong: object, known: Iterable[str]) -> str:
 def whole_number(what: str, value: object, lowest: int, highest: int) -> int:
     """An integer in range, from a number or from its digits as typed on a command line."""
     text = str(value).strip()
-    if not (text.isascii() and text.isdigit() and len(text) < 20 and lowest <= int(text) <= highest):
+    if not (text.isascii() and text.isdigit() and len(text) <= 20 and lowest <= int(text) <= highest):
         raise Error(f"{what} is {value!r}. Give a whole number from {lowest} to {highest}.")
     return int(text)
 

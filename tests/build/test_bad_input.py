@@ -18,7 +18,7 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b
 
 def unsupported():
     graph = graphs.Graph()
-    graph.output(graph.op("RandomNormalLike", graph.op("NonMaxSuppression", graph.op("Frobnicate", graph.input((4,))))))
+    graph.output(graph.op("Reticulate", graph.op("NonMaxSuppression", graph.op("Frobnicate", graph.input((4,))))))
     return graph.model().SerializeToString()
 
 
@@ -44,7 +44,7 @@ def test_bad_models_keep_the_last_good_artifact(project):
         (graphs.dense().SerializeToString()[:300], "truncated"),
         (b"<!DOCTYPE html><title>Not found</title>", "not an ONNX model"),
         (without_its_data(), "external data file 'absent.data' is missing"),
-        (unsupported(), "unsupported operators: Frobnicate, RandomNormalLike, first in node 'n0_0'."),
+        (unsupported(), "unsupported operators: Frobnicate, Reticulate, first in node 'n0_0'."),
         (data_dependent(), "takes its setting 'shape' from the model's inputs"),
     ]
     for data, message in cases:

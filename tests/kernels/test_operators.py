@@ -45,4 +45,4 @@ def test_the_table_in_the_docs_lists_the_definitions():
     assert table.markdown() in (needs.ROOT / "docs/operators.md").read_text(), (
         "run python -m scons_tinygrad.compiler.ops.table"
     )
-    assert all(f"`{name}`" in table.markdown() for _, name in ops.DEFINITIONS)
+    assert all(f"`{name}`" in table.markdown() for domain, name in ops.DEFINITIONS if domain != "scons-tinygrad")

@@ -27,10 +27,7 @@ def test_bfloat16(builder, text):
     builder.build(model_of(text.replace("bfloat16", "float16").replace("to=16", "to=10")))
 
 
-def test_random_numbers(builder):
-    refusal = refusal_of(builder, "(float[4] x) => (y) { noise = RandomNormalLike(x)  y = Add(x, noise) }")
-    assert refusal.endswith("Export the model with its random numbers as an input.")
-    builder.build(model_of("(float[4] x, float[4] noise) => (y) { y = Add(x, noise) }"))
+def test_a_dropout_in_training(builder):
     assert "in evaluation mode" in refusal_of(builder, "(float[4] x) => (y) { y = Dropout(x, 0.5, Less(0, 1)) }")
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..errors import Error, choices
 from ..formats.artifact import Device, Variant
 from ..formats.images import Fit, matrix_name
-from ..formats.manifest import Interface, TensorSpec
+from ..formats.manifest import GENERATOR, NEXT_GENERATOR, Interface, TensorSpec
 from .frontend.imported import Imported, usual_state
 from .ir import dtypes
 from .ir.dtypes import FLOAT, HALF
@@ -26,6 +26,8 @@ def of_model(
         if not any(value.size for value in values.values()):
             raise Error(f"the model has no {side}{' that hold anything' * bool(values)}. Export it again.")
     state, variant = _state_pairs(graph, named_state), variant or Variant()
+    if GENERATOR in graph.inputs:
+        state, variant = state | {GENERATOR: NEXT_GENERATOR}, replace(variant, hidden=(*variant.hidden, NEXT_GENERATOR))
     for name in imported.lengths.keys() & {*state.values(), *variant.writes.values()}:
         remedy = imported.how_to_fix_sizes() or "Name the others with state={...}."
         raise Error(f"output {name!r} cannot be state: its length depends on the data. {remedy}")

@@ -22,6 +22,8 @@ Item = TypeVar("Item")
 FORMAT = 2
 # Two more outputs of the pickle, if the model needs them. The loader reads them, and shows its caller neither.
 LENGTHS, CHECKS = "scons-tinygrad/lengths", "scons-tinygrad/checks"
+# The state of a model's random operators, which is its seed and the count of its calls, and the output that feeds it.
+GENERATOR, NEXT_GENERATOR = "scons-tinygrad/generator", "scons-tinygrad/next_generator"
 MAX_ITERATIONS = 1 << 16  # of a loop, with those of the loops inside it
 
 

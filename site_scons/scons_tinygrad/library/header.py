@@ -8,7 +8,7 @@ from string import Template
 
 from ..errors import Error
 from ..formats.artifact import Device
-from ..formats.manifest import Manifest
+from ..formats.manifest import GENERATOR, Manifest
 from .names import Entry, Member, Namer, Names, in_comment, of_library
 
 _C_TYPES = {"bool": "bool", "float32": "float", "float64": "double"}
@@ -36,6 +36,9 @@ $members
 
 int ${x}_get_state(${x}_model *model, const ${x}_state *state);
 int ${x}_set_state(${x}_model *model, const ${x}_state *state);"""
+_FOR_RANDOM_OPERATORS = """\
+/* Starts the random numbers of this seed, as each later reset does too. It is 0 until then. Gives 0 on success. */
+int ${x}_seed(${x}_model *model, uint64_t seed);"""
 _OF_EVERY_LIBRARY = ("open", "self_test", "reset", "close", "error")
 _CPU_THREADS = "0 threads is up to four; a small model uses one"
 _GPU_THREADS = "It uses this thread's CUDA context, or else the first GPU's, and ignores `threads`"
@@ -53,6 +56,8 @@ def text_of(manifest: Manifest) -> str:
     functions = [Template(_FOR_A_CPU if is_cpu else _FOR_A_GPU).substitute(x=x), *_shape_functions(names)]
     if names.state:
         functions.append(Template(_FOR_A_STATE).substitute(x=x, members=_members(names.state, "")))
+    if any(member.spec.name == GENERATOR for member in names.state):
+        functions.append(Template(_FOR_RANDOM_OPERATORS).substitute(x=x))
     declared = [f"{x}_{name}" for name in _OF_EVERY_LIBRARY]
     declared += re.findall(r"^(?:int|void) (\w+)\(", "\n".join([*steps, *functions]), re.MULTILINE)
     files = dict.fromkeys(PurePath(own.source.path).name for own in variants if own.source)

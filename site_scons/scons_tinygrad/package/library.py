@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..errors import Error
-from ..formats.manifest import LENGTHS, Manifest
+from ..formats.manifest import GENERATOR, LENGTHS, Manifest
 from ..formats.ports import ports_among
 from ..host import cpu
 from ..library.names import Entry, of_library, string_literal
@@ -63,6 +63,7 @@ def _source_of(manifest: Manifest, kernels: Kernels, kernels_file: str) -> str:
         "PORT_COUNT": 1 + max(ports[-1].outputs.values()),
         "ENTRY_COUNT": len(names.entries),
         "STATE_COUNT": len(names.state),
+        "GENERATOR_PORT": ports[0].state.get(GENERATOR, "NONE"),
         "LENGTH_COUNT": max((spec.size for own in variants for spec in own.outputs if spec.name == LENGTHS), default=0),
     } | ({"EMULATES": ""} if kernels.emulates else {})
     files = "vectors.h", *c.core_files(kernels.device), "library.c", "self_test.c"

@@ -11,7 +11,7 @@ from ..errors import DeviceError, Error, choices, whole_number
 from ..formats import manifest as manifests
 from ..formats import parts, publish
 from ..formats.artifact import Device, Kind, artifact_of
-from ..formats.manifest import Manifest
+from ..formats.manifest import GENERATOR, Manifest
 from ..host import cores, cpu
 from . import locking, mapping, program_engine, variants
 from .binding import Instance, ProgramFile
@@ -20,7 +20,7 @@ from .model import Model
 from .program_engine import ProgramEngine
 from .tensor_bridge import bridge
 
-MAX_THREADS = 256
+MAX_THREADS, MAX_SEED = 256, (1 << 64) - 1
 DEFAULT_THREADS = 4  # more would take the cores of a robot's other daemons
 
 os.register_at_fork(after_in_child=forget_spare_buffers)
@@ -32,8 +32,9 @@ def load(
     threads: int | None = None,
     allow_other_tinygrad: bool = False,
     part: str | None = None,
+    seed: int = 0,
 ) -> Model:
-    artifact = artifact_of(Path(path))
+    artifact, seed = artifact_of(Path(path)), whole_number("seed", seed, 0, MAX_SEED)
     threads = (
         min(cores.count(), DEFAULT_THREADS) if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
     )
@@ -49,14 +50,22 @@ def load(
         if part is not None and any(labels):
             if part not in labels:
                 raise Error(f"{artifact}: it has no part {part!r}. {choices(part, labels)}")
-            return _checked_and_opened(artifact, whole, None, threads, allow_other_tinygrad)._variants()[
-                labels.index(part)
-            ]
+            model = _seeded(_checked_and_opened(artifact, whole, None, threads, allow_other_tinygrad), seed)
+            return model._variants()[labels.index(part)]
         if part is not None and not whole.warps:
             raise Error(f"{artifact}: only a thneed can run in halves. Leave `part` out.")
         if part is not None and part not in list(whole.warps):
             raise Error(f"{artifact}: it has no warp {part!r}. {choices(part, whole.warps)}")
-        return _checked_and_opened(artifact, whole, part, threads, allow_other_tinygrad)
+        return _seeded(_checked_and_opened(artifact, whole, part, threads, allow_other_tinygrad), seed)
+
+
+def _seeded(model: Model, seed: int) -> Model:
+    """A reset of any entry, at any size, starts the sequence again for all of them."""
+    if drawing := [variant._engine for variant in model._variants() if GENERATOR in variant.state]:
+        for own in (model, *model.entries.values(), *model._variants()):
+            own._seed, own._drawing_engines = seed, drawing
+        model.reset()
+    return model
 
 
 def _checked_and_opened(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error, choices
-from ..formats.manifest import CHECKS, LENGTHS, Interface, Manifest, TensorSpec
+from ..formats.manifest import CHECKS, GENERATOR, LENGTHS, Interface, Manifest, TensorSpec
 from . import locking
 from .engine import Engine
 from .inputs import checked_input
@@ -44,6 +44,7 @@ class Model:
         self._empty_outputs = {spec.name for spec in interface.outputs if not spec.size}
         self._interface, self._stops_at_checks, self._has_tensors = interface, True, False
         self._ragged = [spec for spec in interface.outputs if spec.lengths]
+        self._seed, self._drawing_engines = 0, list[Engine]()
         self.reset()
 
     @classmethod
@@ -83,10 +84,12 @@ class Model:
             return self._engine.new_buffer(spec) if spec.size else np.zeros(spec.shape, spec.dtype)
 
     def reset(self) -> None:
-        """Set the state to zeros."""
+        """Set the state to zeros, and start the sequence of random numbers again."""
         self._check_process()
         with self._engine.lock:
             self._engine.reset()
+            for engine in self._drawing_engines:
+                engine.put(GENERATOR, np.array([self._seed, 0], np.uint64).view(np.int64))
 
     def _variants(self) -> list["Model"]:
         """Returns a model for each entry at each set of sizes, in the manifest's order."""

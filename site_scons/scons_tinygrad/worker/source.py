@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from .. import events
 from ..errors import Error, NodesRefused
 from ..formats.artifact import Device, Kind
-from ..formats.manifest import CHECKS, LENGTHS, Interface
+from ..formats.manifest import CHECKS, GENERATOR, LENGTHS, Interface
 from ..job import Job
 from ..openpilot import roles
 from . import variants
@@ -77,6 +77,10 @@ def read(job: Job) -> tuple[Graph, Description]:
         role.check_opset(max((item.version for item in model.proto.opset_import if item.domain in _ONNX), default=0))
     state = None if request.state is None else [*request.state, *request.variant.reads]
     slices, imported = model.slices(), model.imported(model.inputs() if is_thneed or role else state)
+    if (is_thneed or role) and GENERATOR in imported.graph.inputs:
+        raise Error(
+            "it has random operators, which openpilot cannot seed. Export it with its random numbers as an input."
+        )
     host = Device.NPY if request.kind is Kind.MODEL else device
     found = interface.of_model(imported, request.state, device, host, request.variant)
     if (is_thneed or role) and found.checks_only_indices:  # openpilot's runners read no checks

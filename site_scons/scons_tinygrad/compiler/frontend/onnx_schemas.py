@@ -8,19 +8,12 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from ...formats import onnx_random
 from ...formats.onnx_order import branches
 from .. import ops
 from ..ir.dtypes import Unsupported
 
-RANDOM = (
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-    "Multinomial",
-    "Bernoulli",
-    "Dropout",
-)
+RANDOM = (*onnx_random.OPERATORS, "Dropout")
 _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 
 

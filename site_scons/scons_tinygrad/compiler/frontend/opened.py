@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ...errors import Error, NodesRefused
-from ...formats import onnx_cut
+from ...formats import onnx_cut, onnx_random
 from ...formats.model_file import ModelFile
 from ...formats.onnx_order import name_of, needed_in_order
 from ..ir.graph import Value
@@ -36,6 +36,7 @@ class OpenedModel:
     def imported(self, unchecked: Collection[str] | None = None) -> Imported:
         from . import onnx_model, onnx_schemas
 
+        onnx_random.add_generator(self.proto)
         if self._cut_away and not self.inputs():
             if self._cut_away <= self._cut.constants.keys():
                 raise Error("constants fixes all its inputs, which leaves nothing to compute. Leave one of them out.")
@@ -43,11 +44,9 @@ class OpenedModel:
         nodes = needed_in_order(self.proto.graph.node, self._output_names())
         if missing := onnx_schemas.unsupported_nodes(self.proto, nodes):
             names = sorted({f"{onnx_schemas.domain_of(node)}.{node.op_type}".lstrip(".") for node in missing})
-            is_random = all(node.op_type in onnx_schemas.RANDOM for node in missing)
-            remedy = "with its random numbers as an input" if is_random else "without them"
             raise NodesRefused(
                 f"unsupported operators: {', '.join(names)}, first in node {name_of(missing[0])!r}. "
-                f"Export the model {remedy}.",
+                "Export the model without them.",
                 map(name_of, missing),
             )
         cut = self._cut

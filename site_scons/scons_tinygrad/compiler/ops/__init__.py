@@ -13,6 +13,7 @@ from . import (  # noqa: F401 - importing a family registers it
     products,
     quantization,
     quantized_layers,
+    random,
     recurrent,
     reductions,
     resize,

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import onnx
 
+from ...formats import onnx_random
 from . import DEFINITIONS, Definition
 
 
@@ -20,7 +21,8 @@ def _entry(definitions: list[Definition]) -> str:
 def markdown() -> str:
     families = defaultdict(list)
     for (domain, _), definitions in sorted(DEFINITIONS.items()):
-        families[domain, definitions[0].family if not domain else ""].append(_entry(definitions))
+        if domain != onnx_random.DOMAIN:  # no model has those
+            families[domain, definitions[0].family if not domain else ""].append(_entry(definitions))
     rows = [
         f"| {domain or family.capitalize()} | {', '.join(entries)} |"
         for (domain, family), entries in sorted(families.items())

@@ -7,6 +7,7 @@ typedef struct {
     Model model;
     int is_busy;
     _Atomic int is_state_lost;
+    uint64_t seed;
     long last_variants[ENTRY_COUNT];  // counted from each entry's first
     int64_t lengths[ENTRY_COUNT][LENGTH_COUNT + 1];
 } Instance;
@@ -110,10 +111,17 @@ static Instance *open_instance(int threads) {
     return NULL;
 }
 
+static int start_generator(Instance *instance, uint64_t seed) {
+    if (GENERATOR_PORT == NONE) return 0;
+    uint64_t seed_and_calls[] = {seed, 0};
+    if (write_port(&instance->model, GENERATOR_PORT, seed_and_calls)) return FAILED;
+    return instance->seed = seed, 0;
+}
+
 // It gives no status, so the steps after a failure must fail instead.
 static void reset_instance(Instance *instance) {
     if (!STATE_COUNT) return;
-    int status = EXCLUSIVELY(instance, clear_state(&instance->model));
+    int status = EXCLUSIVELY(instance, clear_state(&instance->model) || start_generator(instance, instance->seed));
     if (instance) instance->is_state_lost = status;
 }
 
@@ -136,6 +144,7 @@ static int exchange_state(Model *model, void *const *members, int is_written) {
 PUBLIC(Instance *, open, (int threads), open_instance(threads))
 PUBLIC(void, close, (Instance *it), close_instance(it))
 PUBLIC(void, reset, (Instance *it), reset_instance(it))
+PUBLIC(int, seed, (Instance *it, uint64_t seed), EXCLUSIVELY(it, start_generator(it, seed)))
 PUBLIC(int, get_state, (Instance *it, const void *state), EXCLUSIVELY(it, exchange_state(&it->model, state, 0)))
 PUBLIC(int, set_state, (Instance *it, const void *state), EXCLUSIVELY(it, exchange_state(&it->model, state, 1)))
 PUBLIC(const char *, error, (void), last_failure)

@@ -3,10 +3,11 @@
 import onnx
 
 from . import editing, types
+from .draws import Draws, Streams
 from .gpu_layers import GpuLayers
 from .tensorrt import EfficientNms
 
-_SPELLINGS = (GpuLayers, EfficientNms)
+_SPELLINGS = (Streams, GpuLayers, EfficientNms, Draws)  # each may need the types that the earlier ones reveal
 
 
 def spelled_out(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -12,6 +12,7 @@ from ...formats.images import Image
 from ...formats.model_file import ModelFile
 from ...formats.onnx_cut import Cut, capped_nodes
 from ...formats.onnx_order import branches, needed_in_order, reads
+from ...formats.onnx_random import add_generator
 from . import editing, lacking, types
 
 _SMALL_ELEMENTS = 1024  # shapes and settings stay in the graph
@@ -57,6 +58,7 @@ def read(file: ModelFile, cut: Cut) -> Skeleton:
     model = file.parsed_by(onnx.load_model_from_string)
     graph, weights = model.graph, {}
     gone = cut.apply(graph) | {tensor.name for tensor in graph.initializer}
+    add_generator(model)
     inputs = [value for value in graph.input if value.name not in gone]
     names, small = [value.name for value in inputs], []
     for tensor in graph.initializer:
