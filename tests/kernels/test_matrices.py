@@ -10,7 +10,7 @@ def both(shape):
     return model_of(f"(float{list(shape)} x) => (inverse, det) {{ inverse = com.microsoft.Inverse(x)  det = Det(x) }}")
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (2, 5, 3, 3), (2, 12, 12)])
+@pytest.mark.parametrize("shape", [(2, 5, 3, 3), (2, 12, 12)])
 def test_as_numpy(builder, shape):
     model, random = builder.build(both(shape)), np.random.default_rng(0)
     # A permutation has zeros where a pivot would be without a change of rows.

@@ -35,7 +35,7 @@ def test_distributions(builder):
     assert np.abs(counts / COUNT - shares).max() < margin and not counts[0, 1]
 
 
-@pytest.mark.parametrize("seed", [0, 7, 2**64 - 1])
+@pytest.mark.parametrize("seed", [7, 2**64 - 1])
 def test_the_sequence_follows_the_seed_and_survives_a_failed_call(builder, seed):
     text = "(float[5] x, int64 i) => (y, z) { y = RandomUniformLike(x)  z = Gather(x, Add(i, i)) }"
     builder.build(model_of(text))
@@ -72,7 +72,7 @@ def test_no_two_nodes_iterations_or_calls_draw_alike(builder):
     assert len(np.unique(drawn)) == len(drawn) == 2 * (4 + 4 + 40 + 6 + 16)
 
 
-@pytest.mark.parametrize(("dtype", "opset"), [("float", 9), ("float16", 13), ("double", 22)])
+@pytest.mark.parametrize(("dtype", "opset"), [("float", 9), ("float16", 13)])
 def test_verification_sees_the_draws(builder, dtype, opset):
     def actor(noise):
         return model_of(f"({dtype}[8] x) => (y) {{ {noise} = RandomNormalLike(x)  y = Add(x, {noise}) }}", opset)

@@ -3,7 +3,7 @@
 import numpy as np
 
 MICROSOFT = "com.microsoft"
-HEADS, GROUPS, SIZE = 4, 2, 16
+HEADS, GROUPS, SIZE = 4, 2, 32
 
 
 def angles(rows, pairs):

@@ -22,7 +22,7 @@ STEPS = {
 }
 OPTIONS = {
     "plain": lambda *_: ([], {}),
-    "packed": lambda *_: (angles(9, 8), {"packed": True, "do_rotary": 1, "scale": 0.4}),
+    "packed": lambda *_: (angles(9, 16), {"packed": True, "do_rotary": 1, "scale": 0.4}),
     "interleaved": lambda *_: (angles(9, 8), {"do_rotary": 1, "rotary_interleaved": 1}),
     "positions": lambda cases, batch, tokens, _: (
         [*angles(30, 8), cases.given(cases.random.integers(0, 30, (batch, tokens)))],

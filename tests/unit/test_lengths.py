@@ -144,3 +144,9 @@ def test_a_size_that_cannot_be_fails_a_check(chain):
 def test_an_operator_that_would_read_the_padding_is_refused(chain):
     with pytest.raises(Error, match=r"(MaxPool|Resize) .* (length depends|sizes that depend) on the data"):
         imported(chain)
+
+
+def test_the_first_upsample_takes_a_batch_whose_length_depends_on_the_data():
+    body = "y = Upsample<scales=[1.0, 2.0]>(Compress<axis=0>(x, flags))"
+    found = onnx_model.load(model_of(f"(float[3,1] x, bool[3] flags) => (y) {{ {body} }}", 8), None, {})
+    assert computed(found, {"x": np.float32([[1], [2], [3]]), "flags": np.arange(3) != 1}).tolist() == [[1, 1], [3, 3]]

@@ -49,6 +49,7 @@ def resize(
     *settings: Tensor | None,
     capacity: int | None,
     mode: str,
+    scales: Sequence[float] = (),
     coordinate_transformation_mode: str = "",
     nearest_mode: str = "",
     cubic_coeff_a: float = -0.75,
@@ -59,7 +60,8 @@ def resize(
 ) -> Tensor:
     whole, named = as_ragged(x), [axis % x.rank for axis in axes or range(x.rank)]
     sizes = settings[2] if len(settings) == 3 and settings[2] and math.prod(settings[2].shape) else None
-    found = dict(zip(named, _axes(whole, named, sizes, settings[:2][-1], capacity), strict=True))
+    factors = settings[:2][-1] if settings else constant(scales, FLOAT)  # an attribute in the first Upsample
+    found = dict(zip(named, _axes(whole, named, sizes, factors, capacity), strict=True))
     moved = {number: axis for number, axis in found.items() if not axis.is_kept}
     keeps_ratio = sizes is not None and keep_aspect_ratio_policy != "stretch"
     if all(axis.old.data is not None and axis.new.data is not None for axis in moved.values()):
