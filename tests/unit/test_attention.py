@@ -8,7 +8,7 @@ from scons_tinygrad.compiler.ir.interpreter import interpret
 from scons_tinygrad.errors import Error
 from scons_tinygrad.formats.manifest import CHECKS
 from support import families
-from support.attention_cases import angles, group_query, multi_head, rotary
+from support.attention_cases import MICROSOFT, angles, group_query, multi_head, rotary
 from support.operator_cases import Cases
 
 # The last places, the new tokens, the room in the past, and the total length.
@@ -103,6 +103,24 @@ def test_rotary_embeddings(tmp_path, interleaved):
         rotary(cases, x, positions, *angles(9, 2), **part)
         rotary(cases, x, *angles(9, 2), positions, domain="", **part)
         rotary(cases, x, cases.normal(2, 3, 4), cases.normal(2, 3, 4), domain="", num_heads=4, **settings)
+    check(cases, tmp_path)
+
+
+@pytest.mark.parametrize("layout", [0, 1])
+def test_multimodal_rotary_embeddings(tmp_path, layout):
+    cases, settings = Cases(), {"mrope_layout": layout, "num_heads": 2, "domain": MICROSOFT, "slack": 1e-6}
+    inputs = cases.given(cases.random.integers(0, 9, (3, 2, 5))), *angles(9, 8)
+    cases.case("MRotaryEmbedding", cases.normal(2, 5, 32), *inputs, mrope_section=[4, 3, 1], **settings)
+    settings |= {"mrope_section": [2, 2, 4], "rotary_embedding_dim": 16, "interleaved": 1, "scale": 0.5}
+    cases.case("MRotaryEmbedding", cases.normal(2, 2, 5, 20), *inputs, **settings)
+    check(cases, tmp_path)
+
+
+@pytest.mark.parametrize("settings", [{}, {"activation": "sigmoid", "epsilon": 0.1}])
+def test_a_gated_norm(tmp_path, settings):
+    cases = Cases()
+    small = cases.given(cases.random.normal(0, 0.003, (2, 3, 8)), np.float32)  # so that epsilon matters
+    cases.case("GatedRMSNorm", small, cases.normal(4), cases.normal(2, 3, 8), domain=MICROSOFT, slack=1e-6, **settings)
     check(cases, tmp_path)
 
 

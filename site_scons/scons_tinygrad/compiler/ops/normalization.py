@@ -137,6 +137,16 @@ def simplified_layer_normalization(
     return root_mean_square_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
 
 
+@operator("GatedRMSNorm", domains=(MICROSOFT,), in_float32=True)
+def gated_normalization(
+    x: Value, scale: Value, gate: Value, *, activation: str = "silu", epsilon: float = 1e-5
+) -> Value:
+    """Each run of as many elements as the scale has is normalised alone."""
+    heads = tensors.reshape(x, (*x.shape[:-1], -1, scale.size))
+    normalised = tensors.reshape(simplified_layer_normalization(heads, scale, epsilon=epsilon), x.shape)
+    return normalised * (formulas.sigmoid(gate) if activation == "sigmoid" else gate * formulas.sigmoid(gate))
+
+
 @operator("MeanVarianceNormalization", since=9, in_float32=True)
 def mean_variance_normalization(x: Value, *, axes: Sequence[int], epsilon: float = 1e-9) -> Value:
     centred = x - mean(x, axes)

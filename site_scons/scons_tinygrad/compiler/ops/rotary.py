@@ -1,8 +1,12 @@
 """Rotary position embeddings, which turn pairs of a head's elements by angles that depend on the token's position."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from ..ir import tensors
 from ..ir.dtypes import INT64, Unsupported
-from ..ir.graph import Value
+from ..ir.graph import Value, constant
 from .indexing import in_range
 from .registry import MICROSOFT, operator
 
@@ -73,5 +77,41 @@ def onnxruntimes_rotary_embedding(
         raise Unsupported("has packed batches or a scale")
     if positions.rank < 2:
         positions = tensors.reshape(positions, (1, 1)) + tensors.count_up((1, x.shape[-2]), 1, INT64)
-    head_size = x.shape[3] if x.rank == 4 else x.shape[2] // num_heads if num_heads else 2 * cosines.shape[1]
+    head_size = _head_size(x, num_heads, cosines.shape[1])
     return _embedded(x, *angles_at(cosines, sines, positions), head_size, rotary_embedding_dim, interleaved)
+
+
+@operator("MRotaryEmbedding", domains=(MICROSOFT,), in_float32=True)
+def multimodal_rotary_embedding(
+    x: Value,
+    positions: Value,
+    cosines: Value,
+    sines: Value,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    rotary_embedding_dim: int = 0,
+    num_heads: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1,
+) -> Value:
+    """A token has a position in time, in height and in width, and each pair is turned by the angle of one of those."""
+    if is_packed_batching:
+        raise Unsupported("has packed batches")
+    pairs = np.arange(sum(mrope_section))
+    if mrope_layout:
+        chosen = np.where(pairs // 3 < np.take(mrope_section, pairs % 3), pairs % 3, 0)
+    else:
+        chosen = np.repeat(range(3), mrope_section)
+
+    def merged(angles: Value) -> Value:
+        time, height, width = (tensors.cut(tensors.at(angles, 0, own), -1, 0, len(pairs)) for own in range(3))
+        return constant(chosen == 0).select(time, constant(chosen == 1).select(height, width)) * scale
+
+    cosines, sines = map(merged, angles_at(cosines, sines, positions))
+    return _embedded(x, cosines, sines, _head_size(x, num_heads, len(pairs)), rotary_embedding_dim, interleaved)
+
+
+def _head_size(x: Value, heads: int, pairs: int) -> int:
+    return x.shape[3] if x.rank == 4 else x.shape[2] // heads if heads else 2 * pairs
