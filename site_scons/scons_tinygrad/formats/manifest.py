@@ -22,6 +22,8 @@ Item = TypeVar("Item")
 FORMAT = 2
 # Two more outputs of the pickle, if the model needs them. The loader reads them, and shows its caller neither.
 LENGTHS, CHECKS = "scons-tinygrad/lengths", "scons-tinygrad/checks"
+# The state of a model's random operators, which is its seed and the count of its calls, and the output that feeds it.
+GENERATOR, NEXT_GENERATOR = "scons-tinygrad/generator", "scons-tinygrad/next_generator"
 MAX_ITERATIONS = 1 << 16  # of a loop, with those of the loops inside it
 
 
@@ -43,6 +45,7 @@ class TensorSpec:
 
 class Trouble(enum.StrEnum):
     CAPACITY = "capacity"  # it finds more rows than there is room for
+    LENGTH = "length"  # the data asks it for a length that there is no room for
     SHAPE = "shape"  # the data gives it a size other than the one that it was built for
     INDEX = "index"  # the data gives it an index beyond its tensor
     ITERATIONS = "iterations"  # it is a loop, and has not ended by its bound
@@ -60,6 +63,8 @@ class Check:
     def complaint(self) -> str:
         if self.trouble == Trouble.CAPACITY:
             return f"node {self.name!r} finds more than {self.capacity} rows. Build the model with a larger `capacity`."
+        if self.trouble == Trouble.LENGTH:
+            return f"node {self.name!r} gets a length over {self.capacity}. Build the model with a larger `capacity`."
         if self.trouble == Trouble.ITERATIONS:
             return (
                 f"node {self.name!r} has not ended after {self.capacity} iterations. "

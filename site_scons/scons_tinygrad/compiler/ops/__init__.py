@@ -2,27 +2,34 @@
 
 from . import (  # noqa: F401 - importing a family registers it
     arithmetic,
+    attention,
     attributes,
     constants,
     fused,
     indexing,
+    matrices,
     movement,
     normalization,
     products,
     quantization,
     quantized_layers,
+    random,
     recurrent,
     reductions,
     resize,
+    rotary,
     sampling,
     selection,
     sequences,
     signal,
+    tensorrt,
     transformers,
     unary,
+    unique,
     windows,
 )
 from .ragged import elements, indices, shapes  # noqa: F401
+from .ragged import resize as ragged_resize  # noqa: F401
 from .registry import DEFINITIONS, Definition, find
 
 __all__ = ["DEFINITIONS", "Definition", "find"]

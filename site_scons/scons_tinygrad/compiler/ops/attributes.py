@@ -9,6 +9,7 @@ from typing import Any
 from ..ir.dtypes import Unsupported
 
 _ANY = ""  # in place of an operator's name
+_PLUGIN = ("plugin_version", "plugin_namespace")
 _SMALL_FLOATS = "concerns floats of 8 bits, which are refused"
 
 # By operator and attribute, why it cannot change a result.
@@ -17,10 +18,15 @@ INERT = {
     (_ANY, "output_sequence"): "said whether a recurrent layer's first output is wanted, as the node's outputs do",
     (_ANY, "saturate"): _SMALL_FLOATS,
     (_ANY, "round_mode"): _SMALL_FLOATS,
+    (_ANY, "seed"): "gives way to the caller's seed. A Dropout's concerns training, which is refused",
     ("Attention", "rotary_embedding_dim"): "concerns do_rotary, which is refused",
-    ("Dropout", "seed"): "concerns training, which is refused",
+    **{("EfficientNMS_TRT", name): "tells TensorRT where to find its plugin" for name in _PLUGIN},
     ("EmbedLayerNormalization", "mask_index_type"): "serves onnxruntime's inference of shapes",
     ("Gemm", "broadcast"): "allowed what later opsets always do",
+    **{
+        ("GroupQueryAttention", name): "concerns a quantised cache or norms of its own, which are refused"
+        for name in ("kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+    },
     ("Optional", "type"): "is the type of a value that is not there",
     ("Range", "stash_type"): "is the type of a running sum, and each element is worked out alone",
     ("SequenceEmpty", "dtype"): "is the type of items that are not there",
@@ -37,8 +43,12 @@ _CHOICES: dict[tuple[str, str], tuple[Any, ...]] = {
     **{(name, "mode"): ("DCR", "CRD") for name in ("DepthToSpace", "SpaceToDepth")},
     **{(name, "mode"): ("nearest", "linear", "bilinear", "cubic") for name in ("Resize", "Upsample")},
     ("BitShift", "direction"): ("LEFT", "RIGHT"),
+    ("EfficientNMS_TRT", "box_coding"): (0, 1),
+    ("GatedRMSNorm", "activation"): ("silu", "swish", "sigmoid"),
     ("Gelu", "approximate"): ("none", "tanh"),
+    **{(name, "activation"): (0, 1) for name in ("GroupNorm", "SkipGroupNorm")},
     ("LpNormalization", "p"): (1, 2),
+    ("MRotaryEmbedding", "mrope_layout"): (0, 1),
     ("Resize", "keep_aspect_ratio_policy"): ("stretch", "not_larger", "not_smaller"),
     ("Resize", "nearest_mode"): ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
     ("RoiAlign", "coordinate_transformation_mode"): ("half_pixel", "output_half_pixel"),

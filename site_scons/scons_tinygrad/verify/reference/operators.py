@@ -19,9 +19,9 @@ SELECTING = _names("""
 # Exact too, but a small change of the operand leaves the result alone or makes it jump.
 DECIDING = _names("""
     ArgMax ArgMin Cast Ceil Equal Floor Greater GreaterOrEqual Hardmax IsInf IsNaN Less LessOrEqual NonZero OneHot Range
-    Round Sign
+    Round Sign Unique
 """)
-RANKING = _names("ArgMax ArgMin Compress NonMaxSuppression NonZero TopK")
+RANKING = _names("ArgMax ArgMin Compress NonMaxSuppression NonZero TopK Unique")
 SAMPLING = _names("DeformConv GridSample RoiAlign")
 CONTROL_FLOW = _names("If Loop Scan SequenceMap")
 # One correctly rounded operation. Under the first two, an operand's relative error becomes the result's.
@@ -29,7 +29,7 @@ SCALING = _names("Div Mul")
 ADDING = _names("Add Sub")
 PRODUCTS = _names("""
     AffineGrid Attention Conv ConvTranspose DFT DeformConv Einsum FusedConv FusedGemm FusedMatMul GRU Gemm GemmFastGelu
-    LSTM MatMul RNN STFT TransposeMatMul
+    GroupQueryAttention LSTM MatMul MultiHeadAttention RNN STFT TransposeMatMul
 """)
 # They subtract a mean, and with it any error that all the elements share, as copies of one element do.
 CENTRING = _names("GroupNormalization InstanceNormalization LayerNormalization MeanVarianceNormalization")

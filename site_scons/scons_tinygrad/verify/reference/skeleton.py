@@ -12,7 +12,8 @@ from ...formats.images import Image
 from ...formats.model_file import ModelFile
 from ...formats.onnx_cut import Cut, capped_nodes
 from ...formats.onnx_order import branches, needed_in_order, reads
-from . import editing, types
+from ...formats.onnx_random import add_generator
+from . import editing, lacking, types
 
 _SMALL_ELEMENTS = 1024  # shapes and settings stay in the graph
 _FED_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT8, TensorProto.UINT8)
@@ -57,6 +58,7 @@ def read(file: ModelFile, cut: Cut) -> Skeleton:
     model = file.parsed_by(onnx.load_model_from_string)
     graph, weights = model.graph, {}
     gone = cut.apply(graph) | {tensor.name for tensor in graph.initializer}
+    add_generator(model)
     inputs = [value for value in graph.input if value.name not in gone]
     names, small = [value.name for value in inputs], []
     for tensor in graph.initializer:
@@ -81,7 +83,7 @@ def read(file: ModelFile, cut: Cut) -> Skeleton:
     capacities = dict.fromkeys(capped_nodes(light.graph), cut.capacity) if cut.capacity else {}
     light = onnx.shape_inference.infer_shapes(light)
     types.complete(light)
-    return Skeleton(light, weights, names, capacities, cut.images)
+    return Skeleton(lacking.spelled_out(light), weights, names, capacities, cut.images)
 
 
 def _sort_nodes(graph: onnx.GraphProto) -> None:
