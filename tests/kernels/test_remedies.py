@@ -16,14 +16,13 @@ def refusal_of(builder, text, **arguments):
 @pytest.mark.parametrize(
     "text",
     [
-        "(bfloat16[4] x) => (y) { y = Add(x, x) }",
-        "(bfloat16[4] x) => (y) { y = Identity(x) }",
-        "(float[4] x) => (y) { y = Cast<to=1>(Cast<to=16>(Add(x, x))) }",
+        "(float8e5m2[4] x) => (y) { y = Cast<to=1>(x) }",
+        "(float8e5m2[4] x) => (y) { y = Identity(x) }",
     ],
 )
-def test_bfloat16(builder, text):
-    assert "bfloat16. Export the model with float32 or float16 in its place." in refusal_of(builder, text)
-    builder.build(model_of(text.replace("bfloat16", "float16").replace("to=16", "to=10")))
+def test_an_input_of_8_bit_floats(builder, text):
+    assert "float8_e5m2. Export the model with float32 or float16 in its place." in refusal_of(builder, text)
+    builder.build(model_of(text.replace("float8e5m2", "float16")))
 
 
 def test_random_numbers(builder):

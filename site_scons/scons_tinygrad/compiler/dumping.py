@@ -86,8 +86,8 @@ def _type(value: Value) -> str:
 
 def _constant(value: Value) -> str:
     if value.data is None or value.size > _MOST_SHOWN:
-        is_narrower = value.data is not None and value.data.itemsize < value.dtype.itemsize
-        return f"<{_type(value)}{f' stored as {value.stored().dtype}' if is_narrower else ''}>"
+        stored = value.dtype if value.data is None else value.data.dtype
+        return f"<{_type(value)}{f' stored as {stored}' if stored.itemsize < value.dtype.itemsize else ''}>"
     numbers = " ".join(map(str, value.array().flat))
     return numbers if value.is_literal else f"<{_type(value)} {numbers}>"
 

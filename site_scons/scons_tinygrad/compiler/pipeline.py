@@ -10,6 +10,7 @@ from .ir.loops import in_loops_too
 from .passes.boundary import set_boundary
 from .passes.fold_scales import fold_scales
 from .passes.halves import narrow_products, widen_halves
+from .passes.keep_encoded import keep_encoded
 from .passes.keep_levels import keep_levels
 from .passes.long_products import split_long_products
 from .passes.merge_repeats import merge_repeats
@@ -33,7 +34,7 @@ def passes(halves: Halves) -> list[Pass]:
     shrinking = [] if Halves.IN_PRODUCTS in halves else [keep_levels]
     inner = (precompute_iterations, merge_repeats, *shrinking, fold_scales, split_long_products, *narrowing)
     keeping_types = (functools.wraps(apply)(functools.partial(in_loops_too, apply)) for apply in inner)
-    return [set_boundary, *widening, *keeping_types]
+    return [set_boundary, *widening, keep_encoded, *keeping_types]
 
 
 def optimised(graph: Graph, halves: Halves) -> Graph:

@@ -13,7 +13,9 @@ _SMALLEST_LEFT = 16 << 10
 _TYPE_FIELD, _RAW_DATA_FIELD, _LOCATION_FIELD = 2, 9, 14
 _EXTERNAL = 1
 _PER_BYTE = {21: 2, 22: 2, 23: 2, 25: 4, 26: 4}  # the types of four bits and of two
-_PLAIN_TYPES = {bytes([number]) for number in (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13)}  # numpy's own numbers
+_PLAIN_TYPES = {
+    bytes([number]) for number in (*range(1, 8), *range(9, 14), *range(16, 23))
+}  # no strings, and no complex
 
 
 class ModelFile:

@@ -11,6 +11,7 @@ from .. import events
 from ..errors import Error, NodesRefused
 from ..formats.artifact import Device, Kind
 from ..formats.manifest import CHECKS, LENGTHS, Interface
+from ..formats.precision import Halves, Precision, halves_on
 from ..job import Job
 from ..openpilot import roles
 from . import variants
@@ -75,6 +76,7 @@ def read(job: Job) -> tuple[Graph, Description]:
     model, is_thneed, role = open_model(job), request.kind is Kind.THNEED, roles.named(request.role)
     if role:
         role.check_opset(max((item.version for item in model.proto.opset_import if item.domain in _ONNX), default=0))
+    _check_range_of_bfloat16(job, model)
     state = None if request.state is None else [*request.state, *request.variant.reads]
     slices, imported = model.slices(), model.imported(model.inputs() if is_thneed or role else state)
     host = Device.NPY if request.kind is Kind.MODEL else device
@@ -91,6 +93,15 @@ def read(job: Job) -> tuple[Graph, Description]:
     halves = frozenset(name for name, value in ends.items() if value.dtype == HALF)
     found = role.placed(found, slices, device) if role else found
     return imported.graph, Description(found, slices, model.properties, halves)
+
+
+def _check_range_of_bfloat16(job: Job, model: OpenedModel) -> None:
+    always_narrows = Halves.IN_PRODUCTS in halves_on(job.tools.profile.device, job.tools.flags)
+    if always_narrows and job.request.precision != Precision.FP16 and model.has_bfloat16():
+        raise Error(
+            "it has bfloat16, and this profile's images hold halves, which overflow at 65,504. Derive a profile with "
+            '"images": False, or accept that with precision="fp16".'
+        )
 
 
 def kept_properties(job: Job, properties: dict[str, str]) -> dict[str, str]:

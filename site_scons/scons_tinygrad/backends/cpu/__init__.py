@@ -15,6 +15,7 @@ from ...compiler.passes.pictures import spell_out_pictures
 from ...compiler.passes.share_weights import share_weights
 from ...compiler.passes.sink_views import sink_views
 from ...compiler.passes.skip_untaken import skip_untaken
+from ...compiler.passes.small_tables import gather_small_weights
 from ...compiler.passes.tabulate import tabulate
 from ...compiler.passes.ties import compared_exactly
 from ...compiler.plan import memory
@@ -22,6 +23,7 @@ from ...formats.manifest import Interface
 from ...program import Program
 from . import camera, planner, winograd
 from .clang import Machine
+from .encoded_gemm import panels_of
 from .layout import CpuLayout
 from .packing import CpuPacking
 from .rows import LONGEST_FUSED_ROW
@@ -34,7 +36,8 @@ def compile_graph(graph: Graph, interface: Interface, machine: Machine) -> Progr
 def compile_variants(graphs: Sequence[Graph], interfaces: Sequence[Interface], machine: Machine) -> Program:
     first: list[pipeline.Pass] = [partial(spell_out_pictures, has_kernel=camera.has_kernel), skip_untaken]
     shared = share_weights([pipeline.run(first, graph) for graph in graphs], CpuPacking(machine))
-    return memory.placed([_planned(graph, machine) for graph in shared], interfaces)
+    gathering = (gather_small_weights(graph, partial(panels_of, machine=machine)) for graph in shared)
+    return memory.placed([_planned(graph, machine) for graph in gathering], interfaces)
 
 
 def _planned(graph: Graph, machine: Machine) -> CpuLayout:

@@ -20,7 +20,9 @@ from ...compiler.codegen.expr import (
     sum_of,
 )
 from ...compiler.codegen.statements import AUTO, Evaluate, Jump
-from ...compiler.ir.dtypes import FLOAT
+from ...compiler.ir import dtypes, small_floats
+from ...compiler.ir.dtypes import FLOAT, SMALL_FLOATS
+from ...compiler.ir.expression import Operand
 from ...compiler.passes.integer_products import Dot
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
@@ -63,6 +65,19 @@ class _Floats:
 
     def add(self, total: Expr, row: Expr, k: Expr, weights: Expr) -> None:
         self._kernel.update(total, "+=", row[k] * weights)
+
+
+class _SmallFloats(_Floats):
+    """Writes them for weights of bfloat16 or of 8-bit floats, which are widened in registers."""
+
+    def __init__(self, kernel: Kernel, dtype: np.dtype) -> None:
+        super().__init__(kernel)
+        bits = Operand(dtypes.unsigned_like(dtype), 0)
+        parameters = [f"{c_text.vector_type(bits.dtype)} x0"]
+        self._widening = kernel.functions.define(f"from_{dtype.name}", parameters, small_floats.widened(bits, dtype))
+
+    def weights(self, right: View, address: Expr) -> Expr:
+        return Call(self._widening, self._kernel.load_as_stored(right, address, 1))
 
 
 class _Integers(_Floats):
@@ -128,6 +143,8 @@ class _Product:
         """Packs the right operand if it is weights, and sizes the blocks and the chunks by it."""
         tile, group, steps = self.tile, self.terms.group, self.depth
         if isinstance(right, np.ndarray):
+            if right.dtype in SMALL_FLOATS:
+                self.terms, right = _SmallFloats(self.kernel, right.dtype), small_floats.as_stored(right)
             grouped = _in_groups(right, self.loops[-1][0], group) if group > 1 else right
             self.right, steps, self.right_step = View.of(pack(grouped, tile)), grouped.shape[1], tile.columns
             self.right_start = [(_BATCH * self.panels + _PANEL) * (steps * tile.columns)]

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...compiler.ir import dtypes, functions, primitives
 from ...compiler.ir.dtypes import FLOAT, INT32, Number
+from ...compiler.ir.encoded import EncodedMatMul
 from ...compiler.ir.expression import Operand
 from ...compiler.ir.graph import Value
 from ...compiler.ir.levels import is_byte
@@ -17,6 +18,7 @@ from ...compiler.plan.formula import Formula
 from ...compiler.plan.layout import channels_last
 from ...compiler.plan.views import View
 from . import winograd
+from .encoded_gemm import encoded_gemm
 from .gemm import gemm
 from .layout import CpuLayout
 from .reduce import reduce
@@ -76,10 +78,16 @@ def _matmul(
     rows = layout.unpacked(left, -1 if product.widens else None).broadcast((*stacks, *left.shape[-2:]))
     matrices: View | np.ndarray
     if right.data is not None and math.prod(right.shape[:-2]) == 1:
-        matrices, batch_axes = layout.weights(right).reshape(1, *right.shape[-2:]), 0
+        matrices, batch_axes = layout.product_weights(right).reshape(1, *right.shape[-2:]), 0
     else:
         matrices, batch_axes = layout.unpacked(right, -1).broadcast((*stacks, *right.shape[-2:])), len(stacks)
     layout.add(gemm("matmul", output, rows, matrices, batch_axes, formula, layout.machine, product.panel_width))
+    return output
+
+
+def _encoded_matmul(layout: CpuLayout, product: EncodedMatMul, result: Value, formula: Formula, left: Value) -> View:
+    output = layout.place(result, range(result.rank))
+    layout.add(encoded_gemm(output, layout.unpacked(left, -1), product.matrix, formula, layout.machine))
     return output
 
 
@@ -146,7 +154,7 @@ def _conv(
     matrices: View | np.ndarray
     if weights.data is not None:
         matrices = (
-            layout.weights(weights)
+            layout.product_weights(weights)
             .reshape(groups, -1, depth, *size)
             .transpose(depth_first)
             .reshape(groups, -1, channels // groups)
@@ -249,6 +257,7 @@ def _slide(
 PLANS: dict[Any, Callable[..., View]] = {
     primitives.Reduce: _reduction,
     primitives.MatMul: _matmul,
+    EncodedMatMul: _encoded_matmul,
     primitives.Conv: _conv,
     primitives.CentredConv: _centred_conv,
     primitives.Pool: _pool,

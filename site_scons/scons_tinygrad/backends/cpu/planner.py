@@ -5,12 +5,14 @@ from typing import Any
 
 from ...compiler.ir import primitives
 from ...compiler.ir.detection import PoolRegions, Suppress
+from ...compiler.ir.encoded import Decoded
 from ...compiler.ir.graph import Graph, Value
 from ...compiler.ir.loops import Loop, Result
 from ...compiler.ir.pictures import Fitted
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.layout import starts_in
 from ...compiler.plan.looping import plan_loop
+from ...compiler.plan.panels import Panels, unpacked_whole
 from ...compiler.plan.views import View
 from . import camera, detection, heads, moves, serial
 from .clang import Machine
@@ -141,6 +143,10 @@ def _fitted(layout: CpuLayout, fitted: Fitted, result: Value, frame: Value) -> V
     return output
 
 
+def _decoded(layout: CpuLayout, decoded: Decoded, *_: Value) -> View:
+    return unpacked_whole(Panels.only_one(decoded.matrix, reads_half=layout.machine.reads_half), layout.write)
+
+
 _PLANS: dict[Any, Callable[..., View]] = {
     primitives.Fused: _fused,
     primitives.Reshape: _reshape,
@@ -153,6 +159,7 @@ _PLANS: dict[Any, Callable[..., View]] = {
     primitives.Scatter: _scatter,
     primitives.Accumulate: _accumulate,
     primitives.Rank: _rank,
+    Decoded: _decoded,
     Fitted: _fitted,
     Suppress: _suppress,
     PoolRegions: _pool_regions,

@@ -12,8 +12,10 @@ from ...compiler.passes.pictures import spell_out_pictures
 from ...compiler.passes.share_weights import share_weights
 from ...compiler.passes.sink_views import sink_views
 from ...compiler.passes.skip_untaken import skip_untaken
+from ...compiler.passes.small_tables import gather_small_weights
 from ...compiler.passes.unroll import run_every_iteration
 from ...compiler.plan import memory
+from ...compiler.plan.panels import Panels
 from ...formats.manifest import Interface
 from ...program import Program
 from . import planner
@@ -31,5 +33,6 @@ def compile_graph(graph: Graph, interface: Interface, gpu: Gpu) -> Program:
 def compile_variants(graphs: Sequence[Graph], interfaces: Sequence[Interface], gpu: Gpu) -> Program:
     control = run_every_iteration if gpu.is_amd else skip_untaken  # on AMD, tinygrad runs a fixed list of launches
     shared = share_weights([pipeline.run([spell_out_pictures, control], graph) for graph in graphs], GpuPacking(gpu))
-    fused = (in_loops_too(partial(pipeline.run, _PASSES), graph) for graph in shared)
+    gathering = (gather_small_weights(graph, Panels.only_one) for graph in shared)
+    fused = (in_loops_too(partial(pipeline.run, _PASSES), graph) for graph in gathering)
     return memory.placed([planner.plan(graph, gpu) for graph in fused], interfaces)

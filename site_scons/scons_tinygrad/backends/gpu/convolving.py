@@ -41,7 +41,7 @@ def plan_conv(layout: GpuLayout, conv: Conv, result: Value, formula: Formula, im
         columns = layout.view(weights).regroup(grouped).permute(depth_last)
         right = Matrix(Formula.reading(columns, weights.dtype), (1, 1, result.rank - 1))
     else:
-        array = layout.weights(weights).reshape(grouped).transpose(depth_last)
+        array = layout.product_weights(weights).reshape(grouped).transpose(depth_last)
         right = weights_of(layout, weights, (groups, depth_last), array, conv.panel_width)
 
     def by_group(view: View) -> View:

@@ -7,18 +7,22 @@ from typing import Any
 from ...compiler.ir import primitives
 from ...compiler.ir.combiner import Combiner
 from ...compiler.ir.dtypes import FLOAT, HALF
+from ...compiler.ir.encoded import EncodedMatMul
 from ...compiler.ir.expression import Operand, Total
 from ...compiler.ir.graph import Value
 from ...compiler.plan.formula import Formula
+from ...compiler.plan.panels import Panels
 from ...compiler.plan.views import View
 from .convolving import plan_conv, plan_pool
 from .layout import GpuLayout
 from .matrices import Matrix
-from .operands import columns_of, left_source, rows_of, weights_of
+from .operands import columns_of, is_cheap, left_source, rows_of, weights_of
 from .product import product
 from .results import Results
 from .rows import rows
 from .weights import Weights
+
+_MOST_REDUCED_ROWS = 4
 
 
 def _totalled(
@@ -45,7 +49,7 @@ def _matmul(
         return
     columns: Matrix | Weights
     if right.data is not None and math.prod(right.shape[:-2]) == 1:
-        array = layout.weights(right).reshape(right.shape[-2:]).T[None]
+        array = layout.product_weights(right).reshape(right.shape[-2:]).T[None]
         columns, stack_axes = weights_of(layout, right, (), array, matmul.panel_width), 0
     else:
         columns, stack_axes = columns_of(layout, right, stacks), len(stacks)
@@ -57,6 +61,43 @@ def _matmul(
     lines = as_rows(left_source(layout, left, range(left.rank), result.shape[-1], as_rows))
     results = Results(output, formula, stack_axes)
     layout.add(product("matmul", results, lines, columns, left.dtype, layout.gpu))
+
+
+def _encoded_matmul(layout: GpuLayout, matmul: EncodedMatMul, result: Value, formula: Formula, left: Value) -> None:
+    """The weights are a formula, which each lane applies to the codes that it has loaded."""
+    output, weights = layout.place_rows(result), Panels.only_one(matmul.matrix).formula(left.dtype)
+    has_whole_blocks = matmul.matrix.blocks * matmul.matrix.encoding.block == matmul.matrix.depth
+    if left.dtype == FLOAT and math.prod(left.shape[:-1]) <= _MOST_REDUCED_ROWS and has_whole_blocks:
+        _as_reduction(layout, output, formula, layout.formula(left, if_only=is_cheap), weights)
+        return
+
+    def as_rows(source: Formula) -> Matrix:
+        return Matrix(source, (0, left.rank - 1, 1))
+
+    lines = as_rows(left_source(layout, left, range(left.rank), result.shape[-1], as_rows))
+    kind, results = f"{matmul.matrix.encoding.code.name}_matmul", Results(output, formula, 0)
+    layout.add(product(kind, results, lines, Matrix(weights, (0, 1, 3)), left.dtype, layout.gpu))
+
+
+def _as_reduction(layout: GpuLayout, output: View, formula: Formula, left: Formula, weights: Formula) -> None:
+    """Decodes a weight once for each row. In a tile of float32, eight lanes decode it, however few the rows are."""
+    (*outer, columns), depth = output.shape, weights.operands[0].shape[1:]
+    shape, depth_axes = (*depth, *output.shape), range(len(outer), len(outer) + len(depth))
+
+    def of_left(view: View) -> View:
+        return view.regroup((*outer, *depth)).permute([*depth_axes, *range(len(outer))]).with_axis(len(shape) - 1)
+
+    def of_weights(view: View) -> View:
+        return view.narrow(0, 0, columns).permute((1, 2, 3, 0)).regroup((*depth, *[1] * len(outer), columns))
+
+    def with_depth_axes(view: View) -> View:
+        return view.regroup((1, 1, 1, *view.shape))
+
+    product_of_two = Formula.of(
+        Operand(FLOAT, 0) * Operand(FLOAT, 1), [left.arranged(of_left), weights.arranged(of_weights)]
+    )
+    terms = product_of_two.arranged(lambda view: view.broadcast(shape))
+    _totalled(layout, with_depth_axes(output), formula.arranged(with_depth_axes), terms, Combiner.SUM, range(3))
 
 
 def _matmul_of_any_type(layout: GpuLayout, output: View, formula: Formula, left: Value, right: Value) -> None:
@@ -81,6 +122,7 @@ def _matmul_of_any_type(layout: GpuLayout, output: View, formula: Formula, left:
 PLANS: dict[Any, Callable[..., None]] = {
     primitives.Reduce: _reduction,
     primitives.MatMul: _matmul,
+    EncodedMatMul: _encoded_matmul,
     primitives.Conv: plan_conv,
     primitives.Pool: plan_pool,
 }

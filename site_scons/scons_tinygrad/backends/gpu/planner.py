@@ -5,11 +5,13 @@ from typing import Any
 
 from ...compiler.ir import primitives
 from ...compiler.ir.detection import PoolRegions, Suppress
+from ...compiler.ir.encoded import Decoded
 from ...compiler.ir.graph import Graph, Value
 from ...compiler.ir.loops import Loop, Result
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.layout import starts_in
 from ...compiler.plan.looping import plan_loop
+from ...compiler.plan.panels import Panels, unpacked_whole
 from ...compiler.plan.views import View
 from . import attending, detection, heads, ordered, ranking
 from .formulas import formula_of
@@ -115,6 +117,10 @@ def _pool_regions(layout: GpuLayout, pool: PoolRegions, result: Value, *operands
     layout.add(detection.pool_regions(pool, layout.views[result], *map(layout.unpacked, operands)))
 
 
+def _decoded(layout: GpuLayout, decoded: Decoded, result: Value, _: Value) -> None:
+    layout.views[result] = unpacked_whole(Panels.only_one(decoded.matrix), layout.write)
+
+
 def _loop(layout: GpuLayout, loop: Loop, whole: Value, *operands: Value) -> None:
     layout.results[whole] = plan_loop(layout, loop, operands, lambda body, given: plan(body, layout.gpu, given))
 
@@ -134,6 +140,7 @@ _PLANS: dict[Any, Callable[..., None]] = {
     primitives.Scatter: _scatter,
     primitives.Accumulate: _accumulate,
     primitives.Rank: _rank,
+    Decoded: _decoded,
     Suppress: _suppress,
     PoolRegions: _pool_regions,
     Loop: _loop,

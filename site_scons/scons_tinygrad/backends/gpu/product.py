@@ -20,7 +20,9 @@ from ...compiler.codegen.expr import (
 from ...compiler.codegen.statements import (
     MatrixStep,
 )
-from ...compiler.ir.dtypes import HALF
+from ...compiler.ir import small_floats
+from ...compiler.ir.dtypes import HALF, SMALL_FLOATS
+from ...compiler.ir.expression import Operand
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
 from . import tiles
@@ -111,6 +113,10 @@ def _cost(left: Matrix, unit: MatrixUnit) -> int:
 def _stored(kernel: Kernel, weights: Weights, problem: Problem, tile: Tile) -> Matrix | Expr:
     """Encodes weights for the problem's unit. Returns a matrix, or a pointer to the block's packed fragments."""
     unit = problem.unit
+    if weights.array.dtype in SMALL_FLOATS:
+        view = weights.encoded(DepthMajor(unit.load_width))
+        widened = small_floats.widened(Operand(view.dtype, 0), weights.array.dtype).convert(unit.dtype)
+        return Matrix(Formula(widened, (view.permute((0, 2, 1)),)), (1, 1, 1))
     if unit is FLOAT_UNITS:
         view = weights.encoded(DepthMajor(unit.load_width))
         return Matrix(Formula.reading(view.permute((0, 2, 1)), unit.dtype), (1, 1, 1))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...compiler.ir import small_floats
 from ...compiler.plan.views import View
 from .fragments import FRAGMENT, FragmentLayout
 
@@ -37,7 +38,8 @@ class Weights(NamedTuple):
     panel_width: int | None  # the tile's n, if other products share them
 
     def encoded(self, encoding: InFragments | DepthMajor) -> View:
-        return self.store(encoding, lambda: encoding.encode(self.array.reshape(*self.array.shape[:2], -1)))
+        stored = small_floats.as_stored(self.array)
+        return self.store(encoding, lambda: encoding.encode(stored.reshape(*stored.shape[:2], -1)))
 
 
 def _padded(matrices: np.ndarray, columns: int, depth: int) -> np.ndarray:

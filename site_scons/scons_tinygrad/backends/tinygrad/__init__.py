@@ -22,7 +22,9 @@ def writer_for(
 
     Writers that are given the same `uploaded` share their weights.
     """
-    from .writer import Writer  # the verify phase needs only the session
+    # The verify phase needs only the session.
+    from ...compiler.passes.keep_encoded import widen_encoded
+    from .writer import Writer
 
     has_doubles, upload = device in (Device.CPU, Device.CUDA, Device.AMD), bridge().from_numpy
     if extras is not Extras.NONE:
@@ -44,4 +46,6 @@ def writer_for(
             uploaded[id(array)] = array, upload(array, device)
         return uploaded[id(array)][1]
 
-    return Writer(graph, device, stores_halves=stores_halves, has_doubles=has_doubles, upload=upload_once)
+    return Writer(
+        widen_encoded(graph), device, stores_halves=stores_halves, has_doubles=has_doubles, upload=upload_once
+    )

@@ -13,7 +13,7 @@ from ..ir.ragged import Ragged, TensorList
 Item = Value | Ragged | TensorList
 Items = Sequence[Item | None]
 
-_TAKING_ANY_TYPE = ("Identity", "Shape", "Size", "DequantizeLinear")
+_TAKING_ANY_TYPE = ("Identity", "Shape", "Size", "DequantizeLinear", "GatherBlockQuantized")
 _PICKING = ("Gather", "Slice", "Split")  # from a shape, they may pick only sizes that are known
 
 

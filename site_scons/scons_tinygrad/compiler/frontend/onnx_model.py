@@ -22,13 +22,14 @@ from ..ir.dtypes import NeedsFixedLength, NotConstant, Unsupported
 from ..ir.graph import MAX_ELEMENTS, Value, coming_from, constant
 from ..ir.interning import interned
 from ..ir.ragged import Ragged
-from . import calling, control_flow, onnx_schemas, onnx_source
+from . import calling, control_flow, onnx_schemas, onnx_source, small_casts
 from . import images as cameras
 from .calling import Item, Items
 from .imported import Imported, how_to_pin, usual_state
 from .onnx_schemas import domain_of
 
 _DEEPEST_CALL = 64
+_GATHERS = ("Gather", "GatherElements", "GatherBlockQuantized")
 _SMALLEST_WEIGHTS = 4096  # elements
 
 
@@ -54,6 +55,7 @@ def load(
     unchecked: Collection[str] | None = None,
 ) -> Imported:
     """`unchecked` are the inputs that no loader sees before a call. By default they are the usual state."""
+    model = small_casts.with_named_casts(model)
     own_inputs = onnx_source.input_values(model, shapes, cut_away)
     fed = cameras.fed(own_inputs, images or {})
     inputs = fed.inputs
@@ -214,7 +216,7 @@ class _Importer:
 
     def _input_as_index(self, node: onnx.NodeProto, inputs: Items) -> str | None:
         """The name of the model's input whose numbers this node takes as its indices."""
-        is_plain = node.op_type in ("Gather", "GatherElements") and len(inputs) > 1 and isinstance(inputs[0], Value)
+        is_plain = node.op_type in _GATHERS and len(inputs) > 1 and isinstance(inputs[0], Value)
         return self._same_numbers_as.get(inputs[1]) if is_plain else None
 
     def _follow_indices(self, node: onnx.NodeProto, inputs: Items, results: Items) -> None:
@@ -224,7 +226,7 @@ class _Importer:
             if given in self._same_numbers_as and np.can_cast(given.dtype, result.dtype, "same_kind"):
                 self._same_numbers_as[result] = self._same_numbers_as[given]
         elif name := self._input_as_index(node, inputs):
-            length = given.shape[next((item.i for item in node.attribute if item.name == "axis"), 0)]
+            length = given.shape[next((item.i for item in node.attribute if item.name in ("axis", "gather_axis")), 0)]
             self.index_limits[name] = min(length, self.index_limits.get(name, length))
 
 

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from ...errors import Error, choices, first_line
 from ...formats.model_file import ModelFile
 from ...formats.onnx_text import as_text
+from ..ir.dtypes import BFLOAT, FLOAT
 from ..ir.graph import MAX_ELEMENTS, Value
 
 MAX_SLICES_BYTES = 1 << 20
@@ -87,7 +88,8 @@ def input_values(
         if not declaration.elem_type:
             raise Error(f"input {name!r} is a sequence, a map or optional. Export the model with tensor inputs.")
         shape = shapes[name] if name in shapes else _bound_shape(name, declaration, bound)
-        values[name] = Value(shape, np.dtype(onnx.helper.tensor_dtype_to_np_dtype(declaration.elem_type)))
+        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(declaration.elem_type))
+        values[name] = Value(shape, FLOAT if dtype == BFLOAT else dtype)
         if values[name].size > MAX_ELEMENTS:
             raise Error(f"input {name!r} has shape {shape}, and the limit is {MAX_ELEMENTS} elements. Check its shape.")
     return values

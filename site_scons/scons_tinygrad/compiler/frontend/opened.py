@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 
+import onnx
+
 from ...errors import Error, NodesRefused
 from ...formats import onnx_cut
 from ...formats.model_file import ModelFile
 from ...formats.onnx_order import name_of, needed_in_order
 from ..ir.graph import Value
-from . import onnx_source
+from . import onnx_source, small_casts
 from .imported import Imported
 
 
@@ -32,6 +34,9 @@ class OpenedModel:
 
     def inputs(self) -> dict[str, Value]:
         return onnx_source.input_values(self.proto, self._shapes, self._cut_away)
+
+    def has_bfloat16(self) -> bool:
+        return onnx.TensorProto.BFLOAT16 in small_casts.types_in(self.proto)
 
     def imported(self, unchecked: Collection[str] | None = None) -> Imported:
         from . import onnx_model, onnx_schemas

@@ -1,5 +1,6 @@
 """The element types that a graph computes in."""
 
+import ml_dtypes
 import numpy as np
 
 BOOL = np.dtype(np.bool_)
@@ -7,6 +8,12 @@ HALF, FLOAT, DOUBLE = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.fl
 INT8, INT16, INT32, INT64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 UINT8, UINT16, UINT32, UINT64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 ALL = (BOOL, HALF, FLOAT, DOUBLE, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
+# Only a constant's data has these types. Its value is a float32.
+BFLOAT = np.dtype(ml_dtypes.bfloat16)
+FLOATS_OF_8_BITS = tuple(
+    np.dtype(getattr(ml_dtypes, f"float8_{own}")) for own in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
+)
+SMALL_FLOATS = (BFLOAT, *FLOATS_OF_8_BITS)
 
 Number = bool | int | float
 

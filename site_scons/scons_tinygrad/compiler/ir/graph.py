@@ -96,7 +96,12 @@ class Value(Arithmetic):
     def stored(self) -> np.ndarray:
         """A constant as kernels read it. They widen what is narrower than its type."""
         assert self.data is not None
-        return self.data if self.data.itemsize < self.dtype.itemsize else self.array()
+        return self.data if self.data.itemsize < self.dtype.itemsize and self.small_type is None else self.array()
+
+    @property
+    def small_type(self) -> np.dtype | None:
+        """Returns the type of a constant of bfloat16 or 8-bit floats. Products and gathers read those as stored."""
+        return self.data.dtype if self.data is not None and self.data.dtype in dtypes.SMALL_FLOATS else None
 
     def array(self) -> np.ndarray:
         assert self.data is not None
@@ -135,6 +140,8 @@ class Value(Arithmetic):
         return Value((), dtype, np.array(number, np.float64 if dtype.kind == "f" else dtype), is_literal=True)
 
     def convert(self, dtype: np.dtype) -> Value:
+        if self.small_type in dtypes.FLOATS_OF_8_BITS and dtype in (dtypes.HALF, dtypes.FLOAT):
+            return self if dtype == self.dtype else Value(self.shape, dtype, self.data)  # both hold all its numbers
         if self.data is not None and (self.dtype, dtype) == (dtypes.HALF, dtypes.FLOAT) and not self.is_literal:
             return Value(self.shape, dtype, self.array())  # whoever reads the weights widens them
         return super().convert(dtype)
@@ -142,7 +149,7 @@ class Value(Arithmetic):
 
 def constant(array: Any, dtype: Any = None) -> Value:
     data = np.asarray(array, dtype)
-    return Value(data.shape, data.dtype, data)
+    return Value(data.shape, dtypes.FLOAT if data.dtype in dtypes.SMALL_FLOATS else data.dtype, data)
 
 
 @dataclass(frozen=True)

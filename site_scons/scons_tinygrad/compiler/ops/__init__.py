@@ -3,6 +3,7 @@
 from . import (  # noqa: F401 - importing a family registers it
     arithmetic,
     attributes,
+    blocks,
     constants,
     fused,
     indexing,

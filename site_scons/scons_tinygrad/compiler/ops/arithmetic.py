@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx
 
-from ..ir import dtypes, formulas, functions, tensors
-from ..ir.dtypes import DOUBLE, FLOAT, HALF, INT64
-from ..ir.graph import Value
+from ..ir import dtypes, formulas, functions, small_floats, tensors
+from ..ir.dtypes import BFLOAT, DOUBLE, FLOAT, HALF, INT64, SMALL_FLOATS
+from ..ir.graph import Value, constant
 from .registry import operator
 
 _POWER_BITS = 6  # 2**64 overflows every integer
@@ -124,13 +124,21 @@ def least(*candidates: Value) -> Value:
     return functools.reduce(functions.minimum, candidates)
 
 
-def dtype_named(code: int | str) -> np.dtype:
+def declared_type(code: int | str) -> np.dtype:
     number = onnx.TensorProto.DataType.Value(code) if isinstance(code, str) else code
-    return dtypes.require(np.dtype(onnx.helper.tensor_dtype_to_np_dtype(number)))
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(number))
 
 
-def cast_to(x: Value, dtype: np.dtype) -> Value:
+def dtype_named(code: int | str) -> np.dtype:
+    """Returns the type in which a graph computes one of ONNX's."""
+    return FLOAT if declared_type(code) == BFLOAT else dtypes.require(declared_type(code))
+
+
+def cast_to(x: Value, dtype: np.dtype, *, saturates: bool = True) -> Value:
     dtypes.require(x.dtype)
+    if dtype in SMALL_FLOATS:
+        rounded = small_floats.rounded(x.convert(FLOAT), dtype, saturates=saturates)
+        return rounded if rounded.data is None else constant(rounded.array().astype(dtype))
     if dtype == HALF and x.dtype != HALF and x.dtype.itemsize > 1 and x.data is None:
         # Stated apart from the change of type, so that it still rounds where halves are computed as floats.
         x = formulas.rounded_to_half(x if x.dtype.kind == "f" else x.convert(FLOAT)).convert(FLOAT)
@@ -138,10 +146,11 @@ def cast_to(x: Value, dtype: np.dtype) -> Value:
 
 
 @operator("Cast")
-def cast(x: Value, *, to: int | str) -> Value:
-    return cast_to(x, dtype_named(to))
+def cast(x: Value, *, to: int | str, saturate: int = 1) -> Value:
+    return cast_to(x, declared_type(to), saturates=bool(saturate))
 
 
 @operator("CastLike")
-def cast_like(x: Value, other: Value) -> Value:
-    return cast_to(x, other.dtype)
+def cast_like(x: Value, other: Value, *, saturate: int = 1) -> Value:
+    """The importer has made a Cast of each one to a small float whose type ONNX can infer."""
+    return cast_to(x, other.dtype, saturates=bool(saturate))

@@ -9,18 +9,17 @@ from typing import Any
 from ..ir.dtypes import Unsupported
 
 _ANY = ""  # in place of an operator's name
-_SMALL_FLOATS = "concerns floats of 8 bits, which are refused"
 
 # By operator and attribute, why it cannot change a result.
 INERT = {
     (_ANY, "consumed_inputs"): "was a hint for reusing memory",
     (_ANY, "output_sequence"): "said whether a recurrent layer's first output is wanted, as the node's outputs do",
-    (_ANY, "saturate"): _SMALL_FLOATS,
-    (_ANY, "round_mode"): _SMALL_FLOATS,
+    (_ANY, "round_mode"): "concerns float8e8m0, which is refused",
     ("Attention", "rotary_embedding_dim"): "concerns do_rotary, which is refused",
     ("Dropout", "seed"): "concerns training, which is refused",
     ("EmbedLayerNormalization", "mask_index_type"): "serves onnxruntime's inference of shapes",
     ("Gemm", "broadcast"): "allowed what later opsets always do",
+    ("MatMulNBits", "accuracy_level"): "allows rounding the activations, and so also leaving them as they are",
     ("Optional", "type"): "is the type of a value that is not there",
     ("Range", "stash_type"): "is the type of a running sum, and each element is worked out alone",
     ("SequenceEmpty", "dtype"): "is the type of items that are not there",

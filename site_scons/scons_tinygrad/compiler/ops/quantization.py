@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from ..ir import dtypes, formulas, functions, tensors
-from ..ir.dtypes import FLOAT, HALF, INT32, UINT8, Unsupported
+from ..ir.dtypes import FLOAT, FLOATS_OF_8_BITS, HALF, INT8, INT32, UINT8, Unsupported
+from ..ir.encoded import INT4, UINT4, Blocks, Dequantized
 from ..ir.graph import Value, constant
 from ..ir.primitives import Combiner
 from . import windows
-from .arithmetic import dtype_named
+from .arithmetic import cast_to, declared_type, dtype_named
 from .registry import MICROSOFT, operator
 
 
@@ -47,24 +50,68 @@ def quantize(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
+    saturate: int = 1,
 ) -> Value:
-    zero = zero or constant(0, dtype_named(output_dtype) if output_dtype else UINT8)
-    scale, zero = (laid_over(setting, x, axis, block_size) for setting in (scale, zero))
-    dtype = dtype_named(precision) if precision else FLOAT
-    if dtype != HALF:
-        return _saturated(formulas.nearest_quotient(x.convert(dtype), scale.convert(dtype)), zero)
-    # Like a Cast to half, this rounds even where halves are computed as floats.
-    dividend, divisor = (formulas.rounded_to_half(operand.convert(FLOAT)) for operand in (x, scale))
-    return _saturated(formulas.nearest(formulas.rounded_to_half(dividend / divisor)), zero)
+    zero = zero or constant(0, declared_type(output_dtype) if output_dtype else UINT8)
+    scale, dtype = laid_over(scale, x, axis, block_size), dtype_named(precision) if precision else FLOAT
+    if dtype == HALF:
+        # Like a Cast to half, this rounds even where halves are computed as floats.
+        dividend, divisor = (formulas.rounded_to_half(operand.convert(FLOAT)) for operand in (x, scale))
+        quotient = formulas.rounded_to_half(dividend / divisor)
+    else:
+        dividend, divisor = x.convert(dtype), scale.convert(dtype)
+        quotient = None
+    if zero.dtype == FLOAT:
+        return cast_to(quotient or dividend / divisor, _float_type_of(zero), saturates=bool(saturate))
+    levels = formulas.nearest(quotient) if quotient else formulas.nearest_quotient(dividend, divisor)
+    return _saturated(levels, laid_over(zero, x, axis, block_size))
+
+
+def _float_type_of(zero: Value) -> np.dtype:
+    """Returns the type of a zero point that is a float of 8 bits. ONNX has it be 0."""
+    if zero.data is None or zero.data.dtype not in FLOATS_OF_8_BITS or zero.array().any():
+        raise Unsupported("has a float zero point that is not a constant 0 of 8 bits", remedy="Export it with one.")
+    return zero.data.dtype
+
+
+def _kept_encoded(x: Value, scale: Value, zero: Value | None, axis: int, block_size: int) -> Value | None:
+    """Returns dequantised weights that stay small. Bytes with one scale for each filter do so as `Levels`."""
+    if x.data is None or scale.data is None or (zero and zero.data is None) or x.rank < 2 or not x.size:
+        return None
+    axis = tensors.axis_of(x, axis) if scale.size > 1 else 0
+    has_blocks = scale.size > 1 and block_size > 0
+    is_float = x.small_type in FLOATS_OF_8_BITS
+    is_small = is_float or x.dtype in (INT4, UINT4) or (x.dtype in (INT8, UINT8) and has_blocks)
+    if not is_small or (x.rank > 2 and (has_blocks or axis or not is_float)):
+        return None
+    levels = x.data.reshape(len(x.data), -1)
+    block = [1, 1] if has_blocks else list(levels.shape)
+    if scale.size > 1:
+        block[axis] = block_size or 1
+    shape = tuple(-(-size // own) for size, own in zip(levels.shape, block))
+    if has_blocks and any(own and own.shape != shape for own in (scale, zero)):
+        raise ValueError(f"its blocks need scales and zero points of shape {shape}")
+    scales = (scale.data if scale.data.itemsize == 2 else scale.convert(FLOAT).array()).reshape(shape)
+    zeros = np.zeros((), levels.dtype) if not zero or zero.data is None else zero.data
+    zeros = np.broadcast_to(zeros.reshape(shape if zeros.size > 1 else ()), shape)
+    return tensors.reshape(Dequantized(Blocks(levels, scales, zeros, (block[0], block[1]))).value(), x.shape)
 
 
 @operator("DequantizeLinear", domains=("", MICROSOFT))
 def dequantize(
     x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
-    levels = centred(x, zero and laid_over(zero, x, axis, block_size)).convert(FLOAT)
-    real = levels * laid_over(scale, x, axis, block_size).convert(FLOAT)
-    return real.convert(dtype_named(output_dtype) if output_dtype else dtypes.require(scale.dtype))
+    dtype = dtype_named(output_dtype) if output_dtype else dtypes.require(scale.dtype)
+    is_float = x.dtype == FLOAT or x.small_type is not None  # as a graph holds floats of 8 bits
+    if zero and is_float:
+        _float_type_of(zero)
+    elif zero and zero.dtype != x.dtype and (block_size or x.dtype in (INT4, UINT4)):
+        raise ValueError(f"its levels are {x.dtype} and its zero points {zero.dtype}")
+    if kept := _kept_encoded(x, scale, zero, axis, block_size):
+        return kept.convert(dtype)
+    x = x.convert(INT8) if x.dtype in (INT4, UINT4) else x  # so that they can stay bytes
+    levels = x if is_float else centred(x, zero and laid_over(zero, x, axis, block_size))
+    return (levels.convert(FLOAT) * laid_over(scale, x, axis, block_size).convert(FLOAT)).convert(dtype)
 
 
 @operator("DynamicQuantizeLinear")

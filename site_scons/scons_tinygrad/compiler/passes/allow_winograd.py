@@ -47,6 +47,7 @@ def allow_winograd(graph: Graph, is_worthwhile: Callable[[Conv, Shape, Shape], b
         if (
             not isinstance(conv, Conv)
             or value.operands[0].dtype != FLOAT
+            or value.operands[1].small_type is not None  # the transformed weights would be float32
             or (weights := value.operands[1].data) is None
         ):
             return None

@@ -6,14 +6,14 @@ from collections.abc import Collection
 import numpy as np
 
 from ..ir import scalars, tensors
-from ..ir.dtypes import HALF
+from ..ir.dtypes import DOUBLE, FLOAT, HALF
 from ..ir.graph import Graph, Value, coming_from
 from ..ir.interning import interned
 from ..ir.primitives import Conv
 
 
 def fold_scales(graph: Graph) -> Graph:
-    """(x * W + b) * s + c becomes x * (W s) + (b s + c). Weights that are stored as halves or bytes stay so.
+    """(x * W + b) * s + c becomes x * (W s) + (b s + c). Weights that are stored in 16 or 8 bits stay so.
 
     So do weights whose uses have different scales, as the unrolled steps of a denoiser do, or each would need a copy.
     """
@@ -69,4 +69,4 @@ def _with_constant(result: Value, operands: list[Value] | tuple[Value, ...]) -> 
 
 def _has_foldable_weights(value: Value) -> bool:
     stored = value.operands[1].data if value.made_by(Conv) else None
-    return stored is not None and stored.dtype.kind == "f" and HALF not in (stored.dtype, value.dtype)
+    return stored is not None and stored.dtype in (FLOAT, DOUBLE) and value.dtype != HALF

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..ir import formulas, scalars
 from ..ir.combiner import Combiner
 from ..ir.dtypes import BOOL, FLOAT, HALF
+from ..ir.encoded import EncodedMatMul
 from ..ir.graph import Elementwise, Graph, Value
 from ..ir.loops import Loop
 from ..ir.primitives import Broadcast, Concat, Conv, MatMul, Pad, Pool, Reshape, Slice, Transpose
@@ -87,7 +88,7 @@ def _compares_tensors(value: Value) -> bool:
 
 
 def _is_wide_product(value: Value) -> bool:
-    return value.made_by((Conv, MatMul)) and value.dtype == FLOAT
+    return value.made_by((Conv, EncodedMatMul, MatMul)) and value.dtype == FLOAT
 
 
 def _only_selects(value: Value) -> bool:

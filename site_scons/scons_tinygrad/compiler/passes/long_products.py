@@ -1,6 +1,10 @@
 """Cuts a very deep matrix product into stretches, whose sums are then added. One running sum would drift."""
 
+import functools
+import operator
+
 from ..ir import tensors
+from ..ir.encoded import EncodedMatMul, EncodedMatrix
 from ..ir.graph import Graph, Value
 from ..ir.primitives import MatMul
 
@@ -9,6 +13,9 @@ _DEEPEST, _STRETCH = 32768, 2048
 
 def split_long_products(graph: Graph) -> Graph:
     def in_stretches(value: Value, operands: list[Value]) -> Value | None:
+        primitive = value.producer and value.producer.primitive
+        if isinstance(primitive, EncodedMatMul) and primitive.matrix.depth > _DEEPEST:
+            return _encoded_in_stretches(operands[0], primitive.matrix)
         if not value.made_by(MatMul) or value.dtype.kind != "f" or operands[0].shape[-1] <= _DEEPEST:
             return None
         left, right = operands
@@ -22,3 +29,14 @@ def split_long_products(graph: Graph) -> Graph:
         return sums + tensors.matmul(tensors.cut(left, -1, whole), tensors.cut(right, -2, whole)) if rest else sums
 
     return graph.rewritten(in_stretches)
+
+
+def _encoded_in_stretches(rows: Value, matrix: EncodedMatrix) -> Value:
+    """Each stretch has a kernel of its own, so they are longer."""
+    block = matrix.encoding.block if matrix.blocks > 1 else _STRETCH
+    length = max(4 * _STRETCH // block, 1) * block
+    products = (
+        EncodedMatMul(matrix.stretch(start, start + length))(tensors.cut(rows, -1, start, start + length))
+        for start in range(0, matrix.depth, length)
+    )
+    return functools.reduce(operator.add, products)

@@ -102,7 +102,8 @@ def _use_of(product: Value) -> Use:
 
 def _from_panels(take: Take, table: Value, indices: Value, packing: Packing, dtype: np.dtype, width: int) -> Value:
     """An element's place in the panels is the sum of a term for its column and a term for its depth."""
-    matrix = np.moveaxis(packing.stored(table), take.axes[0], -1)
+    assert table.data is not None
+    matrix = np.moveaxis(packing.stored(table) if table.small_type is None else table.data, take.axes[0], -1)
     marks = np.zeros(matrix.shape, INT32)
     marks[:, 0], marks[0] = -np.arange(len(marks)), 1 + np.arange(marks.shape[1])
     marks = packing.packed(marks, dtype, width).ravel()

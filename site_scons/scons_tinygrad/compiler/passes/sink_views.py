@@ -7,6 +7,7 @@ from operator import mul
 import numpy as np
 
 from ..ir import tensors
+from ..ir.encoded import EncodedMatMul
 from ..ir.graph import Elementwise, Graph, Primitive, Shape, Value
 from ..ir.primitives import Concat, Conv, MatMul, Reduce, Reshape, Slice, Transpose
 
@@ -38,7 +39,7 @@ def sink_views(graph: Graph) -> Graph:
             result = primitive(*operands)
             is_view = value.made_by((Reshape, Transpose)) or _is_trimmed(value) or _joins_phases(value)
             follows = is_view and all(new in open_ended and len(readers[old]) == 1 for old, new in pairs)
-            is_open = value.made_by((Conv, MatMul)) or follows
+            is_open = value.made_by((Conv, EncodedMatMul, MatMul)) or follows
         if is_open:
             open_ended.add(result)
         return result

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..ir import loops, primitives, scalars, tensors
+from ..ir.encoded import EncodedMatMul
 from ..ir.graph import Graph, Value, coming_from
 
 _WORTH_SKIPPING = 1 << 14  # elements. A test takes about as long as so many cheap ones
@@ -81,6 +82,8 @@ def _work(value: Value) -> int:
     """Estimates it by the elements that a node reads and writes."""
     if loops.loop_of(value):
         return _WORTH_SKIPPING
+    if value.made_by(EncodedMatMul):
+        return value.size * value.operands[0].shape[-1]
     return 0 if value.made_by(_CHEAP) else value.size + sum(operand.size for operand in value.operands)
 
 

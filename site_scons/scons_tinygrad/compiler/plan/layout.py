@@ -57,6 +57,11 @@ class Layout:
     def weights(self, value: Value) -> np.ndarray:
         return value.stored()
 
+    def product_weights(self, value: Value) -> np.ndarray:
+        """Returns a constant for a tiled product, which widens small floats too."""
+        assert value.data is not None
+        return self.weights(value) if value.small_type is None else value.data
+
     def view(self, value: Value) -> View:
         if value not in self.views:
             self.views[value] = View.of(self.weights(value))

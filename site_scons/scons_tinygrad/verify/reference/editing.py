@@ -12,8 +12,9 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 from ...formats.onnx_cut import SELECTORS
 from ...formats.onnx_order import branches
 
-HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+HALVES = (TensorProto.FLOAT16,)
 FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, *HALVES)
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision", "stash_type")
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:

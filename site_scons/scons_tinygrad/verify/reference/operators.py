@@ -29,7 +29,7 @@ SCALING = _names("Div Mul")
 ADDING = _names("Add Sub")
 PRODUCTS = _names("""
     AffineGrid Attention Conv ConvTranspose DFT DeformConv Einsum FusedConv FusedGemm FusedMatMul GRU Gemm GemmFastGelu
-    LSTM MatMul RNN STFT TransposeMatMul
+    LSTM MatMul MatMulNBits RNN STFT TransposeMatMul
 """)
 # They subtract a mean, and with it any error that all the elements share, as copies of one element do.
 CENTRING = _names("GroupNormalization InstanceNormalization LayerNormalization MeanVarianceNormalization")

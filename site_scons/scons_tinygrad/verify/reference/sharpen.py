@@ -13,7 +13,6 @@ from .editing import FLOATS, HALVES, Rewrite
 from .quantised_lstm import QuantisedLstm
 from .same_padding import SamePadding
 
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision", "stash_type")
 # The places of each 8-bit operand and its zero point, then that of the result's zero point.
 _INTEGER_PRODUCTS = {
     **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (((0, 2), (3, 5)), 7)),
@@ -177,7 +176,7 @@ class Widen(Rewrite):
             if narrows:
                 node.input[0] = self.emit("Cast", node.input[0], to=TensorProto.FLOAT16)
             for attribute in node.attribute:
-                if attribute.name in _TYPE_ATTRIBUTES and attribute.i in HALVES:
+                if attribute.name in editing.TYPE_ATTRIBUTES and attribute.i in HALVES:
                     attribute.i = TensorProto.FLOAT
         self.keep(node)
 

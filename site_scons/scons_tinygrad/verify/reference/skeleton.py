@@ -12,10 +12,10 @@ from ...formats.images import Image
 from ...formats.model_file import ModelFile
 from ...formats.onnx_cut import Cut, capped_nodes
 from ...formats.onnx_order import branches, needed_in_order, reads
-from . import editing, types
+from . import editing, small_types, types
 
 _SMALL_ELEMENTS = 1024  # shapes and settings stay in the graph
-_FED_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT8, TensorProto.UINT8)
+_FED_TYPES = (*editing.FLOATS, TensorProto.BFLOAT16, TensorProto.INT8, TensorProto.UINT8)
 _IR_WITHOUT_WEIGHTS_AS_INPUTS = 4
 _SOME_OPSET = 13
 
@@ -81,6 +81,7 @@ def read(file: ModelFile, cut: Cut) -> Skeleton:
     capacities = dict.fromkeys(capped_nodes(light.graph), cut.capacity) if cut.capacity else {}
     light = onnx.shape_inference.infer_shapes(light)
     types.complete(light)
+    small_types.widen(light, weights)
     return Skeleton(light, weights, names, capacities, cut.images)
 
 

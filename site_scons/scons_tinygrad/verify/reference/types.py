@@ -7,6 +7,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from .editing import FLOATS
 
+_FLOATS = (*FLOATS, TensorProto.BFLOAT16)
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 _QGEMM_RESULT_ZERO = 8
 
@@ -34,7 +35,7 @@ def _of_foreign(node: NodeProto, kinds: dict[str, int]) -> dict[str, int]:
         node.op_type == "QGemm" and any(given[_QGEMM_RESULT_ZERO:])
     )
     # A result's zero point comes last.
-    candidates = [kind for kind in given[::-1] if kind in _BYTES] if gives_bytes else [k for k in given if k in FLOATS]
+    candidates = [kind for kind in given[::-1] if kind in _BYTES] if gives_bytes else [k for k in given if k in _FLOATS]
     alike = node.output if node.op_type == "DynamicQuantizeLSTM" else node.output[:1]
     return dict.fromkeys(alike, candidates[0]) if candidates else {}
 

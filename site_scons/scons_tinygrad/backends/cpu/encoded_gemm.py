@@ -1,0 +1,173 @@
+"""The product of float32 rows and an encoded matrix, which it unpacks as it goes.
+
+With few rows, each vector of weights is decoded in registers and used at once. With more, a chunk of a panel is
+decoded onto the stack, where all the rows of a block read it.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from ...compiler.codegen import c_text
+from ...compiler.codegen.expr import Call, Expr, Initialiser, Name, minimum, offset_terms, sum_of
+from ...compiler.codegen.statements import AUTO, Evaluate, Jump
+from ...compiler.ir import small_floats
+from ...compiler.ir.dtypes import FLOAT, INT32
+from ...compiler.ir.encoded import EncodedMatrix
+from ...compiler.ir.expression import Operand
+from ...compiler.plan.calls import KernelCall, ceiling, label
+from ...compiler.plan.formula import Formula
+from ...compiler.plan.panels import Panels
+from ...compiler.plan.views import View
+from .clang import Machine
+from .epilogue import Epilogue, position_of
+from .kernel import Kernel, lanes_for
+from .tiling import Tile
+
+_MOST_TILE_ROWS = 6
+_REGISTERS_FOR_A_VECTOR = 8  # a sum for each of a tile's rows, the weights, and one to spare
+_CHUNK = 64  # steps along the depth, whose decoded weights stay in the first-level cache
+_MOST_BLOCK_ROWS = 128  # whose sums wait on the stack
+_FEWEST_ITEMS = 8
+_COST_OF_DECODING = 5
+_PANEL, _COLUMN = Name("panel"), Name("column")
+
+
+def panels_of(matrix: EncodedMatrix, machine: Machine) -> Panels:
+    """The width does not depend on the number of rows, so all the uses of a matrix share one copy of it."""
+    lanes, most = lanes_for(matrix.lines, machine.lanes), machine.registers // _REGISTERS_FOR_A_VECTOR
+    widths = (min(vectors * lanes, matrix.lines) for vectors in range(most, most // 2 - 1, -1))
+    stored_lines = {width: ceiling(matrix.lines, width) * width for width in widths}
+    # The widest one whose last panel repeats few lines.
+    width = next(own for own, lines in stored_lines.items() if lines <= 1.02 * min(stored_lines.values()))
+    return Panels(matrix, width, machine.reads_half)
+
+
+def encoded_gemm(output: View, left: View, matrix: EncodedMatrix, formula: Formula, machine: Machine) -> KernelCall:
+    """output[rows..., line] = the sum over the depth of left[rows..., depth] * matrix. `left` runs along the depth."""
+    product = _Product(output, left, panels_of(matrix, machine), formula, lanes_for(matrix.lines, machine.lanes))
+    if product.strips == 1 and matrix.depth % matrix.encoding.per_byte == 0:
+        product.write_in_registers()
+    else:
+        product.write_in_chunks()
+    name = label(f"matmul_{matrix.encoding.code.name}", product.rows, matrix.lines, matrix.depth)
+    return product.kernel.finish(name, 2 * output.size * matrix.depth)
+
+
+class _Product:
+    def __init__(self, output: View, left: View, panels: Panels, formula: Formula, lanes: int) -> None:
+        self.left, self.panels, self.formula = left, panels, formula
+        self.encoding, self.depth = panels.matrix.encoding, panels.matrix.depth
+        self.rows = math.prod(output.shape[:-1])
+        self.strips = ceiling(self.rows, _MOST_TILE_ROWS)
+        height, vectors = ceiling(self.rows, self.strips), ceiling(panels.width, lanes)
+        self.tile = Tile(height, vectors, lanes, panels.width, self.rows, is_even=False)
+        self.kernel = Kernel(lanes)
+        self.epilogue = Epilogue(self.kernel, output, formula)
+        self.codes, *self.settings = map(View.of, panels.arrays())
+        self.work = output.size * (self.depth + formula.work) + panels.matrix.lines * self.depth * _COST_OF_DECODING
+
+    def write_in_registers(self) -> None:
+        kernel, per_byte = self.kernel, self.encoding.per_byte
+        with kernel.split_into_tasks(_PANEL.text, self.panels.count, self.work):
+            kernel.let(_COLUMN, minimum(_PANEL * self.panels.width, self.panels.last_start))
+            rows, sums = self._row_pointers(0), self._sums()
+            with kernel.loop("block", self.panels.matrix.blocks, unroll=1) as block:
+                settings, start = self._settings_of(block), kernel.let("start", block * self.encoding.block)
+                stop = kernel.let("stop", minimum(start + self.encoding.block, self.depth) // per_byte)
+                with kernel.loop("byte", stop, start=start // per_byte, unroll=1) as byte:
+                    for place, vector, weights in self._weights_in(byte, settings):
+                        for row, totals in zip(rows, sums):
+                            kernel.update(totals[vector], "+=", row[byte * per_byte + place] * weights)
+            self._finish(sums, 0)
+
+    def write_in_chunks(self) -> None:
+        kernel, tile, count, chunks = self.kernel, self.tile, self.panels.count, ceiling(self.depth, _CHUNK)
+        blocks = min(max(ceiling(self.rows, _MOST_BLOCK_ROWS), ceiling(_FEWEST_ITEMS, count)), self.strips)
+        with kernel.split_into_tasks("item", blocks * count, self.work) as item:
+            kernel.let(_PANEL, item % count)
+            kernel.let(_COLUMN, minimum(_PANEL * self.panels.width, self.panels.last_start))
+            block = kernel.let("block", item // count)
+            first = kernel.let("first", block * self.strips // blocks)
+            last = kernel.let("last", (block + 1) * self.strips // blocks)
+            waiting = kernel.array("vec", "waiting", ceiling(self.strips, blocks), tile.rows * tile.vectors)
+            decoded = kernel.array("vec", "decoded", _CHUNK, tile.vectors)
+            with kernel.loop("chunk", chunks, unroll=1) as chunk:
+                start = kernel.let("start", chunk * _CHUNK)
+                steps = kernel.let("steps", minimum(self.depth - start, _CHUNK))
+                self._decode(decoded, start, steps)
+                with kernel.loop("strip", start=first, stop=last) as strip:
+                    row = kernel.let("row", minimum(strip * tile.rows, self.rows - tile.rows))
+                    sums = self._sums()
+                    kept = [(own, waiting[strip - first][place]) for place, own in enumerate(itertools.chain(*sums))]
+                    with kernel.when(chunk):
+                        for total, so_far in kept:
+                            kernel.assign(total, so_far)
+                    self._add_up(sums, self._row_pointers(row), decoded, start, steps)
+                    with kernel.when(chunk < chunks - 1):
+                        for total, so_far in kept:
+                            kernel.assign(so_far, total)
+                        kernel.add(Jump.CONTINUE)
+                    self._finish(sums, row)
+
+    def _decode(self, decoded: Expr, start: Expr, steps: Expr) -> None:
+        kernel, per_byte = self.kernel, self.encoding.per_byte
+        with kernel.loop("k", steps, step=per_byte, unroll=1) as k:
+            settings = self._settings_of((start + k) // self.encoding.block)
+            for place, vector, weights in self._weights_in((start + k) // per_byte, settings):
+                kernel.assign(decoded[k + place][vector], weights)
+
+    def _add_up(self, sums: list[list[Name]], rows: list[Name], decoded: Expr, start: Expr, steps: Expr) -> None:
+        kernel = self.kernel
+        with kernel.loop("k", steps, unroll=2) as k:
+            weights = [kernel.let(f"b{vector}", decoded[k][vector], "vec") for vector in range(self.tile.vectors)]
+            for row, totals in zip(rows, sums):
+                for total, own in zip(totals, weights):
+                    kernel.update(total, "+=", row[start + k] * own)
+            # Else clang shares loads among several steps, and spills sums to make room for them.
+            kernel.add(Evaluate('__asm__ volatile("" ::: "memory")'))
+
+    def _sums(self) -> list[list[Name]]:
+        rows, vectors = range(self.tile.rows), range(self.tile.vectors)
+        return [[self.kernel.let(f"sum{row}_{vector}", 0, "vec") for vector in vectors] for row in rows]
+
+    def _row_pointers(self, first: Expr | int) -> list[Name]:
+        kernel, outer = self.kernel, (self.left.shape[:-1], self.left.strides[:-1])
+        return [
+            kernel.let(f"a{row}", sum_of(kernel.pointer(self.left), *offset_terms(first + row, *outer)), AUTO)
+            for row in range(self.tile.rows)
+        ]
+
+    def _address(self, view: View, place: Expr, start: int) -> Expr:
+        return self.kernel.pointer(view) + (_PANEL * view.shape[1] + place) * self.panels.width + start
+
+    def _settings_of(self, block: Expr) -> list[list[Name]]:
+        """Loads a block's scales and any zero points, for each of the tile's vectors."""
+        kernel, found = self.kernel, [list[Name]() for _ in self.tile.starts]
+        for name, view, dtype in zip(("scale", "zero"), self.settings, self.panels.setting_types):
+            widened = small_floats.widened(Operand(view.dtype, 0), dtype)
+            function = kernel.functions.define(f"as_{name}", [f"{c_text.vector_type(view.dtype)} x0"], widened)
+            for vector, start in enumerate(self.tile.starts):
+                stored = kernel.load_as_stored(view, self._address(view, block, start), 1)
+                found[vector].append(kernel.let(f"{name}{vector}", Call(function, stored), "vec"))
+        return found
+
+    def _weights_in(self, byte: Expr, settings: list[list[Name]]) -> Iterator[tuple[int, int, Name]]:
+        """Decodes one byte of each line. Yields each vector of weights, after its place in the byte and its number."""
+        kernel, places = self.kernel, range(1, 1 + len(self.settings))
+        parameters = ["vi32 x0", *(f"vec x{place}" for place in places)]
+        for vector, start in enumerate(self.tile.starts):
+            loaded = kernel.load(self.codes, self._address(self.codes, byte, start), 1, INT32)
+            codes = kernel.let(f"codes{vector}", loaded, "vi32")
+            for place in range(self.encoding.per_byte):
+                weight = self.encoding.decoded(Operand(INT32, 0), 4 * place, *(Operand(FLOAT, own) for own in places))
+                decoded = Call(kernel.functions.define(f"weight{place}", parameters, weight), codes, *settings[vector])
+                yield place, vector, kernel.let(f"b{vector}_{place}", decoded, "vec")
+
+    def _finish(self, sums: list[list[Name]], row: Expr | int) -> None:
+        tile = self.tile
+        listed = self.kernel.array("vec", "sums", tile.rows * tile.vectors, value=Initialiser(*itertools.chain(*sums)))
+        with self.kernel.loop("i", tile.rows, unroll=tile.rows if self.formula.work <= 4 else 1) as i:
+            for vector, start in enumerate(tile.starts):
+                position = position_of(i + row, _COLUMN + start)
+                self.epilogue.store_after(listed[i * tile.vectors + vector], "vec", position)
