@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import helper
 
 from support import small_weights
 from support.small_weights import BFLOAT, FLOATS_OF_8_BITS, Known, kind_of
@@ -125,6 +126,21 @@ def test_verification_sees_a_fault_between_roundings_to_bfloat16(builder):
     builder.build(rounding_layers())
     assert builder.manifest()["verification"]["reference"] == "onnxruntime"
     assert "layer1" in builder.refusal(mutant=rounding_layers(1.05))
+
+
+def test_roundings_that_tip_over_in_a_loop_pass(builder):
+    """No tensor inside a loop can be read, so only the limits from end to end can allow for them."""
+    known = Known()
+    x, (w, _) = known.input((8, 128), dtype=BFLOAT), known.narrow(128, 128, scale=0.12)
+    steps = [
+        ("MatMul", ["before", w], {}),
+        ("Cast", ["0"], {"to": 1}),
+        ("Tanh", ["1"], {}),
+        ("Cast", ["2"], {"to": 16}),
+    ]
+    nodes = [helper.make_node(op, given, [str(n)], **settings) for n, (op, given, settings) in enumerate(steps)]
+    known.output(known.looped(x, nodes, "3", 10, BFLOAT))
+    built(builder, known)
 
 
 def test_verification_sees_a_wrong_zero_point(builder):

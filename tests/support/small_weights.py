@@ -93,6 +93,21 @@ class Known(Graph):
         names, numbers = self.quantised(shape, levels, axis, block, **form)
         return self.op("DequantizeLinear", *names, axis=axis, block_size=block), numbers
 
+    def looped(self, x, nodes, result, iterations, dtype=np.float32):
+        """The nodes read the carried tensor as `before`."""
+        declared, kind = helper.make_tensor_value_info, kind_of(dtype)
+        body = helper.make_graph(
+            [*nodes, helper.make_node("Identity", ["goes"], ["goes_on"])],
+            "body",
+            [
+                declared("i", TensorProto.INT64, ()),
+                declared("goes", TensorProto.BOOL, ()),
+                declared("before", kind, None),
+            ],
+            [declared("goes_on", TensorProto.BOOL, ()), declared(result, kind, None)],
+        )
+        return self.op("Loop", self.constant(iterations), "", x, body=body)
+
     def narrow(self, *shape, dtype=BFLOAT, scale=0.3):
         array = self.random.normal(0, scale, shape).astype(dtype)
         return self.constant(array), array.astype(np.float64)
@@ -194,24 +209,13 @@ def in_a_loop(width=256, iterations=10):
     """The weights are dequantised outside the loop that multiplies by them."""
     known = Known()
     (x, values), (w, numbers) = known.normal(1, width), known.dequantized((width, width), INT4, 0, 32, zeros=False)
-    declared = helper.make_tensor_value_info
-    body = helper.make_graph(
-        [
-            helper.make_node("MatMul", ["before", w], ["product"]),
-            helper.make_node("Sigmoid", ["product"], ["after"]),
-            helper.make_node("Identity", ["goes"], ["goes_on"]),
-        ],
-        "body",
-        [
-            declared("i", TensorProto.INT64, ()),
-            declared("goes", TensorProto.BOOL, ()),
-            declared("before", 1, (1, width)),
-        ],
-        [declared("goes_on", TensorProto.BOOL, ()), declared("after", 1, (1, width))],
-    )
+    nodes = [
+        helper.make_node("MatMul", ["before", w], ["product"]),
+        helper.make_node("Sigmoid", ["product"], ["after"]),
+    ]
     for _ in range(iterations):
         values = 1 / (1 + np.exp(-values @ numbers))
-    known.expect(known.op("Loop", known.constant(iterations), "", x, body=body), values)
+    known.expect(known.looped(x, nodes, "after", iterations), values)
     return known
 
 

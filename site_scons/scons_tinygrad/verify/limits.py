@@ -81,7 +81,7 @@ def by_noise(
     floor = (_STEP_OF_A_HALF if precision is Precision.FP16 else _OWN_ROUNDING) * size + np.float32(_FLUSHED_TO_ZERO)
     if left_domain.any():
         floor = floor + left_domain * np.float32(PLAIN_TOLERANCES[precision] * compare.scale_of(values))
-    if precision is Precision.INT8:
+    if precision is Precision.INT8 or (precision is Precision.FP32 and lineage.rounded):
         return _by_quantisation(values, trials, stepped, moved, floor)
     pooled = _pooled(moved)
     unit = np.clip(pooled, moved, _MOST_POOLING * moved.astype(np.float64))

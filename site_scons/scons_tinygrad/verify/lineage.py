@@ -20,6 +20,7 @@ class Lineage:
     ranks: bool = False  # a decision that gives an index, to which a neighbour is no nearer than any other
     requantised: bool = False  # a second quantiser
     sampled: bool = False  # an image that is read at computed coordinates
+    rounded: bool = False  # a Cast to bfloat16 or to a float of 8 bits, which tips over as a quantiser does
 
     @property
     def has_steps(self) -> bool:
@@ -28,7 +29,7 @@ class Lineage:
     @property
     def trials(self) -> int:
         if self.precision is Precision.FP32:
-            return _FP32_TRIALS
+            return QUIET_TRIALS if self.rounded else _FP32_TRIALS
         return SILENT_TRIAL + 1 if self.jumps and self.precision is Precision.FP16 else QUIET_TRIALS
 
     def __or__(self, other: "Lineage") -> "Lineage":
@@ -39,6 +40,7 @@ class Lineage:
             self.ranks or other.ranks,
             self.requantised or other.requantised,
             self.sampled or other.sampled,
+            self.rounded or other.rounded,
         )
 
 

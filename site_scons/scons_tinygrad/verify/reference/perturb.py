@@ -13,6 +13,7 @@ from ...formats.precision import Halves, Precision
 from ..lineage import Lineage
 from . import editing, long_sums, operators
 from .editing import FLOATS, HALVES, Rewrite
+from .small_types import SMALL_FLOATS
 
 # The errors that we inject are this many times the real ones. In fp32 a result that is near a tie then tips over in the
 # trials long before it could in an artifact. Much more in fp16 can take a network far from where it really works.
@@ -103,7 +104,8 @@ class Perturb(Rewrite):
         ranks = op in operators.RANKING or (op.startswith("Gather") and self.lineages[given[1]].jumps)
         ranks |= op == "MaxPool" and len(node.output) > 1
         sampled = op in operators.SAMPLING and not self.varying.isdisjoint(given[1:])
-        return lineage | Lineage(jumps=jumps, ranks=ranks, sampled=sampled)
+        rounded = op == "Cast" and any(item.name == "to" and item.i in SMALL_FLOATS for item in node.attribute)
+        return lineage | Lineage(jumps=jumps, ranks=ranks, sampled=sampled, rounded=rounded and jumps)
 
     def _keep_constant(self, node: NodeProto) -> None:
         """Engines differ in where they round a constant that they compute in halves."""
