@@ -98,8 +98,11 @@ def compare(case, artifact, precision):
         print(f"{EVENT_PREFIX}{json.dumps({'error': str(error)})}", flush=True)
         raise
     declared = (value.type.tensor_type.elem_type for value in (*case.model.graph.input, *case.model.graph.output))
-    tolerance = 1e-2 if onnx.TensorProto.FLOAT16 in declared or precision else 1e-4
-    for name, wanted in ((name, as_array(data)) for name, data in case.expected.items()):
+    has_16_bits = not {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}.isdisjoint(declared)
+    tolerance = 1e-2 if has_16_bits or precision else 1e-4
+    for name, data in case.expected.items():
+        wanted = as_array(data)
+        wanted = wanted.astype(np.float32) if wanted.dtype.name == "bfloat16" else wanted
         scale = np.abs(wanted[np.isfinite(wanted)].astype(np.float64)).max(initial=0) if wanted.dtype.kind == "f" else 0
         try:
             assert actual[name].shape == wanted.shape

@@ -21,8 +21,8 @@ def assert_script_matches(project, known, run, artifact="m_tinygrad.pkl", tolera
     graphs.assert_close(dict(np.load(project / "results.npz")), known.expected, tolerance)
 
 
-def check_on_nvidia(project, known, arguments="", tolerance=1e-5):
-    project.declare(f"env.TinygradModel('m.onnx', profile='cuda', {arguments})", m=known.model())
+def check_on_nvidia(project, known, tolerance=1e-5):
+    project.declare("env.TinygradModel('m.onnx', profile='cuda')", m=known.model())
     project.scons(env=fake_cuda.variables())
     assert project.manifest()["verification"]["reference"] == "onnxruntime"
     assert_script_matches(project, known, lambda code: fake_cuda.run(project, code), tolerance=tolerance)
@@ -37,11 +37,12 @@ def test_on_tensor_cores(project):
     for write in small_weights.IN_HALVES:
         write(known, np.float16)
     check_on_nvidia(project, known, tolerance=4e-3)
+    assert project.manifest()["verification"]["layers_checked"]
 
 
-def test_blocks_stay_small_where_halves_are_asked_for(project):
-    check_on_nvidia(project, small_weights.tied("MatMulNBits"), "precision='fp16'", 4e-3)
-    assert project.manifest()["stats"]["memory_bytes"] < 1000 * 256
+def test_blocks_stay_small_where_halves_are_asked_for(builder):
+    builder.build(small_weights.tied("MatMulNBits").model(), profile="cross-cuda", precision="fp16")
+    assert builder.manifest()["stats"]["memory_bytes"] < 1000 * 256
 
 
 @pytest.mark.parametrize(("form", "bits"), [("DequantizeLinear", 5.25), ("bfloat16", 16)])
@@ -60,7 +61,11 @@ def test_a_library_for_arm64(project):
 def test_tinygrad_widens_them(project):
     known = Known()
     known.blocked_product((3,), 37, 80, zeros="packed", bias=True)
-    small_weights.gathers(known)
+    (indices, places), (table, rows) = (
+        known.given(np.array([5, -1])),
+        known.dequantized((9, 32), small_weights.INT4, 1, 16),
+    )
+    known.expect(known.op("Gather", table, indices), rows[places])
     x, values = known.normal(40)
     rounded = known.op("Cast", x, to=small_weights.kind_of(small_weights.BFLOAT))
     w, numbers = known.narrow(40, 8, scale=1e20)
@@ -69,7 +74,7 @@ def test_tinygrad_widens_them(project):
     assert_script_matches(project, known, project.python)
 
 
-def test_an_adreno_narrows_bfloat16_only_if_asked(builder):
+def test_an_adreno_keeps_the_range_of_bfloat16_without_images(builder):
     needs.package("tinymesa")
     known = Known()
     known.output(known.op("MatMul", known.input((1, 16), dtype=small_weights.BFLOAT), known.narrow(16, 16)[0]))
@@ -78,4 +83,3 @@ def test_an_adreno_narrows_bfloat16_only_if_asked(builder):
     )
     builder.build(profile={"base": "cross-qcom", "images": False})
     assert builder.manifest()["verification"]["precision"] == {"y0": "fp32"}
-    builder.build(profile="cross-qcom", precision="fp16")

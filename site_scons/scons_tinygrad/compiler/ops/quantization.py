@@ -36,6 +36,7 @@ def _saturated(levels: Value, zero: Value) -> Value:
 
 def centred(x: Value, zero: Value | None) -> Value:
     if "int" not in x.dtype.name:
+        dtypes.require(x.dtype)
         raise Unsupported(f"dequantises {x.dtype}", remedy="Quantise the model to integers.")
     return x.convert(INT32) - zero.convert(INT32) if zero else x.convert(INT32)
 
