@@ -14,7 +14,7 @@ from support import graphs, quantised
 from support.operator_cases import FAMILIES, Cases
 
 MACHINE = Machine("x86_64", ("avx",))
-COMMON = ["imported", "set_boundary", "widen_halves", "precompute_iterations", "merge_repeats"]
+COMMON = ["imported", "set_boundary", "widen_halves", "keep_encoded", "precompute_iterations", "merge_repeats"]
 COMMON += ["keep_levels", "fold_scales", "split_long_products"]
 
 

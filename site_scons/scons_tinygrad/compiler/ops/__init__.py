@@ -4,6 +4,7 @@ from . import (  # noqa: F401 - importing a family registers it
     arithmetic,
     attention,
     attributes,
+    blocks,
     constants,
     fused,
     indexing,

@@ -10,14 +10,12 @@ from ..ir.dtypes import Unsupported
 
 _ANY = ""  # in place of an operator's name
 _PLUGIN = ("plugin_version", "plugin_namespace")
-_SMALL_FLOATS = "concerns floats of 8 bits, which are refused"
 
 # By operator and attribute, why it cannot change a result.
 INERT = {
     (_ANY, "consumed_inputs"): "was a hint for reusing memory",
     (_ANY, "output_sequence"): "said whether a recurrent layer's first output is wanted, as the node's outputs do",
-    (_ANY, "saturate"): _SMALL_FLOATS,
-    (_ANY, "round_mode"): _SMALL_FLOATS,
+    (_ANY, "round_mode"): "concerns float8e8m0, which is refused",
     (_ANY, "seed"): "gives way to the caller's seed. A Dropout's concerns training, which is refused",
     ("Attention", "rotary_embedding_dim"): "concerns do_rotary, which is refused",
     **{("EfficientNMS_TRT", name): "tells TensorRT where to find its plugin" for name in _PLUGIN},
@@ -27,6 +25,7 @@ INERT = {
         ("GroupQueryAttention", name): "concerns a quantised cache or norms of its own, which are refused"
         for name in ("kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
     },
+    ("MatMulNBits", "accuracy_level"): "allows rounding the activations, and so also leaving them as they are",
     ("Optional", "type"): "is the type of a value that is not there",
     ("Range", "stash_type"): "is the type of a running sum, and each element is worked out alone",
     ("SequenceEmpty", "dtype"): "is the type of items that are not there",

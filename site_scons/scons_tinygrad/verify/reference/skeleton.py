@@ -13,10 +13,10 @@ from ...formats.model_file import ModelFile
 from ...formats.onnx_cut import Cut, capped_nodes
 from ...formats.onnx_order import branches, needed_in_order, reads
 from ...formats.onnx_random import add_generator
-from . import editing, lacking, types
+from . import editing, lacking, small_types, types
 
 _SMALL_ELEMENTS = 1024  # shapes and settings stay in the graph
-_FED_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT8, TensorProto.UINT8)
+_FED_TYPES = (*editing.FLOATS, TensorProto.BFLOAT16, TensorProto.INT8, TensorProto.UINT8)
 _IR_WITHOUT_WEIGHTS_AS_INPUTS = 4
 _SOME_OPSET = 13
 
@@ -68,6 +68,7 @@ def read(file: ModelFile, cut: Cut) -> Skeleton:
         else:
             small.append(tensor)
     opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
+    opsets = {node.domain: 1 for node in editing.all_nodes(graph) if node.domain not in ("", "ai.onnx")} | opsets
     light = helper.make_model(
         helper.make_graph(graph.node, "reference", inputs, graph.output, small, None, graph.value_info),
         opset_imports=[helper.make_opsetid(*entry) for entry in ({"": _SOME_OPSET} | opsets).items()],
@@ -83,6 +84,7 @@ def read(file: ModelFile, cut: Cut) -> Skeleton:
     capacities = dict.fromkeys(capped_nodes(light.graph), cut.capacity) if cut.capacity else {}
     light = onnx.shape_inference.infer_shapes(light)
     types.complete(light)
+    small_types.widen(light, weights)
     return Skeleton(lacking.spelled_out(light), weights, names, capacities, cut.images)
 
 
