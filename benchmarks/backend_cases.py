@@ -49,6 +49,8 @@ def main():
     options = parser.parse_args()
     with warnings.catch_warnings(action="ignore"):
         cases = importlib.import_module("onnx.backend.test.case.node").collect_testcases()
+    # A random operator's case expects numpy's own draws, which no other engine can give.
+    cases = [case for case in cases if "bernoulli" not in case.name]
     chosen = [case for case in cases if re.search(options.pattern, case.name)][:: options.every]
     return bool(counting.count(map(as_case, chosen), options)["wrong"])
 

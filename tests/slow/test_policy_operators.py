@@ -27,7 +27,7 @@ def test_on_another_back_end(project, arguments):
     project.declare(f"env.TinygradModel('m.onnx', {arguments})", m=cases.model()).scons(env=env)
     assert project.manifest()["verification"]["reference"] == "onnxruntime"
     np.savez(project / "feeds.npz", **cases.feeds)
-    assert (fake_cuda.run if env else devices.run)(project, CALLING) == ""
+    assert (fake_cuda.run if "cuda" in arguments else devices.run)(project, CALLING) == ""
     families.assert_right(cases, dict(np.load(project / "results.npz")), project)
 
 
