@@ -35,6 +35,17 @@ def test_distributions(builder):
     assert np.abs(counts / COUNT - shares).max() < margin and not counts[0, 1]
 
 
+@pytest.mark.parametrize(("dtype", "opset"), [("float", 20), ("double", 9)])
+def test_large_logits_keep_their_shares(builder, dtype, opset):
+    text = f"({dtype}[4,3] logits) => (y) {{ y = Multinomial<sample_size=2000>(logits) }}"
+    logits = np.array([[1e9, 1e9, 0], [-1e9] * 3, [-3e38, -np.inf, -3e38], [2**23, 2**23 + 1, 2**23 + 2]])
+    drawn = builder.build(model_of(text, opset))(logits=logits.tolist())["y"]
+    assert builder.manifest()["verification"]["reference"] == "onnxruntime"
+    shares = np.exp(logits - logits.max(1, keepdims=True))
+    counts = np.array([np.bincount(row, minlength=3) for row in drawn])
+    assert np.abs(counts / 2000 - shares / shares.sum(1, keepdims=True)).max() < 0.04
+
+
 @pytest.mark.parametrize("seed", [7, 2**64 - 1])
 def test_the_sequence_follows_the_seed_and_survives_a_failed_call(builder, seed):
     text = "(float[5] x, int64 i) => (y, z) { y = RandomUniformLike(x)  z = Gather(x, Add(i, i)) }"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ...formats.onnx_random import DOMAIN, KEYS
 from ..ir import formulas, functions, ragged, tensors, trigonometry
 from ..ir.combiner import Combiner
-from ..ir.dtypes import FLOAT, INT32, INT64, UINT64
+from ..ir.dtypes import FLOAT, HALF, INT32, INT64, UINT64
 from ..ir.graph import Value, constant
 from ..ir.ragged import Ragged, Tensor, as_ragged
 from .arithmetic import dtype_named
@@ -91,5 +91,9 @@ def multinomial(logits: Value, stream: Value, *, sample_size: int, dtype: int) -
     (fractions,) = _fractions(stream, as_ragged(Value((batch, sample_size, classes), FLOAT)))
     # A device whose logarithm is rough near 1 may give 0 there.
     waits = functions.at_least(-formulas.logarithm(fractions), 2.0 ** -(_FRACTION_BITS + 1))
-    noisy = tensors.reshape(logits.convert(FLOAT), (batch, 1, classes)) - formulas.logarithm(waits)
+    # Beside large logits, such as those of a row that is all masked, the noise would be rounded away.
+    logits = logits.convert(FLOAT) if logits.dtype == HALF else logits
+    peak = tensors.reduce(logits, Combiner.MAXIMUM, [1], may_drop_nan=True)
+    shifted = logits - functions.is_infinite(peak).select(0, peak)
+    noisy = tensors.reshape(shifted.convert(FLOAT), (batch, 1, classes)) - formulas.logarithm(waits)
     return tensors.reshape(place_of_best(noisy, 2, Combiner.MAXIMUM), (batch, sample_size)).convert(dtype_named(dtype))

@@ -13,6 +13,7 @@ from .spelling import Spelling
 
 _INT64, _HALF_WORD = TensorProto.INT64, 1 << 32
 _STEPS = 1 << 23  # of a uniform number
+_OPSET_WHERE_AXES_ARE_AN_INPUT = 18
 
 
 class _Generator(Spelling):
@@ -98,6 +99,16 @@ class Draws(_Generator):
 
     def _classes(self, logits: str, stream: str, samples: int) -> str:
         (fractions,) = self._uniform(stream, self.shape(self.side(logits, 0), samples, self.side(logits, 1)))
-        rows = self.reshaped(self._float(logits), 0, 1, -1)
+        rows = self.reshaped(self._float(self._below_their_peak(logits)), 0, 1, -1)
         noisy = self.emit("Sub", rows, self.emit("Log", self._minus_log(fractions)))
         return self.emit("ArgMax", noisy, axis=2, keepdims=0)
+
+    def _below_their_peak(self, logits: str) -> str:
+        """A row whose peak is not finite stays as it is."""
+        wide = logits if self.kind_of(logits) == TensorProto.DOUBLE else self._float(logits)
+        if self.opset >= _OPSET_WHERE_AXES_ARE_AN_INPUT:
+            peak = self.emit("ReduceMax", wide, self.integers([1]))
+        else:
+            peak = self.emit("ReduceMax", wide, axes=[1])
+        is_not_finite = self.emit("IsNaN", self._float(self.emit("Sub", peak, peak)))
+        return self.emit("Where", is_not_finite, wide, self.emit("Sub", wide, peak))
