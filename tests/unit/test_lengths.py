@@ -1,5 +1,7 @@
 """Operators on tensors whose lengths depend on the data, against onnxruntime for many lengths. numpy runs the graph."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
@@ -129,6 +131,19 @@ def test_as_onnxruntime(tmp_path, chain):
         expected, actual = graphs.reference(tmp_path / "m.onnx", inputs)["y"], computed(found, inputs)
         assert actual.shape == expected.shape or not (actual.size or expected.size), count
         np.testing.assert_allclose(actual.ravel(), expected.ravel(), 1e-5, 1e-5, err_msg=f"of {count} rows")
+
+
+@pytest.mark.parametrize("step", [0.5, -1.0])
+def test_a_range_of_floats_is_counted_in_float64(step):
+    """In float32, 2.4 - -0.1 rounds down to 2.5, which would lose the last element."""
+    model = model_of(f"(float a, float b) => (y) {{ y = Range(a, b, {step}) }}")
+    found, ends = (
+        onnx_model.load(model, None, {}, capacity=20),
+        np.float32([-2.4, -1.9, -0.1, 0, 0.1, 1e-20, 1.1, 2, 2.4]),
+    )
+    for a, b in itertools.product(ends, ends):
+        assert len(computed(found, {"a": a, "b": b})) == max(np.ceil((float(b) - float(a)) / step), 0), (a, b)
+    assert computed(found, {"a": np.float32("nan"), "b": np.float32(1)}) is None
 
 
 @pytest.mark.parametrize("chain", ["y = Add(a, b)", "y = Reshape(a, [-1, 8])", "v, y = TopK(column, [4])"])

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import formulas, functions, integers, ragged, tensors
+from ..ir import checks, formulas, functions, integers, ragged, tensors
 from ..ir.dtypes import BOOL, FLOAT, HALF, INT64, NotConstant, Unsupported
 from ..ir.graph import MAX_ELEMENTS, Value, constant
 from ..ir.ragged import Tensor
@@ -65,7 +65,7 @@ def _range_from_data(start: Value, limit: Value, delta: Value, capacity: int | N
         span = integers.simplified(end - first if step > 0 else first - end)
         count = span if abs(step) == 1 else (functions.clamp(span, 0, _FARTHEST) + (abs(step) - 1)) / abs(step)
     elif abs(math.frexp(step)[0]) == 0.5:
-        count = -functions.cast(formulas.floor(functions.clamp((first - end) / step, -_FARTHEST, 0)), INT64)
+        count = _float_count(first, end, step)
     else:  # the quotient would round, and could then give another count than onnxruntime's
         raise NotConstant(unknown, f"takes a length from the model's inputs, and its step {step:g} is no power of two")
     count = ragged.within_capacity(count, capacity, unknown)
@@ -73,6 +73,20 @@ def _range_from_data(start: Value, limit: Value, delta: Value, capacity: int | N
         count = functions.at_least(count, 0)
     steps = constant(np.arange(ragged.most_of(count)) * step, wide)
     return ragged.of((first + steps).convert(start.dtype), {0: count})
+
+
+def _float_count(first: Value, end: Value, step: float) -> Value:
+    """Counts as in float64, which onnxruntime and a constant Range use, though not every device has that type."""
+    span = end - first
+    checks.fail_if(functions.is_nan(span))
+    steps = functions.clamp(span / step, 0, _FARTHEST)
+    count = -formulas.floor(-steps)
+    if span.dtype == FLOAT:
+        # Knuth's two-sum gives what the subtraction rounded away. It matters only where `steps` came out whole.
+        taken = end - span
+        lost = (end - (span + taken)) + (taken - first)
+        count += (count.equals(steps) & (steps > 0) & (lost / step > steps * 2.0**-53)).convert(FLOAT)
+    return functions.cast(count, INT64)
 
 
 @operator("Identity", "Optional", "OptionalGetElement", takes_ragged=True)
