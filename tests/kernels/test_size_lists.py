@@ -1,5 +1,6 @@
 """A side with a list of sizes, and state that a pattern pairs."""
 
+import ctypes
 import itertools
 
 import numpy as np
@@ -37,6 +38,15 @@ def test_each_call_gets_the_variant_for_its_sizes(builder, is_library):
             model(inputs | wrong)
     with pytest.raises(Error, match="missing input 'x'"):
         model(gain=inputs["gain"])
+
+
+def test_a_library_gives_the_shape_of_an_output_whose_rank_varies(builder):
+    model = model_of("(float[n,3] x) => (y) { y = Squeeze(Neg(x)) }")
+    loaded, shape = builder.build(model, shapes={"x": ([1, 2], 3)}, is_library=True), (ctypes.c_int64 * 2)()
+    for rows in (1, 2):
+        loaded(x=np.ones((rows, 3), "f"))
+        loaded._engine._library.method("y_shape", None, ctypes.c_void_p)(shape)
+        assert list(shape) == [rows, 3]
 
 
 @pytest.mark.parametrize("profile", ["cpu", "cross-cuda"])

@@ -145,7 +145,9 @@ def _shape_functions(names: Names) -> Iterator[str]:
             x, name, shape = names.prefix, member.identifier, list(member.spec.shape)
             room = "the shape that its struct gives for the step's sizes" if entry.sides else shape
             layout = f" Its elements lie as in {room}, with zeros after them." * bool(member.spec.lengths)
+            if any(len(spec.shape) < member.rank for spec in member.specs):
+                layout += " Where it has fewer, they come after sides of 1."
             yield (
                 f"/* The sides of {name} in the last step.{layout} */\n"
-                f"void {x}_{entry.stem}{name}_shape(const {x}_model *model, int64_t shape[{len(shape)}]);"
+                f"void {x}_{entry.stem}{name}_shape(const {x}_model *model, int64_t shape[{member.rank}]);"
             )

@@ -86,6 +86,11 @@ class Member:
         return max(self.specs, key=lambda spec: spec.size)
 
     @property
+    def rank(self) -> int:
+        """Returns the highest. It differs between variants where a Squeeze drops a listed size of 1."""
+        return max(len(spec.shape) for spec in self.specs)
+
+    @property
     def has_shape_function(self) -> bool:
         return any(spec.lengths or spec.shape != self.spec.shape for spec in self.specs)
 

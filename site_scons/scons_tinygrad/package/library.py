@@ -91,10 +91,10 @@ def _entry_record(entry: Entry) -> str:
 def _functions_of(number: int, entry: Entry) -> Iterator[str]:
     yield f"ENTRY({entry.function}, {number})"
     for member in (member for member in entry.outputs if member.has_shape_function):
-        sides = (
-            size if place is None else -1 - place
-            for spec in member.specs
-            for size, place in itertools.zip_longest(spec.shape, spec.lengths)
-        )
-        work = f"copy_shape(it, {number}, (const int64_t[]){record(*sides)}, {len(member.spec.shape)}, shape)"
+        sides = list[int]()
+        for spec in member.specs:
+            pairs = itertools.zip_longest(spec.shape, spec.lengths)
+            sides += [1] * (member.rank - len(spec.shape))
+            sides += [size if place is None else -1 - place for size, place in pairs]
+        work = f"copy_shape(it, {number}, (const int64_t[]){record(*sides)}, {member.rank}, shape)"
         yield f"PUBLIC(void, {entry.stem}{member.identifier}_shape, (const Instance *it, int64_t *shape), {work})"
