@@ -109,3 +109,9 @@ def test_state_that_a_pattern_pairs_is_carried_and_not_returned(builder, argumen
         {"y": y} for y in ([0, 0], [1, 10], [1, 20])
     ]
     assert model.state == {"h.0": "next_h.0", "h.1": "next_h.1"} and list(model.outputs) == ["y"]
+
+
+def test_state_that_outputs_names_is_returned(builder):
+    model = model_of("(float x, float h, float g) => (next_h, next_g) { next_h = Add(x, g)  next_g = Sub(h, x) }")
+    loaded = builder.build(model, state={"*": "next_*"}, outputs=["next_h"])
+    assert [loaded(x=x) for x in (1, 10, 100)] == [{"next_h": 1}, {"next_h": 9}, {"next_h": 91}]

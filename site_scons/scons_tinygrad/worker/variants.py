@@ -53,12 +53,12 @@ def of(job: Job) -> list[Job]:
         [name for entry in entries for name in entry.outputs],
         hides_all=bool(request.entries),
     )
-    entries = [_keeping(entry, hidden) for entry in entries]
+    unasked = [[name for name in hidden if name not in entry.job.request.outputs] for entry in entries]
+    entries = list(map(_keeping, entries, unasked))
     read = {name for entry in entries for name in _inputs_after_the_cut(entry)}
     pairs = {name: output for name, output in pairs.items() if name in read}
-    jobs = list(
-        itertools.islice((own for entry in entries for own in _by_size(entry, pairs, hidden)), MAX_VARIANTS + 1)
-    )
+    sized = (own for entry, left_out in zip(entries, unasked) for own in _by_size(entry, pairs, left_out))
+    jobs = list(itertools.islice(sized, MAX_VARIANTS + 1))
     if len(jobs) > MAX_VARIANTS:
         raise Error(f"its entries and lists of sizes make over {MAX_VARIANTS} variants. List fewer sizes.")
     return jobs
@@ -151,7 +151,7 @@ def _with(entry: _Entry, **changes: Any) -> _Entry:
 def _keeping(entry: _Entry, hidden: Sequence[str]) -> _Entry:
     """`outputs` lists a call's results, so it need not name the state that is not among those."""
     chosen = entry.job.request.outputs
-    state = (name for name in hidden if name in entry.outputs and name not in chosen)
+    state = (name for name in hidden if name in entry.outputs)
     return _with(entry, outputs=(*chosen, *state)) if chosen else entry
 
 
