@@ -46,6 +46,11 @@ def test_large_logits_keep_their_shares(builder, dtype, opset):
     assert np.abs(counts / 2000 - shares / shares.sum(1, keepdims=True)).max() < 0.04
 
 
+def test_an_exported_randint_stays_below_its_end(builder):
+    text = "(float[2000] x) => (y) { y = Cast<to=7>(RandomUniformLike<low=1000000.0, high=1000003.0>(x)) }"
+    assert set(builder.build(model_of(text))(x=np.zeros(2000, "f"))["y"].tolist()) == {1000000, 1000001, 1000002}
+
+
 @pytest.mark.parametrize("seed", [7, 2**64 - 1])
 def test_the_sequence_follows_the_seed_and_survives_a_failed_call(builder, seed):
     text = "(float[5] x, int64 i) => (y, z) { y = RandomUniformLike(x)  z = Gather(x, Add(i, i)) }"

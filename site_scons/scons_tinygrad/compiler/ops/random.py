@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from ...formats.onnx_random import DOMAIN, KEYS
 from ..ir import formulas, functions, ragged, tensors, trigonometry
 from ..ir.combiner import Combiner
@@ -57,7 +59,10 @@ def _like(x: Tensor, drawn: Value, dtype: int | None) -> Tensor:
 
 @operator("RandomUniformLike", takes_ragged=True)
 def uniform_like(x: Tensor, stream: Value, *, low: float, high: float, dtype: int | None = None) -> Tensor:
-    return _like(x, _fractions(stream, as_ragged(x))[0] * (high - low) + low, dtype)
+    drawn = _fractions(stream, as_ragged(x))[0] * (high - low) + low
+    if low < high:  # rounding must not reach `high`, as an exported `randint` casts the number to an integer
+        drawn = functions.at_most(drawn, float(np.nextafter(FLOAT.type(high), FLOAT.type(low))))
+    return _like(x, drawn, dtype)
 
 
 @operator("RandomNormalLike", takes_ragged=True)

@@ -6,6 +6,7 @@ It computes in int64, with no shifts, as old opsets have neither those nor unsig
 import math
 from typing import Any
 
+import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ...formats.onnx_random import DOMAIN, KEYS, OPERATORS
@@ -69,6 +70,8 @@ class Draws(_Generator):
         elif "Uniform" in node.op_type:
             low, high = settings.get("low", 0.0), settings.get("high", 1.0)
             drawn = self._scaled(self._uniform(stream, shape)[0], high - low, low)
+            if low < high:
+                drawn = self.emit("Min", drawn, self.constant(float(np.nextafter(np.float32(high), np.float32(low)))))
         else:
             first, second = self._uniform(stream, shape, 2)
             radius = self.emit("Sqrt", self.emit("Mul", self._minus_log(first), self.constant(2)))
