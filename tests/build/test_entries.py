@@ -75,6 +75,16 @@ def test_an_argument_may_name_one_entrys_tensor(project):
     assert entries["many"](x=[[1, 2]] * 3)["t"].tolist() == [[-1, -2]] * 3
 
 
+def test_each_entry_checks_shared_state_against_its_own_table(project):
+    line = "env.TinygradModel('m.pkl', entries={'long': 'long.onnx', 'short': 'short.onnx'})"
+    long = model_of("(float[9] x, int64 i) => (y, next_i) { y = Gather(x, i)  next_i = Identity(i) }")
+    project.declare(line, long=long, short=model_of("(float[4] x, int64 i) => (y) { y = Gather(x, i) }")).scons()
+    entries = project.load("m.pkl").entries
+    assert entries["long"](x=[*range(10, 19)], i=7)["y"] == 17
+    with pytest.raises(Error, match="an index beyond its tensor"):
+        entries["short"](x=[0] * 4)
+
+
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [

@@ -59,13 +59,15 @@ def _port_records(variants: Sequence[Program], ports: Sequence[Ports], members: 
         ):
             for spec in specs:
                 dtype, port = np.dtype(spec.dtype), numbers[spec.name]
+                # Entries may index tables of different lengths with one state, and their kernels check it.
+                is_state = own.state.get(spec.name) == port
                 records[port] = block(f"{side} {spec.name[:100]!r}") + words(
                     ord(dtype.kind),
                     dtype.itemsize,
                     spec.size,
                     members.get(port, _NONE),
-                    _NONE if own.state.get(spec.name) == port else number,
-                    _NONE if spec.index_limit is None else spec.index_limit,
+                    _NONE if is_state else number,
+                    _NONE if is_state or spec.index_limit is None else spec.index_limit,
                 )
     return [records[port] for port in sorted(records)]
 
