@@ -25,6 +25,8 @@ NEEDS = {
 }
 # Their emulators are too slow. A build runs their kernels' twins on this machine, and holds them to onnxruntime.
 ONLY_BUILT = ("adreno", "amd")
+# onnxruntime has no kernel for an Atan of float64, or for a Gemm of integers.
+REFERENCES = dict.fromkeys(("doubles", "integers"), "onnx's reference evaluator")
 NO_FLOAT64 = "computes in float64, which the QCOM device lacks"
 NO_SUPPRESSION = "is a NonMaxSuppression, which tinygrad's kernels cannot express"
 REFUSALS = {
@@ -68,7 +70,7 @@ def check_family(project, family, back_end, env):
     checked = project.manifest(artifact_in(project))["verification"]
     assert not checked["unchecked"]
     if back_end in ONLY_BUILT:
-        assert checked["checked_on_host"] and checked["reference"] == "onnxruntime"
+        assert checked["checked_on_host"] and checked["reference"] == REFERENCES.get(family, "onnxruntime")
     else:
         families.assert_right(cases, results(project, back_end, cases.feeds, env), project)
 

@@ -60,7 +60,8 @@ def test_a_half_is_delivered_after_the_kernel_that_first_fills_its_buffer(negati
 from scons_tinygrad.runtime.program_jit import ProgramJit
 jit = unpickled()
 form = jit._form | {"call": "fills", "outputs": {"y": ((200, 200), "float16", "CPU")}, "shown": []}
-filling = ProgramJit(jit._instance, form, jit._bridge)
+variant = {"call_form": form, "inputs": jit._input_ports, "outputs": jit._ports}
+filling = ProgramJit(jit._instance, 0, variant, jit._bridge, jit._lock)
 for number in range(3):
     target = ((square @ square).relu().contiguous()[:200, :200] + 1).cast("half").contiguous()
     filling(x=Tensor(full(number), device="NPY"), output_buffers={"y": target})

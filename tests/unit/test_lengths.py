@@ -165,3 +165,9 @@ def test_the_first_upsample_takes_a_batch_whose_length_depends_on_the_data():
     body = "y = Upsample<scales=[1.0, 2.0]>(Compress<axis=0>(x, flags))"
     found = onnx_model.load(model_of(f"(float[3,1] x, bool[3] flags) => (y) {{ {body} }}", 8), None, {})
     assert computed(found, {"x": np.float32([[1], [2], [3]]), "flags": np.arange(3) != 1}).tolist() == [[1, 1], [3, 3]]
+
+
+def test_a_range_whose_span_wraps_around_fails_the_call():
+    found = onnx_model.load(model_of("(int64 a, int64 b) => (y) { y = Range(a, b, 1) }"), None, {}, capacity=20)
+    assert computed(found, {"a": np.int64(-2), "b": np.int64(1)}).tolist() == [-2, -1, 0]
+    assert computed(found, {"a": np.int64(-(2**62) - 1), "b": np.int64(2**62)}) is None

@@ -97,7 +97,8 @@ def trace_plainly(function: Function, form: CallForm, device: str, flags: dict[s
     jit = TinyJit(run, prune=True)
     with Context(**known_flags(flags)):
         for _ in range(2):  # a JIT records its second call
-            inputs = bridge().zeros(form["inputs"])
+            # Under a matrix of zeros a warp casts a NaN to an integer, which tinygrad's interpreter refuses.
+            inputs = {name: bridge().from_numpy(np.ones(*own[:2]), own[2]) for name, own in form["inputs"].items()}
             buffers = {"output_buffers": bridge().zeros(form["outputs"])} if form["call"] == Call.FILLS else {}
             jit(**inputs, **buffers) if form["by_keyword"] else jit(*inputs.values())
     jit.extras = {"call_form": form, "results": [results[name] for name in form["outputs"]]}

@@ -63,6 +63,8 @@ def _range_from_data(start: Value, limit: Value, delta: Value, capacity: int | N
     first, end = (tensors.reshape(x, ()).convert(wide) for x in (start, limit))
     if wide == INT64:
         span = integers.simplified(end - first if step > 0 else first - end)
+        if integers.one(span).high > _FARTHEST:  # the ends may be so far apart that it has wrapped around
+            checks.fail_if((span > 0).differs(end > first if step > 0 else first > end))
         count = span if abs(step) == 1 else (functions.clamp(span, 0, _FARTHEST) + (abs(step) - 1)) / abs(step)
     elif abs(math.frexp(step)[0]) == 0.5:
         count = _float_count(first, end, step)
