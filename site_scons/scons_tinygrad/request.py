@@ -38,6 +38,7 @@ class Request:
     warp_device: str | None = None  # from which that daemon gives the frames, if not the model's own
     # For each input in `shapes`, the sizes that are listed for each of its sides. `shapes` has the largest.
     size_lists: dict[str, tuple[tuple[int, ...], ...]] = field(default_factory=dict)
+    size_ranges: dict[str, tuple[tuple[int, ...], ...]] = field(default_factory=dict)  # likewise: ends, step
     entries: dict[str, Path] = field(default_factory=dict)  # `onnx` is then the first one's model
     entry_files: dict[str, Path] = field(default_factory=dict)  # by "inputs/ENTRY" or "known_good/ENTRY"
     variant: Variant = field(default_factory=Variant)  # once the worker has split the job
@@ -53,9 +54,9 @@ class Request:
 
     @property
     def needs_splitting(self) -> bool:
-        """Returns whether it has entries, lists of sizes or patterns, which only the models' own names can resolve."""
+        """Returns whether it has entries, sizes that vary or patterns, which only the models' own names can resolve."""
         has_lists = any(sizes for sides in self.size_lists.values() for sizes in sides)
-        return bool(self.entries) or has_lists or any("*" in name for name in self.state or ())
+        return bool(self.entries or self.size_ranges) or has_lists or any("*" in name for name in self.state or ())
 
     @property
     def cut(self) -> Cut:

@@ -93,7 +93,7 @@ def test_each_entry_checks_shared_state_against_its_own_table(project):
         ("TinygradModel('m.pkl', entries={'a': 'm.onnx'}, inputs='x.npz')", "with a file for each entry"),
         ("TinygradModel('m.pkl', entries={'a': 'm.onnx'}, shapes={'b/x': (1, 8)})", "'b/x', which no entry has"),
         ("ModelLibrary('m', entries={'open': 'm.onnx'})", "in C, the name 'open' is taken"),
-        ("Thneed('m.onnx', shapes={'x': ([1, 2], 8)})", "only TinygradModel and ModelLibrary take lists"),
+        ("Thneed('m.onnx', shapes={'x': ([1, 2], 8)})", "only TinygradModel and ModelLibrary take sizes that vary"),
     ],
 )
 def test_refusals(project, line, complaint):

@@ -9,6 +9,8 @@ import pytest
 from scons_tinygrad import Error
 from support.texts import model_of
 
+_BY_SIZE = 'MaxPool<kernel_shape=[2], strides=[2], auto_pad="SAME_UPPER">'  # whose margins follow its input's size
+
 
 def refusal_of(builder, text, **arguments):
     return builder.refusal(model_of(text), **arguments)
@@ -33,7 +35,7 @@ def test_a_dropout_in_training(builder):
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
-        ("(y) { y = MaxPool<kernel_shape=[2]>(Reshape(Slice(x, [0], n), [1, 1, -1])) }", [1, 2, 3]),
+        (f"(y) {{ y = {_BY_SIZE}(Reshape(Slice(x, [0], n), [1, 1, -1])) }}", [1, 3]),
         ("(y) { y = DFT<onesided=1>(Reshape(Slice(x, [0], n), [1, -1, 1])) }", [6, 0, -2, 2, -2, 0]),
         ("(y) { y = Reshape(x, Concat<axis=0>(n, [-1])) }", [0, 1, 2, 3]),
         ("(y, next_x) { y = Neg(x)  next_x = Slice(x, [0], n) }", None),
@@ -47,7 +49,7 @@ def test_a_size_that_a_constant_would_fix(builder, body, expected):
 
 
 def test_nobody_is_told_to_pin_a_picture(builder):
-    pooled = "MaxPool<kernel_shape=[2]>(Reshape(Compress(x, Greater(x, 0.0)), [1, 1, -1]))"
+    pooled = f"{_BY_SIZE}(Reshape(Compress(x, Greater(x, 0.0)), [1, 1, -1]))"
     assert "constants" not in refusal_of(builder, f"(float[999] x, float[1] gain) => (y) {{ y = Mul({pooled}, gain) }}")
 
 

@@ -64,6 +64,7 @@ class Builder(Folder):
         checkers = _CHECKERS | dict.fromkeys(("inputs", "known_good"), self.path.joinpath)
         checked = {key: checkers[key](value) for key, value in options.items()}
         checked["size_lists"] = arguments.size_lists(options.get("shapes"))
+        checked["size_ranges"] = arguments.size_ranges(options.get("shapes"))
         kind, target = (Kind.LIBRARY, f"lib{name}.so") if is_library else (Kind.MODEL, f"{name}_tinygrad.pkl")
         return self._make(Request(kind, target, self / f"{name}.onnx", **checked), profile, optimize, env, mutant)
 

@@ -18,7 +18,7 @@ typedef struct Work {
     unsigned blocks;
     void *arguments[MOST_ARGUMENTS];
     char *target, *source;
-    size_t width, height, pitch;
+    size_t width, height, target_pitch, source_pitch;
     double *event;
 } Work;
 typedef struct { Work *first, *last; } Queue;
@@ -50,7 +50,7 @@ int cuCtxSynchronize(void) {
     for (Work *work; (work = stream.first); stream.first = work->next, free(work)) {
         if (work->function) work->function->run(machine, work->arguments, 0, work->blocks);
         for (size_t row = 0; row < work->height; row++)
-            memcpy(work->target + row * work->pitch, work->source + row * work->pitch, work->width);
+            memcpy(work->target + row * work->target_pitch, work->source + row * work->source_pitch, work->width);
         struct timespec now;
         clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
         if (bytes_per_second) modelled_milliseconds += 1e3 * 2 * work->width * work->height / bytes_per_second;
@@ -115,10 +115,11 @@ int cuMemcpyAsync(char *target, char *source, size_t size) {
 int cuMemsetD8Async(char *target, char byte, size_t size) { return copy(target, memset(malloc(size), byte, size), size); }
 int cuMemcpyDtoH_v2(char *target, char *source, size_t size) { return copy(target, source, size) ?: cuCtxSynchronize(); }
 int cuMemcpy2DAsync_v2(Rectangle *it) {
-    if (it->source.memory != 1 || it->target.memory != 2 || it->width > it->source.pitch) return INVALID_VALUE;
-    uploaded_bytes += it->width * it->height;
-    return enqueue((Work){
-        .target = it->target.device, .source = it->source.host, .width = it->width, .height = it->height, .pitch = it->source.pitch});
+    int is_upload = it->source.memory == 1 && it->target.memory == 2, is_unified = it->source.memory == 4 && it->target.memory == 4;
+    if (!(is_upload || is_unified) || it->width > it->source.pitch || it->width > it->target.pitch) return INVALID_VALUE;
+    uploaded_bytes += is_upload * it->width * it->height;
+    return enqueue((Work){.target = it->target.device, .source = is_upload ? it->source.host : it->source.device, .width = it->width,
+                          .height = it->height, .target_pitch = it->target.pitch, .source_pitch = it->source.pitch});
 }
 
 int cuEventCreate(double **event) { return !(*event = malloc(sizeof(double))); }

@@ -154,7 +154,10 @@ def test_a_size_that_cannot_be_fails_a_check(chain):
 
 @pytest.mark.parametrize(
     "chain",
-    ["y = MaxPool<kernel_shape=[2]>(Unsqueeze(turned, [0]))", 'y = Resize<mode="linear", antialias=1>(a, , , [7, 8])'],
+    [
+        "y, at = MaxPool<kernel_shape=[2]>(Unsqueeze(turned, [0]))",
+        'y = Resize<mode="linear", antialias=1>(a, , , [7, 8])',
+    ],
 )
 def test_an_operator_that_would_read_the_padding_is_refused(chain):
     with pytest.raises(Error, match=r"(MaxPool|Resize) .* (length depends|sizes that depend) on the data"):

@@ -33,7 +33,7 @@ def check(opened: Opened, path: Path) -> tuple[str, dict[str, float]]:
     plan, review = _plan(opened, path, graph, halves), None
     if manifest:
         review = Review(
-            plan, model, manifest.interface, opened.engine.inside, lambda: graph, halves, _tolerances(manifest)
+            plan, model, manifest.interface, opened.model._inside, lambda: graph, halves, _tolerances(manifest)
         )
     if not plan.cases:
         raise Error(f"{path}: on seeded inputs {plan.why_empty}, so nothing can be checked. Leave --onnx out.")

@@ -8,6 +8,7 @@ from ..formats import thneed, verdict
 from ..formats.artifact import artifact_of
 from ..formats.images import Image
 from ..formats.manifest import Manifest
+from ..formats.sizes import in_words
 from ..formats.verification import Verification
 from ..runtime.thneed_engine import spec_of
 from . import text
@@ -68,6 +69,7 @@ def _variant_rows(found: dict[str, Any]) -> list[tuple[str, Any]]:
             ("source", source and f"{source['path']} ({source['sha256'][:12]})"),
             ("checkpoint", found["checkpoint"]),
             *_verification_rows(found["verification"]),
+            *(("dimension", _dimension_line(own)) for own in shared.get("dimensions", ())),
             *(("state", f"{output} of another entry feeds {name}") for name, output in shared["reads"].items()),
             *(("state", f"{output} feeds {name} of another entry") for name, output in shared["writes"].items()),
         ]
@@ -95,8 +97,15 @@ def _image_line(name: str, record: dict[str, Any]) -> str:
     return f"{name}: {image.title}, {image.fit} to {image.width}x{image.height} {image.channels}"
 
 
+def _dimension_line(dimension: dict[str, Any]) -> str:
+    how = ", which grows" if dimension["grows"] else f", as long as {dimension['follows']}" * bool(dimension["follows"])
+    after = " after the call" * dimension["is_after_call"]
+    sizes = in_words(range(dimension["low"], dimension["high"] + 1, dimension["step"]))
+    return f"{dimension['name']}: {sizes}{how}{after}"
+
+
 def _shape_of(spec: dict[str, Any]) -> str:
-    return f"up to {tuple(spec['shape'])}" if spec.get("lengths") else str(tuple(spec["shape"]))
+    return f"up to {tuple(spec['shape'])}" if spec.get("lengths") or spec.get("varying") else str(tuple(spec["shape"]))
 
 
 def _short(value: object) -> str:

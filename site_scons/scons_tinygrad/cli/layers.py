@@ -92,7 +92,7 @@ def _compared(opened: Opened, manifest: Manifest, options: argparse.Namespace) -
     if set(graph.inputs) != opened.model.inputs.keys() - warped_images(manifest.inputs):
         raise Error(f"{opened.path}: it has other inputs than {options.onnx}. Name the model that it was built from.")
     samples = (
-        recorded.read_inputs(options.inputs, manifest.inputs, manifest.state)
+        recorded.read_inputs(options.inputs, list(opened.model.inputs.values()), manifest.state)
         if options.inputs
         else [opened.sample(_POSITIVE_SEED)]
     )
@@ -100,11 +100,15 @@ def _compared(opened: Opened, manifest: Manifest, options: argparse.Namespace) -
     found = []
     for inputs in samples:
         if manifest.stats["c_kernels"]:
-            actual = opened.engine.inside(inputs).tensors
+            actual = opened.model._inside(inputs).tensors
         else:
             actual = recomputed(manifest, ModelFile(options.onnx), inputs)
         try:
-            found.append(layers.compared(graph, halves, engines.ONNXRUNTIME, inputs, actual))
+            found.append(
+                layers.compared(
+                    graph, halves, engines.ONNXRUNTIME, inputs, actual, has_ranges=bool(manifest.variant.dimensions)
+                )
+            )
         except engines.Unavailable as cause:
             raise Error(f"{options.onnx}: {cause}. Mend that, or give other inputs with --inputs.") from None
     return found

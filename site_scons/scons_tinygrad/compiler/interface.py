@@ -6,11 +6,12 @@ from dataclasses import replace
 from ..errors import Error, choices
 from ..formats.artifact import Device, Variant
 from ..formats.images import Fit, matrix_name
-from ..formats.manifest import GENERATOR, NEXT_GENERATOR, Interface, TensorSpec
+from ..formats.manifest import GENERATOR, NEXT_GENERATOR, Interface, TensorSpec, counter_of
 from .frontend.imported import Imported, usual_state
 from .ir import dtypes
 from .ir.dtypes import FLOAT, HALF
 from .ir.graph import Graph, Value
+from .ir.primitives import Append
 
 
 def of_model(
@@ -28,23 +29,59 @@ def of_model(
     state, variant = _state_pairs(graph, named_state), variant or Variant()
     if GENERATOR in graph.inputs:
         state, variant = state | {GENERATOR: NEXT_GENERATOR}, replace(variant, hidden=(*variant.hidden, NEXT_GENERATOR))
-    for name in imported.lengths.keys() & {*state.values(), *variant.writes.values()}:
-        remedy = imported.how_to_fix_sizes() or "Name the others with state={...}."
-        raise Error(f"output {name!r} cannot be state: its length depends on the data. {remedy}")
+    state, variant = _with_counters(graph, state, replace(variant, dimensions=imported.dimensions))
+    varying = _varying_inputs(variant)
+    for name, output in {**state, **variant.writes}.items():
+        _check_lengths_of_state(imported, output, name, varying.get(name, ()))
+    appended = {name: graph.outputs[output] for name, output in state.items() if graph.outputs[output].made_by(Append)}
+    in_place = (state[name] for name, value in appended.items() if value.operands[0] is graph.inputs[name])
+    variant = replace(variant, in_place=tuple(in_place))
     matrices = {matrix_name(name) for name, image in imported.images.items() if image.fit == Fit.WARP}
     on_device = {name for name in graph.inputs if "img" in name} - matrices | {*state, *variant.reads, *imported.images}
     inputs = tuple(
         replace(
             _spec(name, value, device if name in on_device else host, imported.index_limits.get(name)),
             image=imported.images.get(name),
+            varying=varying.get(name, ()),
         )
         for name, value in graph.inputs.items()
     )
     outputs = tuple(
-        replace(_spec(name, value, device), lengths=imported.lengths.get(name, ()))
+        replace(
+            _spec(name, value, device), lengths=imported.lengths.get(name, ()), varying=imported.varying.get(name, ())
+        )
         for name, value in graph.outputs.items()
     )
     return Interface(inputs, outputs, state, imported.checks, variant)
+
+
+def _varying_inputs(variant: Variant) -> dict[str, tuple[int, ...]]:
+    found: dict[str, tuple[int, ...]] = {}
+    for dimension in (own for own in variant.dimensions if own.grows or own.low < own.high):
+        found |= {name: tuple(sorted((*found.get(name, ()), axis))) for name, axis in dimension.sides}
+    return found
+
+
+def _with_counters(graph: Graph, state: dict[str, str], variant: Variant) -> tuple[dict[str, str], Variant]:
+    """The size of state that grows is state too."""
+    state, reads, writes, hidden = dict(state), dict(variant.reads), dict(variant.writes), list(variant.hidden)
+    for name, output in (counter_of(dimension.name) for dimension in variant.growing):
+        is_read, is_written = name in graph.inputs, output in graph.outputs
+        (state if is_read and is_written else reads if is_read else writes)[name] = output
+        hidden += [output] * is_written
+    return state, replace(variant, reads=reads, writes=writes, hidden=tuple(hidden))
+
+
+def _check_lengths_of_state(imported: Imported, output: str, name: str, growing: tuple[int, ...]) -> None:
+    axes = [axis for axis, place in enumerate(imported.lengths.get(output, ())) if place is not None]
+    if not set(axes) <= set(imported.varying.get(output, ())):
+        remedy = imported.how_to_fix_sizes() or "Name the others with state={...}."
+        raise Error(f"output {output!r} cannot be state: its length depends on the data. {remedy}")
+    for axis in set(axes) - set(growing):
+        raise Error(
+            f"output {output!r} varies along axis {axis}, and state {name!r} does not. "
+            "Give that side of the state a range in `shapes`."
+        )
 
 
 def _state_pairs(graph: Graph, named: Mapping[str, str] | None) -> dict[str, str]:
@@ -58,7 +95,8 @@ def _state_pairs(graph: Graph, named: Mapping[str, str] | None) -> dict[str, str
         if (taken.shape, taken.dtype) != (given.shape, given.dtype):
             raise Error(
                 f"output {result!r} ({given.dtype} {given.shape}) cannot feed input {source!r} ({taken.dtype} "
-                f"{taken.shape}). Export the model with both alike, or name the true pairs with state={{...}}."
+                f"{taken.shape}). If the state grows, give that side a range in `shapes`. Otherwise export the "
+                "model with both alike, or name the true pairs with state={...}."
             )
     return pairs
 

@@ -42,6 +42,26 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Dimension:
+    """A size that may be any from `low` to `high`. Either each call chooses it, or it belongs to state that grows."""
+
+    name: str
+    low: int
+    high: int
+    sides: tuple[tuple[str, int], ...]  # the inputs that have it, each with its axis
+    step: int = 1
+    grows: bool = False
+    follows: str = ""  # a dimension that grows, whose size a call must give for this one
+    is_after_call: bool = False  # that is the size which the call leaves, and not the one which it finds
+    # If it grows, its size after a call: a sum of multiples of dimensions, where "" stands for 1. It may be unknown.
+    next_size: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def sizes(self) -> range:
+        return range(self.low, self.high + 1, self.step)
+
+
+@dataclass(frozen=True)
 class Variant:
     """Tells apart the graphs of an artifact, which has one for each entry and each combination of listed sizes."""
 
@@ -51,11 +71,32 @@ class Variant:
     reads: dict[str, str] = field(default_factory=dict)  # its own inputs, which other entries feed
     writes: dict[str, str] = field(default_factory=dict)  # other entries' inputs, which it feeds
     hidden: tuple[str, ...] = ()  # the outputs that are only state, and so not among a call's results
+    dimensions: tuple[Dimension, ...] = ()
+    in_place: tuple[str, ...] = ()  # the outputs that only append to the state that they feed, and so share its memory
+
+    @property
+    def chosen(self) -> list[Dimension]:
+        """Returns the dimensions whose sizes a call chooses."""
+        return [dimension for dimension in self.dimensions if not dimension.grows]
+
+    @property
+    def spans(self) -> dict[tuple[str, int], range]:
+        """Returns the sizes that it takes for each side by which a call chooses it. Ranges come after lists."""
+        listed = {(name, axis): range(size, size + 1) for name, axis, size in self.sizes}
+        return listed | {own.sides[0]: own.sizes for own in self.chosen}
+
+    @property
+    def growing(self) -> list[Dimension]:
+        return [dimension for dimension in self.dimensions if dimension.grows]
 
     @property
     def label(self) -> str:
-        """Returns a name such as `see`, `2x128` or `see:2`. It is empty for an artifact with neither."""
-        return ":".join(filter(None, [self.entry, "x".join(str(size) for *_, size in self.sizes)]))
+        """Returns a name such as `see`, `2x128`, `see:2` or `2-256`. It is empty for an artifact with one graph."""
+        sizes = [str(size) for *_, size in self.sizes]
+        sizes += [
+            f"{own.low}-{own.high}" if own.low < own.high else str(own.low) for own in self.chosen if not own.follows
+        ]
+        return ":".join(filter(None, [self.entry, "x".join(sizes)]))
 
 
 def manifest_path(artifact: Path) -> Path:

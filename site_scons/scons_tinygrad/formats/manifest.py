@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ..errors import Error
 from . import publish
-from .artifact import REBUILD, Extras, Source, Variant, manifest_path
+from .artifact import REBUILD, Dimension, Extras, Source, Variant, manifest_path
 from .files import plain_name, read_versioned, sha256_file, sha256_json, write_json
 from .fingerprint import Fingerprint
 from .images import Image
@@ -24,7 +24,14 @@ FORMAT = 2
 LENGTHS, CHECKS = "scons-tinygrad/lengths", "scons-tinygrad/checks"
 # The state of a model's random operators, which is its seed and the count of its calls, and the output that feeds it.
 GENERATOR, NEXT_GENERATOR = "scons-tinygrad/generator", "scons-tinygrad/next_generator"
+# An input that the loader fills, with the size of each dimension that a call chooses.
+SIZES = "scons-tinygrad/sizes"
 MAX_ITERATIONS = 1 << 16  # of a loop, with those of the loops inside it
+
+
+def counter_of(dimension: str) -> tuple[str, str]:
+    """Returns the names of the state that holds the size of a dimension that grows, and of the output that feeds it."""
+    return f"scons-tinygrad/size of {dimension}", f"scons-tinygrad/next size of {dimension}"
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class TensorSpec:
     # If the data decides some of its sizes, `shape` is the most. For each axis, the place of its size in LENGTHS.
     lengths: tuple[int | None, ...] = ()
     image: Image | None = None  # if it is a camera's frame, what the model is given in its place
+    # The axes whose sizes follow from the call's dimensions. The caller's array has no padding along these.
+    varying: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
@@ -49,13 +58,15 @@ class Trouble(enum.StrEnum):
     SHAPE = "shape"  # the data gives it a size other than the one that it was built for
     INDEX = "index"  # the data gives it an index beyond its tensor
     ITERATIONS = "iterations"  # it is a loop, and has not ended by its bound
+    FULL = "full"  # it is state that grows, and has no room for what the call adds
+    SIDE = "side"  # it is an input, and is not as long as the state
 
 
 @dataclass(frozen=True)
 class Check:
     """An element of CHECKS, which is true if a node's result is not the model's."""
 
-    name: str  # of the node
+    name: str  # of the node, or of the state or the input that is at fault
     trouble: str
     capacity: int | None = None
 
@@ -65,6 +76,16 @@ class Check:
             return f"node {self.name!r} finds more than {self.capacity} rows. Build the model with a larger `capacity`."
         if self.trouble == Trouble.LENGTH:
             return f"node {self.name!r} gets a length over {self.capacity}. Build the model with a larger `capacity`."
+        if self.trouble == Trouble.FULL:
+            return (
+                f"state {self.name!r} is full: this call would take it past its size of {self.capacity}. "
+                "Reset the model, or give it a longer range in `shapes`."
+            )
+        if self.trouble == Trouble.SIDE:
+            return (
+                f"input {self.name!r} is not as long as the state that it describes. "
+                "Make it cover all the calls since the last reset, and this one too if that adds to the state."
+            )
         if self.trouble == Trouble.ITERATIONS:
             return (
                 f"node {self.name!r} has not ended after {self.capacity} iterations. "
@@ -351,4 +372,9 @@ def _from_body(body: dict[str, Any]) -> Manifest:
 
 def _variant_from(stored: dict[str, Any]) -> Variant:
     sizes, hidden = tuple(map(tuple, stored.get("sizes", ()))), tuple(stored.get("hidden", ()))
-    return _decoded(Variant, stored, sizes=sizes, hidden=hidden)
+    dimensions = tuple(
+        _decoded(Dimension, own, **{key: tuple(map(tuple, own[key])) for key in ("sides", "next_size")})
+        for own in stored.get("dimensions", ())
+    )
+    in_place = tuple(stored.get("in_place", ()))
+    return _decoded(Variant, stored, sizes=sizes, hidden=hidden, dimensions=dimensions, in_place=in_place)

@@ -31,7 +31,10 @@ def placed_variants(whole: Manifest) -> list[Placed]:
 
 
 def ports_among(interfaces: Sequence[Interface]) -> list[Ports]:
-    """All the inputs come before all the outputs. Variants that read the same state share its port."""
+    """All the inputs come before all the outputs. Variants that read the same state share its port.
+
+    So does an output that is written in place.
+    """
     numbers: dict[Hashable, int] = {}
 
     def number_of(key: Hashable) -> int:
@@ -46,5 +49,8 @@ def ports_among(interfaces: Sequence[Interface]) -> list[Ports]:
         for place, own in variants
     ]
     state = {key: number for key, number in numbers.items() if isinstance(key, str)}
-    outputs = [{spec.name: number_of((spec.name, place)) for spec in own.outputs} for place, own in variants]
+    outputs = []
+    for place, own in variants:
+        shared = {output: name for name, output in own.state.items() if output in own.variant.in_place}
+        outputs.append({spec.name: number_of(shared.get(spec.name, (spec.name, place))) for spec in own.outputs})
     return [Ports(*sides, state) for sides in zip(inputs, outputs)]

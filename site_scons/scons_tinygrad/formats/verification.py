@@ -47,6 +47,7 @@ class ScaledValues(StoredValues):
 class Vector(TypedDict, total=False):
     seed: int
     kind: str
+    sizes: dict[str, int]  # of the dimensions that have ranges
     bounds: dict[str, list[StoredBound]]
     # Version 0.1.0 wrote these in place of the last two:
     outputs: dict[str, ScaledValues]

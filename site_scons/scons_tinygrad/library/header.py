@@ -29,7 +29,7 @@ _FOR_A_GPU = """\
  * of managed memory, the step returns as soon as it is queued. Otherwise it waits for the results. */
 int ${x}_set_stream(${x}_model *model, void *stream);"""
 _FOR_A_STATE = """\
-/* What the next step starts from. Each points to the caller's memory, or is NULL to be left out. */
+/* What the next step starts from. Each points to the caller's memory, or is NULL to be left out.$growing */
 typedef struct ${x}_state {
 $members
 } ${x}_state;
@@ -39,6 +39,8 @@ int ${x}_set_state(${x}_model *model, const ${x}_state *state);"""
 _FOR_RANDOM_OPERATORS = """\
 /* Starts the random numbers of this seed, as each later reset does too. It is 0 until then. Gives 0 on success. */
 int ${x}_seed(${x}_model *model, uint64_t seed);"""
+_GROWING = """
+ * State that grows lies as in its largest shape. The member named for its dimension says how much of it counts."""
 _OF_EVERY_LIBRARY = ("open", "self_test", "reset", "close", "error")
 _CPU_THREADS = "0 threads is up to four; a small model uses one"
 _GPU_THREADS = "It uses this thread's CUDA context, or else the first GPU's, and ignores `threads`"
@@ -55,7 +57,11 @@ def text_of(manifest: Manifest) -> str:
     steps = [Template(_A_STEP).substitute(x=x, function=own.function, stem=own.stem) for own in names.entries]
     functions = [Template(_FOR_A_CPU if is_cpu else _FOR_A_GPU).substitute(x=x), *_shape_functions(names)]
     if names.state:
-        functions.append(Template(_FOR_A_STATE).substitute(x=x, members=_members(names.state, "")))
+        functions.append(
+            Template(_FOR_A_STATE).substitute(
+                x=x, members=_members(names.state, ""), growing=_GROWING * any(own.spec.varying for own in names.state)
+            )
+        )
     if any(member.spec.name == GENERATOR for member in names.state):
         functions.append(Template(_FOR_RANDOM_OPERATORS).substitute(x=x))
     declared = [f"{x}_{name}" for name in _OF_EVERY_LIBRARY]
@@ -82,9 +88,7 @@ def text_of(manifest: Manifest) -> str:
 
 
 def _structs(x: str, entry: Entry) -> str:
-    sides = (
-        f"    int64_t {side.identifier}; /* {' or '.join(map(str, sorted(set(side.sizes))))} */" for side in entry.sides
-    )
+    sides = (f"    int64_t {own.identifier}; /* {own.sizes.strip('[]').replace(',', ' or')} */" for own in entry.sides)
     inputs = "\n".join([_members(entry.inputs, "const "), *sides])
     return Template(_STRUCTS).substitute(x=x, stem=entry.stem, inputs=inputs, outputs=_members(entry.outputs, ""))
 
@@ -98,7 +102,8 @@ def _members(members: Sequence[Member], qualifier: str) -> str:
         return f"{qualifier}{_C_TYPES.get(member.spec.dtype, f'{member.spec.dtype}_t')} *{member.identifier};"
 
     def remark(member: Member) -> str:
-        shapes = dict.fromkeys(f"{'up to ' * bool(spec.lengths)}{list(spec.shape)}" for spec in member.specs)
+        specs = [member.spec] if member.spec.varying else member.specs
+        shapes = dict.fromkeys(f"{'up to ' * bool(spec.lengths or spec.varying)}{list(spec.shape)}" for spec in specs)
         return member.spec.image.title if member.spec.image else " or ".join(shapes)
 
     width = max(map(len, map(declaration, members)), default=0)
@@ -122,7 +127,8 @@ def _constants(stem: str, side: str, member: Member) -> str:
             entries = (f"{float(entry)}f" for row in image.to_camera for entry in row)
             numbers["TO_CAMERA"] = f"{{{', '.join(entries)}}}"
     else:
-        about += f"its elements, and its sides{', at its largest' * (len({own.shape for own in member.specs}) > 1)}."
+        varies = len({own.shape for own in member.specs}) > 1 or bool(spec.varying)
+        about += f"its elements, and its sides{', at its largest' * varies}."
         numbers |= {f"DIM{axis}": size for axis, size in enumerate(spec.shape)}
     if spec.index_limit is not None:
         about += f" Each indexes a table of {spec.index_limit} rows."
@@ -144,7 +150,14 @@ def _shape_functions(names: Names) -> Iterator[str]:
         for member in (member for member in entry.outputs if member.has_shape_function):
             x, name, shape = names.prefix, member.identifier, list(member.spec.shape)
             room = "the shape that its struct gives for the step's sizes" if entry.sides else shape
-            layout = f" Its elements lie as in {room}, with zeros after them." * bool(member.spec.lengths)
+            from_data = [
+                axis
+                for axis, own in enumerate(member.spec.lengths)
+                if own is not None and axis not in member.spec.varying
+            ]
+            if member.spec.varying:
+                room = f"a shape that has these sides, but its largest along the axes {from_data}"
+            layout = f" Its elements lie as in {room}, with zeros after them." * bool(from_data)
             if any(len(spec.shape) < member.rank for spec in member.specs):
                 layout += " Where it has fewer, they come after sides of 1."
             yield (

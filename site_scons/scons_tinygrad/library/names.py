@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from ..formats.files import sha256_json
-from ..formats.manifest import CHECKS, LENGTHS, Interface, Manifest, TensorSpec
+from ..formats.manifest import CHECKS, LENGTHS, SIZES, Interface, Manifest, TensorSpec, counter_of
+from ..formats.sizes import if_too_large, in_words
 
 VERSION = 1  # of what the header promises of the library
 SUFFIXES = (".a", ".so", ".dylib")
@@ -97,10 +98,18 @@ class Member:
 
 @dataclass(frozen=True)
 class Side:
-    """A field of the inputs, in which the caller chooses one of the listed sizes."""
+    """A field of the inputs, in which the caller gives one of the listed sizes, or one in a range."""
 
     identifier: str
-    sizes: tuple[int, ...]  # by variant
+    spans: tuple[range, ...]  # the sizes that each variant takes
+    has_range: bool
+    if_too_large: str  # a message that says more than its range does
+
+    @property
+    def sizes(self) -> str:
+        first, last = self.spans[0], self.spans[-1]
+        whole = range(first.start, last.stop, last.step)
+        return in_words(whole) if self.has_range else str(sorted({span[0] for span in self.spans}))
 
 
 class Entry:
@@ -113,13 +122,21 @@ class Entry:
         inputs, outputs = zip(*(own.inputs for own in interfaces)), zip(*(own.outputs for own in interfaces))
         inner = {LENGTHS, CHECKS, *first.feeds.values()}
         self.inputs = [
-            Member(namer(own[0].name, "input"), own) for own in inputs if own[0].name not in first.state_inputs
+            Member(namer(own[0].name, "input"), own)
+            for own in inputs
+            if own[0].name not in {*first.state_inputs, SIZES}
         ]
         self.outputs = [Member(namer(own[0].name, "output"), own) for own in outputs if own[0].name not in inner]
         identifiers = {member.spec.name: member.identifier for member in self.inputs}
+        messages = {own.sides[0]: if_too_large(first, own) for own in first.variant.chosen}
         self.sides = [
-            Side(namer(f"{identifiers[own[0][0]]}_dim{own[0][1]}", "side"), tuple(size for *_, size in own))
-            for own in zip(*(interface.variant.sizes for interface in interfaces))
+            Side(
+                namer(f"{identifiers[side[0]]}_dim{side[1]}", "side"),
+                tuple(own.variant.spans[side] for own in interfaces),
+                side in messages,
+                messages.get(side, ""),
+            )
+            for side in first.variant.spans
         ]
 
 
@@ -132,7 +149,10 @@ class Names:
             first_variant = self.entries[-1].variants.stop if self.entries else 0
             self.entries.append(Entry(first_variant, list(own), Namer() if name else namer))
         state = {spec.name: spec for own in interfaces for spec in own.inputs if spec.name in own.state_inputs}
-        self.state = [Member(namer(name, "state"), (spec,)) for name, spec in state.items() if spec.size]
+        sizes = {counter_of(own.name)[0]: own.name for interface in interfaces for own in interface.variant.growing}
+        self.state = [
+            Member(namer(sizes.get(name, name), "state"), (spec,)) for name, spec in state.items() if spec.size
+        ]
 
     def seal(self, slices: object) -> str:
         """Ends the names by which the header links, so that no other library is called in its place."""

@@ -82,10 +82,15 @@ def _source_of(manifest: Manifest, kernels: Kernels, kernels_file: str) -> str:
 
 
 def _entry_record(entry: Entry) -> str:
-    sides = (record(*map(string_literal, (own.identifier, str(sorted(set(own.sizes)))))) for own in entry.sides)
-    sizes = (size for variant in zip(*(side.sizes for side in entry.sides)) for size in variant)
-    counts = entry.variants.start, len(entry.variants), len(entry.inputs), len(entry.sides)
-    return record(*counts, f"(const Side[]){record(*sides, '{0}')}", f"(const int64_t[]){record(*sizes, 0)}")
+    sides = (record(*map(string_literal, (own.identifier, own.sizes, own.if_too_large))) for own in entry.sides)
+    spans = (
+        record(span[0], span[-1], span.step)
+        for variant in zip(*(side.spans for side in entry.sides))
+        for span in variant
+    )
+    counts = len(entry.variants), len(entry.inputs), len(entry.sides), sum(side.has_range for side in entry.sides)
+    arrays = f"(const Side[]){record(*sides, '{0}')}", f"(const Span[]){record(*spans, '{0}')}"
+    return record(entry.variants.start, *counts, *arrays)
 
 
 def _functions_of(number: int, entry: Entry) -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..formats import sizes as sizing
 from ..formats.manifest import Interface, TensorSpec
 from ..formats.ports import ports_among
 from ..library.names import string_literal
@@ -27,13 +28,15 @@ def source_of(cases: Sequence[Sequence[Case]], interfaces: Sequence[Interface]) 
     chosen = ((variant, case) for variant, own in enumerate(cases) for case in cases_among(own))
     for number, (variant, case) in enumerate(chosen):
         interface, (inputs, outputs, _) = interfaces[variant], ports[variant]
+        specs = {spec.name: spec for spec in interface.outputs}
         most, expectations = max(_NUMBERS // max(len(case.expected), 1), _FEWEST_OF_AN_OUTPUT), []
         for name, (whole, *_) in case.expected.items():
             bound, numbers = vectors.thinned(whole, most), f"expected_{number}_{outputs[name]}"
             text += array(f"double {numbers}[][2]", _values_and_limits(bound))
             # So few may hold one more than their share, in an artifact that passes on all.
             may_differ = math.ceil(bound.spare_share * bound.values.size) + bool(bound.spare_share and bound.stride > 1)
-            expectations.append(record(outputs[name], bound.stride, bound.values.size, may_differ, numbers))
+            shape = _shape(specs[name], case.shapes.get(name, ()))
+            expectations.append(record(outputs[name], bound.stride, bound.values.size, may_differ, numbers, shape))
         text += array(f"Expectation expectations_{number}[]", [*expectations, "{0}"])
         sources = (_source(inputs[spec.name], spec, case, interface) for spec in interface.inputs if spec.size)
         text += array(f"Source sources_{number}[]", sources)
@@ -55,12 +58,20 @@ def _values_and_limits(bound: Bound) -> list[str]:
 def _source(port: int, spec: TensorSpec, case: Case, interface: Interface) -> str:
     assert case.sample is not None
     is_odd, text = case.sample.seed % 2, f"{case.sample.seed}:{spec.name}".encode()
-    if spec.name in warped_images(interface.inputs):
-        filling, text = "GIVEN", case.inputs[spec.name].tobytes()
+    sizes = sizing.as_inputs(interface, dict(case.sample.sizes))
+    given = np.array(sizes[spec.name], np.int64) if spec.name in sizes else case.inputs[spec.name]
+    if spec.name in {*warped_images(interface.inputs), *sizes}:
+        filling, text = "GIVEN", given.tobytes()
+    elif spec.varying and (given == 1).all():
+        filling = "ONES"
     elif np.dtype(spec.dtype).kind == "f":
         filling = "SIGNED_FLOATS" if is_odd else "POSITIVE_FLOATS"
     elif spec.index_limit is not None:
         filling = "INDICES"
     else:
         filling = "BYTES" if spec.dtype in ("uint8", "int8") else "BITS" if is_odd else "ONES"
-    return record(port, filling, string_literal(text), len(text))
+    return record(port, filling, string_literal(text), len(text), _shape(spec, given.shape))
+
+
+def _shape(spec: TensorSpec, true_shape: Sequence[int]) -> str:
+    return f"(const int64_t[]){record(*true_shape)}" if spec.varying else "0"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..formats.manifest import CHECKS, LENGTHS, Check, Interface, Trouble
+from ..formats.manifest import CHECKS, LENGTHS, SIZES, Check, Interface, TensorSpec, Trouble
 from ..formats.ports import Ports, ports_among
 from . import Buffer, Launch, Place, Program, Role
 
@@ -57,7 +57,7 @@ def _port_records(variants: Sequence[Program], ports: Sequence[Ports], members: 
             ("input", interface.inputs, own.inputs),
             ("output", interface.outputs, own.outputs),
         ):
-            for spec in specs:
+            for spec in (spec for spec in specs if side == "input" or spec.name not in interface.variant.in_place):
                 dtype, port = np.dtype(spec.dtype), numbers[spec.name]
                 # Entries may index tables of different lengths with one state, and their kernels check it.
                 is_state = own.state.get(spec.name) == port
@@ -69,14 +69,29 @@ def _port_records(variants: Sequence[Program], ports: Sequence[Ports], members: 
                     _NONE if is_state else number,
                     _NONE if is_state or spec.index_limit is None else spec.index_limit,
                 )
+                records[port] += _axes_record(spec, interface, is_state=is_state)
     return [records[port] for port in sorted(records)]
+
+
+def _axes_record(spec: TensorSpec, interface: Interface, *, is_state: bool) -> bytes:
+    """Has each axis's room and the place of its size, in SIZES or LENGTHS. A port that never varies has no axes."""
+    places = {
+        axis: place
+        for place, own in enumerate(interface.variant.chosen)
+        for name, axis in own.sides
+        if name == spec.name
+    }
+    sources = dict(enumerate(spec.lengths)) if spec.lengths else {} if is_state else places
+    axes = [(room, sources.get(axis) if axis in spec.varying else None) for axis, room in enumerate(spec.shape)]
+    numbers = [word for room, place in axes for word in (room, _NONE if place is None else place)] * bool(spec.varying)
+    return words(len(numbers) // 2, len(numbers), *numbers)
 
 
 def _ports_record(interface: Interface, ports: Ports) -> bytes:
     """State that only other entries feed is carried from itself, in case the caller has given it."""
     carries = [(ports.state[name], ports.outputs[output]) for name, output in interface.feeds.items()]
     carries += [(ports.state[name], ports.state[name]) for name in interface.variant.reads]
-    special = ports.outputs.get(CHECKS, _NONE), ports.outputs.get(LENGTHS, _NONE)
+    special = ports.outputs.get(CHECKS, _NONE), ports.outputs.get(LENGTHS, _NONE), ports.inputs.get(SIZES, _NONE)
     return words(*special, len(carries), 2 * len(carries), *(port for pair in carries for port in pair))
 
 

@@ -60,7 +60,13 @@ def all_but_the_weights(
     header: dict[str, Any] = {
         "format": FORMAT,
         "variants": [
-            {"label": own.variant.label, "call_form": form, "inputs": numbers.inputs, "outputs": numbers.outputs}
+            {
+                "label": own.variant.label,
+                "call_form": form,
+                "inputs": numbers.inputs,
+                "outputs": numbers.outputs,
+                "has_ranges": bool(own.variant.dimensions),
+            }
             for own, form, numbers in zip(interfaces, forms, ports)
         ],
         "port_count": 1 + max(ports[-1].outputs.values()),

@@ -30,6 +30,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "step": (c_int, c_long, c_void_p, c_long),
     "reset": (c_int,),
     "copy": (c_int, c_void_p, c_void_p, c_long),
+    "part": (c_int, c_long, c_void_p, c_void_p, c_long),
     "launch": (c_int, c_long),
     "time": (c_int, c_long, c_void_p),
     "pieces": (c_long, c_long),

@@ -44,6 +44,17 @@ class Engine:
         """Sets an input. One that is state keeps the value until it is fed."""
         raise NotImplementedError
 
+    def put_part(self, name: str, value: Any) -> None:
+        """Sets the start of each axis of an input whose shape varies. Only our own kernels have those."""
+        raise NotImplementedError
+
+    def get_part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Returns a copy of the start of each axis of an output whose shape varies."""
+        raise NotImplementedError
+
+    def whole_state(self, name: str) -> np.ndarray:
+        raise NotImplementedError
+
     def reset(self) -> None:
         raise NotImplementedError
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import tempfile
 import uuid
 import weakref
@@ -13,7 +14,7 @@ import numpy as np
 
 from ..errors import Error
 from ..formats.artifact import Device
-from ..formats.manifest import Manifest
+from ..formats.manifest import SIZES, Manifest
 from ..formats.ports import Placed, placed_variants
 from ..library.names import Entry, of_library
 from ..verify.cases import Inside
@@ -81,13 +82,15 @@ class LibraryEngine(Engine):
         self._run = library.method(entry.function, ctypes.c_int, _POINTER, _POINTER)
         self._exchange = library.method("exchange", ctypes.c_int, ctypes.c_int, _POINTER)
         self._specs = {spec.name: spec for spec in self._manifest.outputs}
+        self._input_specs = {spec.name: spec for spec in self._manifest.inputs}
+        self._in_place = self._manifest.variant.in_place
         self._feeds, place = self._manifest.interface.without_empty().feeds, entry.variants.index(number)
         self._inputs, self._outputs = (
             {spec.name: np.zeros(spec.shape, spec.dtype) for spec in (member.specs[place] for member in side)}
             for side in (entry.inputs, entry.outputs)
         )
         inputs, outputs = ([array.ctypes.data for array in side.values()] for side in (self._inputs, self._outputs))
-        inputs += [side.sizes[place] for side in entry.sides]
+        inputs += [side.spans[place][0] for side in entry.sides]
         self._structs = [(ctypes.c_uint64 * len(fields))(*fields) for fields in (inputs, outputs)]
 
     def inside(self, inputs: Mapping[str, np.ndarray]) -> Inside:
@@ -105,28 +108,48 @@ class LibraryEngine(Engine):
         return Inside(layer_memory.read_by_launch(self._manifest, self._first_launch, launch, operand, self._check))
 
     def state_at_risk(self, name: str, given: Any) -> np.ndarray:
-        array = np.empty_like(given, order="C")
+        return self.whole_state(name)
+
+    def whole_state(self, name: str) -> np.ndarray:
+        array = np.empty(self._input_specs[name].shape, self._input_specs[name].dtype)
         members = [array.ctypes.data if member.spec.name == name else None for member in self._library.names.state]
         get_state = self._library.method("get_state", ctypes.c_int, _POINTER)
         self._check(get_state((_POINTER * len(members))(*members)))
         return array
 
     def put(self, name: str, value: Any) -> None:
-        if name in self._inputs:
+        if name == SIZES:
+            self._structs[0][-len(value) :] = value.tolist()
+        elif name in self._inputs:
             self._inputs[name][...] = value
         else:
             ordered = np.ascontiguousarray(value)
             self._check(self._exchange(self._ports.state[name], ordered.ctypes.data))
 
+    def put_part(self, name: str, value: Any) -> None:
+        if name in self._inputs:
+            self._inputs[name].reshape(-1)[: value.size] = value.reshape(-1)
+        else:
+            self.put(
+                name,
+                np.pad(value, [(0, room - size) for room, size in zip(self._input_specs[name].shape, value.shape)]),
+            )
+
+    def get_part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name in self._outputs:
+            return self._outputs[name].reshape(-1)[: math.prod(shape)].reshape(shape).copy()
+        return self.get(name)[tuple(map(slice, shape))].copy()
+
     def _put(self, inputs: Mapping[str, np.ndarray]) -> None:
         for name, array in inputs.items():
-            self.put(name, array)
+            (self.put_part if self._input_specs[name].varying else self.put)(name, array)
 
     def step(self, inputs: Mapping[str, Any], *, stops_at_checks: bool) -> None:
         self._put(inputs)
         status = self._run(*self._structs)
         if status == _CHECK_FAILED and not stops_at_checks:
-            self._put({name: self.get(output) for name, output in self._feeds.items()})
+            for name, array in {name: self.get(output) for name, output in self._feeds.items()}.items():
+                self.put(name, array)
         else:
             self._check(status)
 
@@ -136,6 +159,8 @@ class LibraryEngine(Engine):
     def get(self, name: str) -> np.ndarray:
         if name in self._outputs:
             return self._outputs[name].copy()
+        for state in (state for state, output in self._feeds.items() if output == name and name in self._in_place):
+            return self.whole_state(state)
         port, spec = self._ports.outputs[name], self._specs[name]
         array = np.empty(spec.shape, spec.dtype)
         self._check(self._exchange(port, array.ctypes.data))

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import Error, choices
 from ..formats.manifest import CHECKS, GENERATOR, LENGTHS, Interface, Manifest, TensorSpec
+from ..verify.cases import Inside
 from . import locking
 from .engine import Engine
 from .inputs import checked_input
@@ -128,6 +129,12 @@ class Model:
                     self._engine.put(name, array)
             raise Error(f"{self._label}: {error}") from None
 
+    def _spec_for(self, name: str, value: Any) -> TensorSpec:
+        return self.inputs[name]
+
+    def _inside(self, inputs: Mapping[str, np.ndarray]) -> Inside:
+        return self._engine.inside(inputs)
+
     def _check_process(self) -> None:
         if self._engine.driver:
             locking.refuse_inherited(self._engine.driver, self._label)
@@ -146,7 +153,7 @@ class Model:
             if name not in self.inputs:
                 raise Error(f"{self._label}: unknown input {name!r}. {choices(name, self.inputs)}")
             try:
-                checked[name] = checked_input(self.inputs[name], value, self._engine)
+                checked[name] = checked_input(self._spec_for(name, value), value, self._engine)
             except Error as error:
                 raise Error(f"{self._label}: {error}") from None
         if not self._required <= checked.keys():

@@ -48,6 +48,20 @@ class ProgramEngine(Engine):
             instance.check(status)
 
     def state_at_risk(self, name: str, given: Any) -> np.ndarray | None:
+        return self.whole_state(name)
+
+    def put_part(self, name: str, value: Any) -> None:
+        """It may be an array on the GPU."""
+        given = np.ascontiguousarray(value) if isinstance(value, np.ndarray) else value
+        address = given.ctypes.data if isinstance(given, np.ndarray) else given.address
+        self.instance.check(self.instance.part(self._input_ports[name], _sides(given.shape), address, True))
+
+    def get_part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        array = np.empty(shape, self._outputs[name].dtype)
+        self.instance.check(self.instance.part(self._output_ports[name], _sides(shape), array.ctypes.data, False))
+        return array
+
+    def whole_state(self, name: str) -> np.ndarray:
         spec = self._inputs[name]
         return self.instance.read(self.instance.memory(self._input_ports[name]), spec.shape, spec.dtype)
 
@@ -81,13 +95,17 @@ class ProgramEngine(Engine):
             return Inside({})
         with self.lock:
             for name in self._input_ports:
-                self.put(name, inputs[name])
+                (self.put_part if self._inputs[name].varying else self.put)(name, inputs[name])
             self._run({}, 0)
             return Inside(
                 layer_memory.read_by_launch(
                     self._manifest, self._first_launch, instance.launch, instance.operand, instance.check
                 )
             )
+
+
+def _sides(shape: tuple[int, ...]) -> Any:
+    return (ctypes.c_int64 * len(shape))(*shape)
 
 
 class _Results:
@@ -126,7 +144,9 @@ class CpuEngine(ProgramEngine):
         self._large_outputs = {
             name: _Results(view)
             for name, view in self._output_views.items()
-            if view.nbytes >= _WORTH_HANDING_OVER and name not in self._interface.variant.hidden
+            if view.nbytes >= _WORTH_HANDING_OVER
+            and name not in self._interface.variant.hidden
+            and not self._outputs[name].varying
         }
         self._handed_over: dict[str, np.ndarray] = {}
 

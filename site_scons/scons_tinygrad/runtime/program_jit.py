@@ -14,7 +14,10 @@ def unpickled(data: Any) -> Any:
     """Returns a dict, by label, if the artifact has entries or lists of sizes."""
     given = np.frombuffer(data, np.uint8)
     (memory := aligned_bytes(given.size))[:] = given
-    file, bridge = ProgramFile(memory), TensorBridge()
+    file = ProgramFile(memory)
+    if any(own["has_ranges"] for own in file.header["variants"]):
+        raise ValueError("this model has ranges of sizes, which a JIT's call cannot say. Use scons_tinygrad.load")
+    bridge = TensorBridge()
     device = "CUDA" if file.header["runs_on_a_gpu"] else "CPU"
     # This makes tinygrad's CUDA context the current one, which the runtime then takes for its own.
     bridge.open(device).synchronize()

@@ -15,7 +15,7 @@ from .settings import MAX_BYTES, value_of
 BUDGETS = ("kernels", "image_reads", "memory_bytes")
 PRECISIONS = ("fp16",)
 MAX_CAPACITY = 1 << 24
-MAX_LISTED_SIZES = 64
+MAX_LISTED_SIZES, MAX_RANGED_SIZE = 64, 1 << 24
 MAX_DIMENSION = (1 << 31) - 1
 
 
@@ -26,23 +26,40 @@ def mapping(name: str, value: Any, example: str) -> Mapping[str, Any]:
 
 
 def shapes(value: Any) -> dict[str, tuple[int, ...]]:
-    """A side with a list of sizes gets the largest."""
-    return {name: tuple(max(sizes) for _, sizes in sides) for name, sides in _sides(value).items()}
+    """A side that varies gets its largest size."""
+    return {
+        name: tuple(own if isinstance(own, int) else own[-1] for own in sides) for name, sides in _sides(value).items()
+    }
 
 
 def size_lists(value: Any) -> dict[str, tuple[tuple[int, ...], ...]]:
     """A side with one fixed size has an empty list."""
-    lists = {name: tuple(sizes * is_list for is_list, sizes in sides) for name, sides in _sides(value).items()}
+    lists = {
+        name: tuple(own if isinstance(own, tuple) else () for own in sides) for name, sides in _sides(value).items()
+    }
     return lists if any(map(any, lists.values())) else {}
 
 
-def _sides(value: Any) -> dict[str, list[tuple[bool, tuple[int, ...]]]]:
-    def side(name: str, given: Any) -> tuple[bool, tuple[int, ...]]:
+def size_ranges(value: Any) -> dict[str, tuple[tuple[int, ...], ...]]:
+    """A side with a range has its least size, its largest and its step, and any other has nothing."""
+    return {
+        name: tuple((own[0], own[-1], own.step) if isinstance(own, range) else () for own in sides)
+        for name, sides in _sides(value).items()
+        if any(isinstance(own, range) for own in sides)
+    }
+
+
+def _sides(value: Any) -> dict[str, list[int | tuple[int, ...] | range]]:
+    def side(name: str, given: Any) -> int | tuple[int, ...] | range:
         if not isinstance(given, list | tuple | range):
-            return False, (whole_number(f"a size of {name!r}", given, 0, MAX_DIMENSION),)
+            return whole_number(f"a size of {name!r}", given, 0, MAX_DIMENSION)
+        if isinstance(given, range) and given[1:]:
+            for end in (given[0], given[-1]):
+                whole_number(f"a size in the range of {name!r}", end, 0, MAX_RANGED_SIZE)
+            return given if given.step > 0 else given[::-1]
         if not 0 < len(given[: MAX_LISTED_SIZES + 1]) <= MAX_LISTED_SIZES:
             raise Error(f"a side of {name!r} is {reprlib.repr(given)}. List 1 to {MAX_LISTED_SIZES} sizes for it.")
-        return True, tuple(sorted({whole_number(f"a listed size of {name!r}", own, 1, MAX_DIMENSION) for own in given}))
+        return tuple(sorted({whole_number(f"a listed size of {name!r}", own, 1, MAX_DIMENSION) for own in given}))
 
     checked = {}
     for name, shape in sorted(mapping("shapes", {} if value is None else value, "{'input': (1, 3, 160, 160)}").items()):

@@ -131,6 +131,7 @@ def model_request(
         entry_files={key: file for key, file in entry_files.items() if file},
         shapes=arguments.shapes(shapes),
         size_lists=arguments.size_lists(shapes),
+        size_ranges=arguments.size_ranges(shapes),
         state=arguments.state(state),
         tolerance=arguments.tolerances(tolerance),
         inputs=None if entries else path(inputs),
@@ -144,7 +145,9 @@ def model_request(
         images=arguments.images(images),
     )
     if request.needs_splitting and kind not in (Kind.MODEL, Kind.LIBRARY):
-        raise Error("only TinygradModel and ModelLibrary take lists of sizes and patterns. Give plain sizes and names.")
+        raise Error(
+            "only TinygradModel and ModelLibrary take sizes that vary, and patterns. Give plain sizes and names."
+        )
     return request
 
 

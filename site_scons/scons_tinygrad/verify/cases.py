@@ -3,7 +3,7 @@
 import enum
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from ..errors import Error
 from ..formats.manifest import CHECKS, Check, Interface, Trouble
 from . import compare
 from .compare import Expected, Finding
-from .samples import Arrays, Kind, Sample
+from .samples import Arrays, Kind, Sample, zero_state
 
 
 class Runnable(Protocol):
@@ -38,6 +38,7 @@ class Case:
     expected: Expected
     sample: Sample | None = None  # that makes the inputs again
     origin: Origin = Origin.SEEDED
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of the outputs whose shapes vary
 
     @property
     def is_ordinary(self) -> bool:
@@ -141,10 +142,10 @@ def _called(call: Callable[[Arrays], Arrays], case: Case) -> Arrays:
 def whole_inputs(model: Runnable, cases: Sequence[Case], wanted: Case, interface: Interface) -> Arrays:
     """With the state that the artifact has come to by then."""
     model.reset()
-    state = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in interface.inputs if spec.name in interface.state}
+    state = zero_state(interface)
     for case in itertools.takewhile(lambda case: case is not wanted, cases if state.keys() - wanted.inputs else ()):
         outputs = model(case.inputs)
-        state = {name: outputs[output] for name, output in interface.state.items()}
+        state = {name: outputs[output] for name, output in interface.state.items() if name in state}
     return state | wanted.inputs
 
 

@@ -10,7 +10,7 @@ from . import compare
 from .reference.model import Reference
 from .reference.skeleton import Skeleton
 from .samples import Arrays
-from .stepwise import Stepwise
+from .stepwise import Stepwise, without_padding
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,11 @@ class Row:
         return self.finding is not None and self.finding.share_of_limit > 1
 
 
-def compared(skeleton: Skeleton, halves: Halves, engine: str, inputs: Arrays, actual: Arrays) -> list[Row]:
+def compared(
+    skeleton: Skeleton, halves: Halves, engine: str, inputs: Arrays, actual: Arrays, *, has_ranges: bool = False
+) -> list[Row]:
     """In the order of the graph."""
+    actual = without_padding(skeleton, engine, inputs, actual) if has_ranges else actual
     makers = {name: node for node in skeleton.model.graph.node for name in node.output if name}
     extremes = Reference(skeleton, halves, engine, watched=makers).exact(inputs).extremes
     results = Stepwise(skeleton, halves, engine, inputs, actual).of_tensors(actual)

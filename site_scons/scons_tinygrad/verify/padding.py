@@ -9,14 +9,15 @@ from .samples import Arrays
 
 
 def fits(array: np.ndarray, spec: TensorSpec) -> bool:
-    if not spec.lengths or array.ndim != len(spec.shape):
-        return array.shape == spec.shape
-    axes = zip(array.shape, spec.shape, spec.lengths)
-    return all(size == most or (place is not None and size < most) for size, most, place in axes)
+    may_be_short = {*spec.varying, *(axis for axis, place in enumerate(spec.lengths) if place is not None)}
+    axes = enumerate(zip(array.shape, spec.shape))
+    return array.ndim == len(spec.shape) and all(
+        size == most or (axis in may_be_short and size < most) for axis, (size, most) in axes
+    )
 
 
 def padded(outputs: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
-    """One that does not fit stays as it is, for the comparison to refuse."""
+    """Axes that follow the call's dimensions are not padded. Nor is an output that does not fit, which then fails."""
     found, lengths = dict(outputs), dict[int | None, int]()
     for spec in (spec for spec in specs if spec.lengths):
         array = outputs[spec.name]
@@ -24,7 +25,8 @@ def padded(outputs: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
             array = array.reshape([most if place is None else 0 for most, place in zip(spec.shape, spec.lengths)])
         if not fits(array, spec):
             continue
-        found[spec.name] = np.pad(array, [(0, most - size) for most, size in zip(spec.shape, array.shape)])
+        margins = [(0, 0 if axis in spec.varying else most - array.shape[axis]) for axis, most in enumerate(spec.shape)]
+        found[spec.name] = np.pad(array, margins) if np.any(margins) else array
         for place, size in zip(spec.lengths, array.shape):
             # Two outputs for which the artifact has one length must have one here too.
             lengths[place] = size if lengths.get(place, size) == size else -1

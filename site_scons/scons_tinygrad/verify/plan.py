@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..errors import Error
+from ..formats import sizes as sizing
 from ..formats.manifest import Interface
 from ..formats.precision import Precision
 from ..formats.warp import Warp
@@ -21,25 +22,29 @@ if TYPE_CHECKING:
     from .reference.model import Reference
 
 STEPS = 3  # of a sequence, for what has state
+_SHARES_OF_STEPS = (0.1, 0, 0.05)  # of the way up each range
 _SEED_ACROSS_ENTRIES = 602
+_SEEDS_OF_ENDS = 40
+_STEP_THROUGH_RANGES = 0.618  # from one further sample's share to the next, which spreads them evenly
 _MOST_ROUNDS, _CHEAP_ELEMENTS = 12, 4_000_000
 
 
-def _zero_state(interface: Interface) -> Arrays:
-    return {spec.name: np.zeros(spec.shape, spec.dtype) for spec in interface.inputs if spec.name in interface.state}
-
-
 def _next_state(interface: Interface, outputs: Arrays) -> Arrays:
-    return _zero_state(interface) | {
+    return samples.zero_state(interface) | {
         name: outputs[output] for name, output in interface.state.items() if output in outputs
     }
 
 
-def _steps(interface: Interface, seed: int, warp: Warp | None = None) -> Iterator[tuple[str, Arrays]]:
-    given = [spec for spec in interface.inputs if spec.name not in interface.state]
-    for step in range(STEPS if interface.state else 0):
-        sample = Sample(seed + 100 * (step + 1))
-        yield f"step {step + 1} of a sequence", sample.inputs(given, asdict(warp) if warp else None)
+def _step(
+    interface: Interface, seed: int, step: int, state: Arrays, warp: Warp | None = None
+) -> tuple[str, Arrays] | None:
+    """Returns the title and the inputs of a step of a sequence, or None if there is no state, or it is full."""
+    of_state = sizing.of_shapes(interface, {name: array.shape for name, array in state.items()})
+    if not interface.state or (sizes := sizing.chosen(interface, _SHARES_OF_STEPS[step], of_state)) is None:
+        return None
+    sample = Sample(seed + 100 * (step + 1), sizes=tuple(sizes.items()))
+    inputs = sample.for_call(interface, asdict(warp) if warp else None, has_state=False)
+    return f"step {step + 1} of a sequence{samples.title_of(sizes)}", inputs
 
 
 @dataclass
@@ -51,6 +56,7 @@ class Plan:
     left_out: dict[str, str] = field(default_factory=dict)  # the first sample's title, for each cause
     why_no_reference: str | None = None
     half_blank: list[Case] = field(default_factory=list)  # only to decide whether Winograd's rounding does harm
+    unreached: list[str] = field(default_factory=list)  # the sizes at ends of ranges that no seeded sample could check
 
     @property
     def why_empty(self) -> str:
@@ -66,8 +72,8 @@ def of_warp(warp: Warp, interface: Interface) -> Plan:
         expected = {name: [limits.by_tolerance(array, limits.WARP_TOLERANCE)] for name, array in outputs.items()}
         return Case(title, given, expected, sample)
 
-    plan, state = Plan("numpy"), _zero_state(interface)
-    for title, given in _steps(interface, 1, warp):
+    plan, state = Plan("numpy"), samples.zero_state(interface)
+    for title, given in filter(None, (_step(interface, 1, step, {}, warp) for step in range(STEPS))):
         outputs = warp_reference.run(warp, given | state)
         plan.cases.append(case(title, given, outputs))
         state = _next_state(interface, outputs)
@@ -99,16 +105,17 @@ class ModelPlanner:
         after_steps = frozenset(name for name, lineage in reference.outputs.items() if lineage.has_steps)
         self._plan = Plan(reference.engine, precisions=precisions, after_steps=after_steps)
         self._refusal: Error | None = None
+        self._specs = [spec for spec in interface.inputs if not samples.is_cache(spec, interface)]
 
     def plan(self, real: Sequence[Arrays] = (), first_seed: int = 1) -> Plan:
         """`first_seed` is odd. Raises what the engine does if it takes no input at all, or refuses a real one."""
-        signed, positive, specs = first_seed, first_seed + 1, self._interface.inputs
-        has_pictures = any(map(samples.is_picture, specs))
+        signed, positive, has_pictures = first_seed, first_seed + 1, any(map(samples.is_picture, self._specs))
         if not self._add_sequence(signed):
             self._add_sequence(positive)
         has_signed = self._add_sample(Sample(signed), is_basic=True)
         if not (has_pictures and self._add_sample(Sample(positive, Kind.PICTURE)) and has_signed):
             self._add_sample(Sample(positive), is_basic=True)
+        self._add_ends_of_ranges(signed if has_signed else positive)
         self._add_further_samples(signed if has_signed else positive)
         for number, inputs in enumerate(real):
             self._announce(f"real input {number} of {len(real)}")
@@ -126,7 +133,11 @@ class ModelPlanner:
         left = {name: state[name] for name in interface.state_inputs if name in state}
         if not (interface.variant.entry and (left or interface.feeds)):
             return
-        inputs = Sample(_SEED_ACROSS_ENTRIES).inputs(interface.inputs) | _zero_state(interface) | left
+        given = samples.zero_state(interface) | left
+        of_state = sizing.of_shapes(interface, {name: array.shape for name, array in given.items()})
+        if (sizes := sizing.chosen(interface, _SHARES_OF_STEPS[0], of_state)) is None:
+            return
+        inputs = Sample(_SEED_ACROSS_ENTRIES, sizes=tuple(sizes.items())).for_call(interface, has_state=False) | given
         if left and (case := self._case(title, inputs, is_basic=False)):
             self._plan.cases.append(case)
         if interface.feeds and (outputs := self._exact(title, inputs, must_fit=False)):
@@ -143,19 +154,28 @@ class ModelPlanner:
         expected = {name: [*map(limits.at_least_plain, bounds)] for name, bounds in case.expected.items()}
         return [replace(case, expected=expected)]
 
+    def _add_ends_of_ranges(self, seed: int) -> None:
+        """A range is not verified if the reference takes neither sample at one of its ends."""
+        for share in (1, 0) if any(spec.varying for spec in self._interface.inputs) else ():
+            tried = (Sample(seed + _SEEDS_OF_ENDS + 2 * share + other) for other in (0, 1))
+            if not any(self._add_sample(sample, is_basic=True, share=share) for sample in tried):
+                sizes = dict(samples.at_share(Sample(seed), self._interface, share).sizes)
+                self._plan.unreached.append(samples.title_of(sizes).strip())
+
     def _add_further_samples(self, first_seed: int) -> None:
         """A small model has few results, and a sample wakes few of its units. It can afford many samples."""
-        has_floats = any(np.dtype(spec.dtype).kind == "f" for spec in self._interface.inputs)
+        has_floats = any(np.dtype(spec.dtype).kind == "f" for spec in self._specs)
         rounds = min(_CHEAP_ELEMENTS // (self._reference.work + 1), _MOST_ROUNDS)
         for number in range(max(rounds, 1)):
-            seed = first_seed + 2 * (number + 1)
-            if has_floats and not self._add_sample(Sample(seed, Kind.WIDE)):
-                self._add_sample(Sample(seed, Kind.MEDIUM))
+            seed, share = first_seed + 2 * (number + 1), (samples.USUAL_SHARE + number * _STEP_THROUGH_RANGES) % 1
+            if has_floats and not self._add_sample(Sample(seed, Kind.WIDE), share=share):
+                self._add_sample(Sample(seed, Kind.MEDIUM), share=share)
             if number:
-                self._add_sample(Sample(seed))
+                self._add_sample(Sample(seed), share=share)
 
-    def _add_sample(self, sample: Sample, *, is_basic: bool = False) -> bool:
-        if case := self._case(sample.title, sample.inputs(self._interface.inputs), is_basic=is_basic):
+    def _add_sample(self, sample: Sample, *, is_basic: bool = False, share: float = samples.USUAL_SHARE) -> bool:
+        sample = samples.at_share(sample, self._interface, share)
+        if case := self._case(sample.title, sample.for_call(self._interface), is_basic=is_basic):
             self._plan.cases.append(replace(case, sample=sample))
         return case is not None
 
@@ -164,7 +184,12 @@ class ModelPlanner:
         if not outputs:
             return None
         try:
-            return Case(title, inputs, self._expected(inputs, outputs, tolerance_alone=is_basic))
+            shapes = {
+                own.name: outputs[own.name].shape
+                for own in self._interface.outputs
+                if own.varying and own.name in outputs
+            }
+            return Case(title, inputs, self._expected(inputs, outputs, tolerance_alone=is_basic), shapes=shapes)
         except _Chaotic:
             self._plan.leave_out(title, "noise moves what it samples by whole pixels")
             return None
@@ -172,9 +197,12 @@ class ModelPlanner:
     def _add_sequence(self, seed: int) -> bool:
         """Each trial carries a state of its own, so that the limits grow as rounding errors do."""
         interface, steps = self._interface, []
-        state = _zero_state(interface)
+        state = samples.zero_state(interface)
         states = [state] * self._trials
-        for step, (title, given) in enumerate(_steps(interface, seed)):
+        for step in range(STEPS):
+            if (found := _step(interface, seed, step, state)) is None:
+                break
+            title, given = found
             outputs = self._exact(title, given | state, must_fit=True)
             if not outputs:
                 return False
@@ -264,10 +292,11 @@ def known_good_cases(pairs: Sequence[tuple[Arrays, Arrays]], tolerance: float) -
 def own_cases(model: Callable[[Arrays], Arrays], interface: Interface, tolerances: Mapping[str, float]) -> list[Case]:
     """With no reference, what an artifact gives here can still show that it gives the same elsewhere."""
     found = []
-    for sample in (Sample(1), Sample(2)):
-        inputs = sample.inputs(interface.inputs)
-        expected = {
-            name: [limits.by_tolerance(array, tolerances[name])] for name, array in model(inputs).items() if array.size
-        }
-        found.append(Case(sample.title, inputs, expected, sample))
+    for sample in (samples.at_share(Sample(seed), interface) for seed in (1, 2)):
+        inputs = sample.for_call(interface)
+        outputs = {name: array for name, array in model(inputs).items() if array.size}
+        expected = {name: [limits.by_tolerance(array, tolerances[name])] for name, array in outputs.items()}
+        found.append(
+            Case(sample.title, inputs, expected, sample, shapes={name: own.shape for name, own in outputs.items()})
+        )
     return found

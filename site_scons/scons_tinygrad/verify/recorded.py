@@ -10,6 +10,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -73,7 +74,13 @@ def read_inputs(
         raise Error(f"{path}: the model has no input {name!r}. {choices(name, [spec.name for spec in specs])}")
     stacks = {}
     for spec in specs:
-        array = arrays.get(spec.name, np.zeros(spec.shape) if spec.name in state else None)
+        empty = [0 if axis in spec.varying else size for axis, size in enumerate(spec.shape)]
+        array = arrays.get(spec.name, np.zeros(empty) if spec.name in state else None)
+        if array is not None and spec.varying and array.ndim - len(spec.shape) in (0, 1):
+            sides = array.shape[-len(spec.shape) :]
+            spec = replace(
+                spec, shape=tuple(sides[axis] if axis in spec.varying else own for axis, own in enumerate(spec.shape))
+            )
         if spec.image and array is not None:
             array = _flat_frames(spec.image, array)
         if array is None or spec.shape not in (array.shape, array.shape[1:]) or (spec.size and not array.size):

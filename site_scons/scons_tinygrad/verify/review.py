@@ -94,7 +94,7 @@ class Review(Judge):
         """Returns each layer's result and the artifact's tensors, or nothing if the reference cannot run on those."""
         from . import locating
         from .reference import engines
-        from .stepwise import Stepwise
+        from .stepwise import Stepwise, without_padding
 
         assert self._plan.reference is not None
         skeleton, engine = replace(self._read_model(), images=self._interface.images), self._plan.reference
@@ -107,6 +107,8 @@ class Review(Judge):
             return self._results(stepwise, actual, outputs), stepwise
 
         try:
+            if self._interface.variant.dimensions:
+                inside = Inside(without_padding(skeleton, engine, inputs, inside.tensors))
             guessed = locating.located(skeleton, engine, inputs, inside.unnamed) if inside.unnamed else {}
             results, stepwise = _without_wrong_guesses(checked, guessed)
         except engines.Unavailable:

@@ -4,18 +4,21 @@ import enum
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ..errors import Error
+from ..formats import sizes as sizing
 from ..formats.images import YUV_FORMATS, Fit, Image, matrix_name
-from ..formats.manifest import TensorSpec
+from ..formats.manifest import Interface, TensorSpec
 from ..formats.warp import Warp
 from .image_reference import planes_of
 
 Arrays = dict[str, np.ndarray]
 
+USUAL_SHARE = 0.15  # of the way up a range, for most samples. The reference is slow at the top
 _SMALL_INTEGERS = 2  # valid as a mask, a flag or an index
 _LOWEST_EXPONENT = -10
 _SHORTEST_SIDE, _MOST_CHANNELS = 8, 32
@@ -38,10 +41,25 @@ class Sample:
 
     seed: int
     kind: Kind = Kind.UNIT
+    sizes: tuple[tuple[str, int], ...] = ()  # of the dimensions, if there are ranges
 
     @property
     def title(self) -> str:
-        return f"{self.kind} sample {self.seed}"
+        return f"{self.kind} sample {self.seed}{title_of(dict(self.sizes))}"
+
+    def for_call(
+        self, interface: Interface, warp: Mapping[str, Any] | None = None, *, has_state: bool = True
+    ) -> Arrays:
+        """Returns the caller's inputs at its sizes. Without `has_state`, the artifact's own state is left to it."""
+        sizes, variant = dict(self.sizes), interface.variant
+        specs = [own for own in sizing.inputs_at(interface, sizes) if has_state or own.name not in interface.state]
+        caches = [own for own in specs if is_cache(own, interface)]
+        arrays = self.inputs([own for own in specs if own not in caches], warp)
+        arrays |= Sample(self.seed).inputs(caches)
+        for mask in (own for own in variant.chosen if own.is_after_call and (sizes[own.follows] or not has_state)):
+            # Some decoders take padding only in their first prompt.
+            arrays |= {name: np.ones_like(arrays[name]) for name, _ in mask.sides if arrays[name].dtype.kind != "f"}
+        return arrays
 
     def inputs(self, specs: Iterable[TensorSpec], warp: Mapping[str, Any] | None = None) -> Arrays:
         specs = list(specs)
@@ -77,6 +95,30 @@ class Sample:
             return values
         exponents = spare_bits.astype(np.int32) % (_HIGHEST_EXPONENT[self.kind] + 1 - _LOWEST_EXPONENT)
         return np.ldexp(values, exponents + _LOWEST_EXPONENT)
+
+
+def is_cache(spec: TensorSpec, interface: Interface) -> bool:
+    """State that grows holds neither pictures nor huge numbers, on which attention would be chaotic."""
+    return bool(spec.varying) and spec.name in interface.state_inputs
+
+
+def title_of(sizes: Mapping[str, int]) -> str:
+    return f" ({', '.join(f'{name} is {size}' for name, size in sizes.items())})" if sizes else ""
+
+
+def at_share(sample: Sample, interface: Interface, share: float = USUAL_SHARE) -> Sample:
+    """Returns the sample with sizes that lie a `share` of the way up the interface's ranges."""
+    if not interface.variant.dimensions:
+        return sample
+    if (sizes := sizing.chosen(interface, share)) is None and (sizes := sizing.chosen(interface, 0)) is None:
+        raise Error("no call fits the ranges of its inputs and of its state together. Widen the state's in `shapes`.")
+    return replace(sample, sizes=tuple(sizes.items()))
+
+
+def zero_state(interface: Interface) -> Arrays:
+    """Returns the state that the variant feeds itself, as a reset leaves it."""
+    specs = sizing.inputs_at(interface, {})
+    return {spec.name: np.zeros(spec.shape, spec.dtype) for spec in specs if spec.name in interface.state}
 
 
 def half_blank(inputs: Arrays) -> Arrays:

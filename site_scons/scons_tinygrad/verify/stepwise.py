@@ -104,6 +104,13 @@ class Stepwise:
         return found
 
 
+def without_padding(skeleton: Skeleton, engine: str, inputs: Arrays, stored: Arrays) -> Arrays:
+    """For an artifact with ranges, all of whose tensors are padded. The reference knows their true shapes."""
+    made = [name for node in skeleton.model.graph.node for name in node.output if name in stored]
+    exact = plain.outputs_of(parts.computing(skeleton, made), engine, inputs, ()) if made else {}
+    return {name: np.ascontiguousarray(_unpadded(stored[name], array)) for name, array in exact.items()}
+
+
 def _alike(runs: Sequence[Mapping[str, np.ndarray]], name: str, exact: np.ndarray) -> list[np.ndarray]:
     return [run[name] for run in runs if name in run and run[name].shape == exact.shape]
 

@@ -22,6 +22,7 @@ def record(checked: list[Case]) -> tuple[Vector, ...]:
         Vector(
             seed=case.sample.seed,
             kind=case.sample.kind.value,
+            sizes=dict(case.sample.sizes),
             bounds={name: [_stored(bound) for bound in bounds] for name, bounds in case.expected.items()},
         )
         for case in checked
@@ -38,12 +39,12 @@ def check(model: Runnable, manifest: Manifest) -> None:
 def read(manifest: Manifest) -> list[Case]:
     found = []
     for vector in manifest.vectors:
-        sample = Sample(vector["seed"], Kind(vector.get("kind", Kind.UNIT)))
+        sample = Sample(vector["seed"], Kind(vector.get("kind", Kind.UNIT)), tuple(vector.get("sizes", {}).items()))
         if "bounds" in vector:
             expected = {name: [_restored(item) for item in items] for name, items in vector["bounds"].items()}
         else:
             expected = {name: [_without_limits(vector, item)] for name, item in vector["outputs"].items()}
-        found.append(Case(sample.title, sample.inputs(manifest.inputs, manifest.warp), expected, sample))
+        found.append(Case(sample.title, sample.for_call(manifest.interface, manifest.warp), expected, sample))
     return found
 
 

@@ -60,7 +60,7 @@ def verify(
 def _verified(
     job: Job, board: Board, number: int, manifest: Manifest, model: Model, directly: Call | None, on_target: bool
 ) -> tuple[Manifest, list[Case]]:
-    (plan, known_good), look_inside = board.wait_for(Topic.PLANS)[number], model._engine.inside
+    (plan, known_good), look_inside = board.wait_for(Topic.PLANS)[number], model._inside
     given = job.request.tolerances([spec.name for spec in manifest.outputs])
     own = [] if plan.reference else _own_cases(model, manifest, given)
     uses_winograd = board.wait_for(Topic.USES_WINOGRAD)

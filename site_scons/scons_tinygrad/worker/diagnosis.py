@@ -59,7 +59,7 @@ def _searched(job: Job, manifest: Manifest, actual: Arrays, engine: str, output:
     assert job.request.onnx is not None and job.evidence is not None
     graph = skeleton.read(ModelFile(job.request.onnx, job.pins), roles.cut_of(manifest))
     halves = precision.halves_on(manifest.target.device, manifest.flags, manifest.precision)
-    rows = layers.compared(graph, halves, engine, inputs, actual)
+    rows = layers.compared(graph, halves, engine, inputs, actual, has_ranges=bool(manifest.variant.dimensions))
     trouble = Reference(graph, halves, engine).exact(inputs).trouble
     warning = f"On these inputs {trouble}. " if trouble else ""
     if output == LENGTHS:

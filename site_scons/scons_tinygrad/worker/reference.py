@@ -8,6 +8,7 @@ import pickle
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import events
@@ -15,6 +16,7 @@ from ..backends.choice import BackendName
 from ..cache.kernels import KernelCache
 from ..errors import Error
 from ..formats import precision
+from ..formats import sizes as sizing
 from ..formats.manifest import Interface
 from ..formats.model_file import ModelFile
 from ..host import cores
@@ -72,17 +74,30 @@ def _emptied(items: list[Reference]) -> Iterator[Reference]:
 
 
 def _real(job: Job, interface: Interface) -> list[Arrays]:
-    path = job.request.inputs
-    return (
-        recorded.read_inputs(path, interface.inputs, interface.state_inputs, job.hashes.get("inputs")) if path else []
+    if not (path := job.request.inputs):
+        return []
+    found = recorded.read_inputs(
+        path, sizing.callers_inputs(interface), interface.state_inputs, job.hashes.get("inputs")
     )
+    _check_ranges(path, interface, found)
+    return found
+
+
+def _check_ranges(path: Path, interface: Interface, samples: Sequence[Arrays]) -> None:
+    try:
+        for inputs in samples:
+            sizing.of_shapes(interface, {name: array.shape for name, array in inputs.items()})
+    except Error as error:
+        raise Error(f"{path}: {error}") from None
 
 
 def _known_good(job: Job, interface: Interface) -> list[Case]:
     if not job.request.known_good:
         return []
     results = [spec for spec in interface.outputs if spec.name not in interface.variant.hidden]
-    pairs = recorded.read_known_good(job.request.known_good, interface.inputs, results, job.hashes.get("known_good"))
+    path, inputs = job.request.known_good, sizing.callers_inputs(interface)
+    pairs = recorded.read_known_good(path, inputs, results, job.hashes.get("known_good"))
+    _check_ranges(path, interface, [given for given, _ in pairs])
     return plans.known_good_cases(pairs, job.request.known_good_tolerance)
 
 
@@ -160,6 +175,11 @@ def _of_model(
     if causes and (plan.reference or request.known_good):
         stand_in = plan.reference or "known-good outputs"
         events.send(note=f"{request.onnx.name}: {causes[0]}, so it is checked against {stand_in}.")
+    if plan.unreached and plan.cases and not (real or request.known_good):
+        raise Error(
+            f"at an end of its ranges {plan.unreached[0]}, {plan.why_empty}, so that size cannot be checked. "
+            "Narrow the range in `shapes`, or give real inputs with inputs='FILE.npz'."
+        )
     if plan.reference and not plan.cases and not request.known_good:
         raise Error(
             f"on seeded inputs {plan.why_empty}, so nothing can be checked. Give real ones with inputs='FILE.npz'."

@@ -67,6 +67,7 @@ def read_variants(jobs: Sequence[Job], board: Board) -> tuple[list[Graph], list[
 
 def read(job: Job) -> tuple[Graph, Description]:
     from ..compiler import interface
+    from ..compiler.frontend.ranges import Ranges
     from ..compiler.ir.dtypes import HALF
 
     request, device = job.request, job.tools.profile.device
@@ -79,7 +80,8 @@ def read(job: Job) -> tuple[Graph, Description]:
         role.check_opset(max((item.version for item in model.proto.opset_import if item.domain in _ONNX), default=0))
     _check_range_of_bfloat16(job, model)
     state = None if request.state is None else [*request.state, *request.variant.reads]
-    slices, imported = model.slices(), model.imported(model.inputs() if is_thneed or role else state)
+    ranges = Ranges(request.variant, request.state or {}) if request.variant.dimensions else None
+    slices, imported = model.slices(), model.imported(model.inputs() if is_thneed or role else state, ranges)
     if (is_thneed or role) and GENERATOR in imported.graph.inputs:
         raise Error(
             "it has random operators, which openpilot cannot seed. Export it with its random numbers as an input."

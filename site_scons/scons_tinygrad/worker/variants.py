@@ -1,25 +1,26 @@
-"""Splits a job into one for each variant of its artifact: each entry, at each combination of the listed sizes."""
+"""Splits a job into one for each variant of its artifact: each entry, at each listed size and part of a range."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import events
+from ..backends.choice import BackendName
 from ..errors import Error, choices
-from ..formats.artifact import Variant
+from ..formats.artifact import Dimension, Variant
 from ..formats.manifest import Interface
 from ..formats.model_file import ModelFile
 from ..formats.onnx_order import needed_in_order, reads
 from ..job import Job
-from . import state_pairs
+from . import dimensions, state_pairs
 
 MAX_VARIANTS = 64
-_BY_INPUT = ("shapes", "size_lists", "constants", "images")
+_BY_INPUT = ("shapes", "size_lists", "size_ranges", "constants", "images")
 
 
 class _Entry(NamedTuple):
@@ -34,6 +35,10 @@ class _Entry(NamedTuple):
     @property
     def outputs(self) -> list[str]:
         return list(dict.fromkeys([*self.job.request.outputs, *(value.name for value in self.graph.output)]))
+
+    @property
+    def declared(self) -> dimensions.Declared:
+        return dimensions.Declared.of(self.inputs, self.graph.output)
 
     @property
     def tensors(self) -> list[str]:
@@ -53,11 +58,22 @@ def of(job: Job) -> list[Job]:
         [name for entry in entries for name in entry.outputs],
         hides_all=bool(request.entries),
     )
+    if BackendName(job.tools.backend).needs_tinygrad:
+        entries = [
+            own._replace(job=replace(own.job, request=dimensions.as_lists(own.job.request, pairs))) for own in entries
+        ]
+    of_state = dimensions.growing(
+        [_ranged(own, own.inputs.keys() - own.job.request.constants.keys()) for own in entries], pairs
+    )
+    for output in (pairs[name] for dimension in of_state for name, _ in dimension.sides):
+        if any(output in entry.job.request.outputs for entry in entries):
+            raise Error(f"outputs names {output!r}, which is state that grows, and no call returns that. Leave it out.")
+        hidden = list(dict.fromkeys([*hidden, output]))
     unasked = [[name for name in hidden if name not in entry.job.request.outputs] for entry in entries]
     entries = list(map(_keeping, entries, unasked))
     read = {name for entry in entries for name in _inputs_after_the_cut(entry)}
     pairs = {name: output for name, output in pairs.items() if name in read}
-    sized = (own for entry, left_out in zip(entries, unasked) for own in _by_size(entry, pairs, left_out))
+    sized = (own for entry, left_out in zip(entries, unasked) for own in _by_size(entry, pairs, left_out, of_state))
     jobs = list(itertools.islice(sized, MAX_VARIANTS + 1))
     if len(jobs) > MAX_VARIANTS:
         raise Error(f"its entries and lists of sizes make over {MAX_VARIANTS} variants. List fewer sizes.")
@@ -72,6 +88,11 @@ def blamed(job: Job) -> Iterator[None]:
     except Error as error:
         variant, onnx = job.request.variant, job.request.onnx
         sizes = ", ".join(f"{size} along axis {axis} of {name!r}" for name, axis, size in variant.sizes)
+        ranges = (
+            f"{f'{own.low} to ' * (own.low < own.high)}{own.high} along axis {own.sides[0][1]} of {own.sides[0][0]!r}"
+            for own in variant.chosen[:1]
+        )
+        sizes = ", ".join(filter(None, [sizes, *ranges]))
         words = [f"{onnx and onnx.name}, the entry {variant.entry!r}"] * bool(variant.entry)
         if words := words + [f"with {sizes}"] * bool(sizes):
             error.args = (f"{', '.join(words)}: {error}",)
@@ -128,7 +149,7 @@ def _with_their_own_arguments(entries: Sequence[_Entry]) -> list[_Entry]:
             change[argument] = {name: given[key] for key, name in keys.items()}
             used, every_name = used | keys.keys(), [*every_name, *sorted(names)]
         for key in given.keys() - used:
-            title = "shapes" if argument == "size_lists" else argument
+            title = "shapes" if argument.startswith("size_") else argument
             raise Error(f"{title} names {key!r}, which no entry has. {choices(key, [*dict.fromkeys(every_name)])}")
     for change in changes:
         change["outputs"] = tuple(change["outputs"])
@@ -162,7 +183,14 @@ def _inputs_after_the_cut(entry: _Entry) -> list[str]:
     return [name for name in kept if name not in request.constants]
 
 
-def _by_size(entry: _Entry, pairs: Mapping[str, str], hidden: Sequence[str]) -> Iterator[Job]:
+def _ranged(entry: _Entry, inputs: Collection[str]) -> list[Dimension]:
+    with blamed(entry.job):
+        return dimensions.ranged(entry.job.request, entry.declared, [name for name in entry.inputs if name in inputs])
+
+
+def _by_size(
+    entry: _Entry, pairs: Mapping[str, str], hidden: Sequence[str], of_state: Sequence[Dimension]
+) -> Iterator[Job]:
     """Sides that share a dimension's name have the same size. Others take every combination."""
     request, inputs = entry.job.request, _inputs_after_the_cut(entry)
     outputs = request.outputs or entry.outputs
@@ -173,24 +201,33 @@ def _by_size(entry: _Entry, pairs: Mapping[str, str], hidden: Sequence[str]) -> 
         hidden=tuple(name for name in hidden if name in outputs),
     )
     state = {name: output for name, output in pairs.items() if name in inputs and output in outputs}
+    own = _ranged(entry, inputs)
+    declared = dimensions.Declared.of(
+        {name: own for name, own in entry.inputs.items() if name in inputs}, entry.graph.output
+    )
     with blamed(entry.job):
-        dimensions, lists = _dimensions(entry, pairs, inputs)
+        listed, lists = _dimensions(entry, pairs, inputs)
+        ranged = dimensions.of_entry(own, of_state, declared, [*state, *variant.reads], state | variant.writes)
     if math.prod(map(len, lists.values())) > MAX_VARIANTS:
         raise Error(f"its lists of sizes make over {MAX_VARIANTS} variants. List fewer sizes.")
     for combination in itertools.product(*lists.values()):
         size_of, shapes = dict(zip(lists, combination)), {name: list(own) for name, own in request.shapes.items()}
-        sizes = tuple((name, axis, size_of[dimension]) for (name, axis), dimension in dimensions.items())
+        sizes = tuple((name, axis, size_of[dimension]) for (name, axis), dimension in listed.items())
         for name, axis, size in sizes:
             shapes[name][axis] = size
-        fixed = {name: tuple(shape) for name, shape in shapes.items()}
-        yield _with(entry, shapes=fixed, size_lists={}, state=state, variant=replace(variant, sizes=sizes)).job
+        for part in dimensions.in_parts(ranged, is_for_a_gpu=entry.job.tools.backend == BackendName.NVIDIA):
+            rooms, sized = (
+                dimensions.shapes_with(part, shapes, declared, inputs),
+                replace(variant, sizes=sizes, dimensions=part),
+            )
+            yield _with(entry, shapes=rooms, size_lists={}, size_ranges={}, state=state, variant=sized).job
 
 
 def _dimensions(
     entry: _Entry, state: Mapping[str, str], inputs: Sequence[str]
 ) -> tuple[dict[tuple[str, int], object], dict[object, tuple[int, ...]]]:
     """Returns the dimension of each side that has a list, and each dimension's list."""
-    request, dimensions, lists = entry.job.request, {}, dict[object, tuple[int, ...]]()
+    request, found, lists = entry.job.request, {}, dict[object, tuple[int, ...]]()
     for name, sides in request.size_lists.items():
         for axis, sizes in ((axis, sizes) for axis, sizes in enumerate(sides) if sizes):
             if name not in entry.inputs:
@@ -199,7 +236,7 @@ def _dimensions(
                 raise Error(f"shapes lists sizes for {name!r}, whose shape no call can choose. Give it one shape.")
             declared = entry.inputs[name].type.tensor_type.shape.dim
             named = declared[axis].dim_param if axis < len(declared) else ""
-            dimensions[name, axis] = dimension = named if named.isidentifier() else (name, axis)
+            found[name, axis] = dimension = named if named.isidentifier() else (name, axis)
             if lists.setdefault(dimension, sizes) != sizes:
                 raise Error(f"shapes gives dimension {named!r} as both {[*lists[dimension]]} and {[*sizes]}. Use one.")
-    return dimensions, lists  # type: ignore[return-value]
+    return found, lists  # type: ignore[return-value]

@@ -19,6 +19,7 @@ from ..runtime.binding import Instance, ProgramFile
 from ..runtime.engine import Engine
 from ..runtime.model import Model
 from ..runtime.program_jit import ProgramJit
+from ..runtime.variants import model_for
 from . import calling, checking
 from .board import Board, Topic
 
@@ -38,7 +39,7 @@ def run(job: Job, board: Board) -> None:
 
 
 def _padded(job: Job, whole: Manifest, engines: Sequence[Engine]) -> list[Model]:
-    return [Model._of(job.request.name, own, engine)._padded() for own, engine in zip(whole.variants, engines)]
+    return [model_for(job.request.name, own, engine)._padded() for own, engine in zip(whole.variants, engines)]
 
 
 def _program(job: Job, board: Board, manifest: Manifest, twin: bytes | None, threads: int) -> _Opened:
@@ -52,7 +53,8 @@ def _program(job: Job, board: Board, manifest: Manifest, twin: bytes | None, thr
     tensors = calling.ArraysAsTensors(instance)
     for number, (model, variant) in enumerate(zip(models, file.header["variants"])):
         jit = ProgramJit(instance, number, variant, tensors, contextlib.nullcontext())
-        direct_calls.append(functools.partial(calling.called, jit, variant["call_form"], model, tensors))
+        call = functools.partial(calling.called, jit, variant["call_form"], model, tensors)
+        direct_calls.append(None if variant["has_ranges"] else call)
     return models, direct_calls
 
 

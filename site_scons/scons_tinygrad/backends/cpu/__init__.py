@@ -14,6 +14,7 @@ from ...compiler.passes.fuse import fuse
 from ...compiler.passes.pictures import spell_out_pictures
 from ...compiler.passes.share_weights import share_weights
 from ...compiler.passes.sink_views import sink_views
+from ...compiler.passes.skip_padding import skip_padding
 from ...compiler.passes.skip_untaken import skip_untaken
 from ...compiler.passes.small_tables import gather_small_weights
 from ...compiler.passes.tabulate import tabulate
@@ -37,16 +38,17 @@ def compile_variants(graphs: Sequence[Graph], interfaces: Sequence[Interface], m
     first: list[pipeline.Pass] = [partial(spell_out_pictures, has_kernel=camera.has_kernel), skip_untaken]
     shared = share_weights([pipeline.run(first, graph) for graph in graphs], CpuPacking(machine))
     gathering = (gather_small_weights(graph, partial(panels_of, machine=machine)) for graph in shared)
-    return memory.placed([_planned(graph, machine) for graph in gathering], interfaces)
+    return memory.placed([_planned(graph, own, machine) for graph, own in zip(gathering, interfaces)], interfaces)
 
 
-def _planned(graph: Graph, machine: Machine) -> CpuLayout:
+def _planned(graph: Graph, interface: Interface, machine: Machine) -> CpuLayout:
     if any(map(loop_of, compared_exactly(graph))):  # a loop's body is lowered alone, and cannot see what follows it
         machine = replace(machine, may_use_winograd=False)
-    return planner.plan(in_loops_too(partial(lowered, machine=machine), graph), machine)
+    lower = partial(lowered, machine=machine, has_ranges=bool(interface.variant.dimensions))
+    return planner.plan(in_loops_too(lower, graph), machine)
 
 
-def lowered(graph: Graph, machine: Machine) -> Graph:
+def lowered(graph: Graph, machine: Machine, *, has_ranges: bool = False) -> Graph:
     def is_worth_winograd(conv: Conv, weights: Shape, result: Shape) -> bool:
         return machine.may_use_winograd and winograd.is_worthwhile(conv, weights, result)
 
@@ -56,8 +58,9 @@ def lowered(graph: Graph, machine: Machine) -> Graph:
         partial(integer_products.integer_products, dot=machine.dot, is_worth_winograd=is_worth_winograd),
     ]
     for_all: list[pipeline.Pass] = [
-        sink_views,
+        partial(sink_views, keeps_fills=has_ranges),
         partial(allow_winograd, is_worthwhile=is_worth_winograd),
+        *[skip_padding] * has_ranges,
         partial(fuse, longest_row=LONGEST_FUSED_ROW),
     ]
     return pipeline.run(for_integers + for_all if integer_products.has_any(graph) else for_all, graph)

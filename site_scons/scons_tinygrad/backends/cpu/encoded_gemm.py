@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 
 from ...compiler.codegen import c_text
-from ...compiler.codegen.expr import Call, Expr, Initialiser, Name, minimum, offset_terms, sum_of
+from ...compiler.codegen.expr import Call, Expr, Initialiser, Name, Size, minimum, offset_terms, sum_of
 from ...compiler.codegen.statements import AUTO, Evaluate, Jump
 from ...compiler.ir import small_floats
 from ...compiler.ir.dtypes import FLOAT, INT32
@@ -22,6 +22,7 @@ from ...compiler.plan.views import View
 from .clang import Machine
 from .epilogue import Epilogue, position_of
 from .kernel import Kernel, lanes_for
+from .strips import Strips, unbroken_rows
 from .tiling import Tile
 
 _MOST_TILE_ROWS = 6
@@ -59,56 +60,63 @@ class _Product:
         self.left, self.panels, self.formula = left, panels, formula
         self.encoding, self.depth = panels.matrix.encoding, panels.matrix.depth
         self.rows = math.prod(output.shape[:-1])
-        self.strips = ceiling(self.rows, _MOST_TILE_ROWS)
-        height, vectors = ceiling(self.rows, self.strips), ceiling(panels.width, lanes)
-        self.tile = Tile(height, vectors, lanes, panels.width, self.rows, is_even=False)
-        self.kernel = Kernel(lanes)
+        line = unbroken_rows(output, 0)
+        height, vectors = ceiling(line, ceiling(line, _MOST_TILE_ROWS)), ceiling(panels.width, lanes)
+        self.tile = Tile(height, vectors, lanes, panels.width, line, is_even=False)
+        self.strips, self.kernel = self.tile.strips(self.rows), Kernel(lanes)
         self.epilogue = Epilogue(self.kernel, output, formula)
+        self.needed = Strips(self.kernel, output, 0, self.tile)
         self.codes, *self.settings = map(View.of, panels.arrays())
         self.work = output.size * (self.depth + formula.work) + panels.matrix.lines * self.depth * _COST_OF_DECODING
 
     def write_in_registers(self) -> None:
+        with self.kernel.split_into_tasks(_PANEL.text, self.panels.count, self.work):
+            self.kernel.let(_COLUMN, minimum(_PANEL * self.panels.width, self.panels.last_start))
+            self._strip_in_registers(self.tile, 0)
+
+    def _strip_in_registers(self, tile: Tile, first_row: Size) -> None:
         kernel, per_byte = self.kernel, self.encoding.per_byte
-        with kernel.split_into_tasks(_PANEL.text, self.panels.count, self.work):
-            kernel.let(_COLUMN, minimum(_PANEL * self.panels.width, self.panels.last_start))
-            rows, sums = self._row_pointers(0), self._sums()
-            with kernel.loop("block", self.panels.matrix.blocks, unroll=1) as block:
-                settings, start = self._settings_of(block), kernel.let("start", block * self.encoding.block)
-                stop = kernel.let("stop", minimum(start + self.encoding.block, self.depth) // per_byte)
-                with kernel.loop("byte", stop, start=start // per_byte, unroll=1) as byte:
-                    for place, vector, weights in self._weights_in(byte, settings):
-                        for row, totals in zip(rows, sums):
-                            kernel.update(totals[vector], "+=", row[byte * per_byte + place] * weights)
-            self._finish(sums, 0)
+        rows, sums = self._row_pointers(tile, first_row), self._sums(tile)
+        with kernel.loop("block", self.panels.matrix.blocks, unroll=1) as block:
+            settings, start = self._settings_of(block), kernel.let("start", block * self.encoding.block)
+            stop = kernel.let("stop", minimum(start + self.encoding.block, self.depth) // per_byte)
+            with kernel.loop("byte", stop, start=start // per_byte, unroll=1) as byte:
+                for place, vector, weights in self._weights_in(byte, settings):
+                    for row, totals in zip(rows, sums):
+                        kernel.update(totals[vector], "+=", row[byte * per_byte + place] * weights)
+        self._finish(tile, sums, first_row)
 
     def write_in_chunks(self) -> None:
         kernel, tile, count, chunks = self.kernel, self.tile, self.panels.count, ceiling(self.depth, _CHUNK)
         blocks = min(max(ceiling(self.rows, _MOST_BLOCK_ROWS), ceiling(_FEWEST_ITEMS, count)), self.strips)
-        with kernel.split_into_tasks("item", blocks * count, self.work) as item:
+        most_strips, strips = ceiling(self.strips, blocks), self.needed.count
+        fewest = min(blocks, ceiling(_FEWEST_ITEMS, count))
+        needed = self.needed.blocks(most_strips, fewest) if isinstance(strips, Expr) else blocks
+        with kernel.split_among("item", [(blocks, needed), (count, count)], self.work) as item:
             kernel.let(_PANEL, item % count)
             kernel.let(_COLUMN, minimum(_PANEL * self.panels.width, self.panels.last_start))
             block = kernel.let("block", item // count)
-            first = kernel.let("first", block * self.strips // blocks)
-            last = kernel.let("last", (block + 1) * self.strips // blocks)
-            waiting = kernel.array("vec", "waiting", ceiling(self.strips, blocks), tile.rows * tile.vectors)
+            first = kernel.let("first", block * strips // needed)
+            last = kernel.let("last", (block + 1) * strips // needed)
+            waiting = kernel.array("vec", "waiting", most_strips, tile.rows * tile.vectors)
             decoded = kernel.array("vec", "decoded", _CHUNK, tile.vectors)
             with kernel.loop("chunk", chunks, unroll=1) as chunk:
                 start = kernel.let("start", chunk * _CHUNK)
                 steps = kernel.let("steps", minimum(self.depth - start, _CHUNK))
                 self._decode(decoded, start, steps)
                 with kernel.loop("strip", start=first, stop=last) as strip:
-                    row = kernel.let("row", minimum(strip * tile.rows, self.rows - tile.rows))
-                    sums = self._sums()
-                    kept = [(own, waiting[strip - first][place]) for place, own in enumerate(itertools.chain(*sums))]
-                    with kernel.when(chunk):
-                        for total, so_far in kept:
-                            kernel.assign(total, so_far)
-                    self._add_up(sums, self._row_pointers(row), decoded, start, steps)
-                    with kernel.when(chunk < chunks - 1):
-                        for total, so_far in kept:
-                            kernel.assign(so_far, total)
-                        kernel.add(Jump.CONTINUE)
-                    self._finish(sums, row)
+                    for own, first_row in self.needed.tiles(strip):
+                        row, sums = kernel.let("row", first_row), self._sums(own)
+                        kept = [(x, waiting[strip - first][place]) for place, x in enumerate(itertools.chain(*sums))]
+                        with kernel.when(chunk):
+                            for total, so_far in kept:
+                                kernel.assign(total, so_far)
+                        self._add_up(sums, self._row_pointers(own, row), decoded, start, steps)
+                        with kernel.when(chunk < chunks - 1):
+                            for total, so_far in kept:
+                                kernel.assign(so_far, total)
+                            kernel.add(Jump.CONTINUE)
+                        self._finish(own, sums, row)
 
     def _decode(self, decoded: Expr, start: Expr, steps: Expr) -> None:
         kernel, per_byte = self.kernel, self.encoding.per_byte
@@ -127,15 +135,15 @@ class _Product:
             # Else clang shares loads among several steps, and spills sums to make room for them.
             kernel.add(Evaluate('__asm__ volatile("" ::: "memory")'))
 
-    def _sums(self) -> list[list[Name]]:
-        rows, vectors = range(self.tile.rows), range(self.tile.vectors)
+    def _sums(self, tile: Tile) -> list[list[Name]]:
+        rows, vectors = range(tile.rows), range(tile.vectors)
         return [[self.kernel.let(f"sum{row}_{vector}", 0, "vec") for vector in vectors] for row in rows]
 
-    def _row_pointers(self, first: Expr | int) -> list[Name]:
+    def _row_pointers(self, tile: Tile, first: Size) -> list[Name]:
         kernel, outer = self.kernel, (self.left.shape[:-1], self.left.strides[:-1])
         return [
             kernel.let(f"a{row}", sum_of(kernel.pointer(self.left), *offset_terms(first + row, *outer)), AUTO)
-            for row in range(self.tile.rows)
+            for row in range(tile.rows)
         ]
 
     def _address(self, view: View, place: Expr, start: int) -> Expr:
@@ -164,8 +172,7 @@ class _Product:
                 decoded = Call(kernel.functions.define(f"weight{place}", parameters, weight), codes, *settings[vector])
                 yield place, vector, kernel.let(f"b{vector}_{place}", decoded, "vec")
 
-    def _finish(self, sums: list[list[Name]], row: Expr | int) -> None:
-        tile = self.tile
+    def _finish(self, tile: Tile, sums: list[list[Name]], row: Size) -> None:
         listed = self.kernel.array("vec", "sums", tile.rows * tile.vectors, value=Initialiser(*itertools.chain(*sums)))
         with self.kernel.loop("i", tile.rows, unroll=tile.rows if self.formula.work <= 4 else 1) as i:
             for vector, start in enumerate(tile.starts):

@@ -11,18 +11,23 @@ import numpy as np
 from ...compiler.codegen import c_text
 from ...compiler.codegen.expr import (
     Call,
+    Conditional,
     Expr,
     Initialiser,
     Name,
+    Size,
     cast,
     minimum,
     offset_terms,
+    product_of,
+    rounded_up,
     sum_of,
 )
 from ...compiler.codegen.statements import AUTO, Evaluate, Jump
 from ...compiler.ir import dtypes, small_floats
 from ...compiler.ir.dtypes import FLOAT, SMALL_FLOATS
 from ...compiler.ir.expression import Operand
+from ...compiler.ir.extents import Extent
 from ...compiler.passes.integer_products import Dot
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
@@ -31,12 +36,15 @@ from .clang import Machine
 from .epilogue import Epilogue, position_of
 from .kernel import Kernel
 from .packing import pack
-from .tiling import Loops, choose_tile, count_blocks, in_chunks
+from .strips import Strips, unbroken_rows
+from .tiling import Loops, Tile, choose_tile, count_blocks, in_chunks
 
 _STREAMED_BYTES = 256 << 10
 _STREAMED_FOR_ONE_ROW = 1 << 20  # it does little but load, so fetching what is in the cache would halve its speed
 _PREFETCH_BYTES = 2048
+_FEWEST_ITEMS = 8
 _BATCH, _PANEL, _COLUMN, _WAITING = map(Name, ("batch", "panel", "column", "waiting"))
+_FIRST, _LAST = Name("first"), Name("last")  # of a block's strips
 
 
 def _in_groups(weights: np.ndarray, run: int, group: int) -> np.ndarray:
@@ -106,15 +114,19 @@ def gemm(
     formula: Formula,
     machine: Machine,
     panel_width: int | None = None,
+    depth: Extent | None = None,
 ) -> KernelCall:
     """output[batch..., rows..., column] = the sum over depth... of left[batch..., rows..., depth...] * right.
 
     `right` is weights of shape (batch, depth, columns), or a view (batch..., depth, columns) with contiguous columns.
     If `left` holds integers, they have the type of the machine's `dot`, and its last axis is contiguous.
     """
-    product = _Product(output, left, batch_axes, formula, machine, panel_width)
+    product = _Product(output, left, batch_axes, formula, machine, panel_width, depth)
     product.plan_blocks(right)
-    product.write()
+    if output.extents:
+        product.write_what_is_needed(output, batch_axes)
+    else:
+        product.write()
     name = label(kind + "_int8" * (left.dtype != FLOAT), product.batches * product.rows, product.columns, product.depth)
     return product.kernel.finish(name, 2 * output.size * product.depth)
 
@@ -126,18 +138,29 @@ class _Product:
     """
 
     def __init__(
-        self, output: View, left: View, batch_axes: int, formula: Formula, machine: Machine, panel_width: int | None
+        self,
+        output: View,
+        left: View,
+        batch_axes: int,
+        formula: Formula,
+        machine: Machine,
+        panel_width: int | None,
+        depth: Extent | None,
     ) -> None:
         self.left, self.formula, self.outer_axes = left, formula, (outer := len(output.shape) - 1)
         self.batches, self.rows = math.prod(output.shape[:batch_axes]), math.prod(output.shape[batch_axes:-1])
         self.columns, self.depth = output.shape[-1], math.prod(left.shape[outer:])
         line, self.row_stride = (merged(left.shape[batch_axes:outer], left.strides[batch_axes:outer]) or [(1, 0)])[-1]
         self.loops = merged(left.shape[outer:], left.strides[outer:]) or [(1, 0)]
-        self.tile = tile = choose_tile(self.rows, line, self.columns, machine, panel_width)
+        unbroken = unbroken_rows(output, batch_axes)
+        self.tile = tile = choose_tile(unbroken, min(line, unbroken), self.columns, machine, panel_width)
         self.strips, self.panels = tile.strips(self.rows), ceiling(self.columns, tile.columns)
         self.kernel = Kernel(tile.lanes)
         self.terms = _Floats(self.kernel) if left.dtype == FLOAT else _Integers(self.kernel, machine.dot)
         self.epilogue = Epilogue(self.kernel, output, formula)
+        self.needed_depth = self.kernel.needed(depth, self.depth) if depth else None
+        each = self.depth // self.terms.group * (4 if self.rows == 1 else 1) + formula.work + 4
+        self.work = self.batches * self.rows * self.columns * each
 
     def plan_blocks(self, right: View | np.ndarray) -> None:
         """Packs the right operand if it is weights, and sizes the blocks and the chunks by it."""
@@ -158,31 +181,57 @@ class _Product:
         weight_bytes = self.panels * steps * self.step_bytes
         self.blocks = count_blocks(tile, self.strips, row_bytes, weight_bytes, self.batches * self.panels)
         self.block_strips, self.chunks = ceiling(self.strips, self.blocks), list[tuple[int, int]]()
-        if self.block_strips > 1:
+        if self.block_strips > 1 and self.needed_depth is None:
             self.chunks, self.loops = in_chunks(self.loops, self.step_bytes, group, self.block_strips * tile.rows)
         self.chunk_count = math.prod(size for size, _ in self.chunks)
         self.chunk_steps = steps // self.chunk_count
 
     def write(self) -> None:
-        kernel, tile, blocks, panels, kind = self.kernel, self.tile, self.blocks, self.panels, self.terms.vector
-        each = self.depth // self.terms.group * (4 if self.rows == 1 else 1) + self.formula.work + 4
-        work = self.batches * self.rows * self.columns * each
-        with kernel.split_into_tasks("item", self.batches * blocks * panels, work) as item:
+        kernel, blocks, panels = self.kernel, self.blocks, self.panels
+        with kernel.split_into_tasks("item", self.batches * blocks * panels, self.work) as item:
             kernel.let(_BATCH, item // (blocks * panels))
             block = kernel.let("block", item // panels % blocks)
             kernel.let(_PANEL, item % panels)
-            kernel.let(_COLUMN, minimum(_PANEL * tile.columns, self.columns - tile.columns))
-            first = kernel.let("first", block * self.strips // blocks)
-            last = kernel.let("last", (block + 1) * self.strips // blocks)
-            if self.chunks:
-                kernel.array(kind, _WAITING.text, self.block_strips, tile.rows * tile.vectors)
-            with (
-                kernel.loop("chunk", self.chunk_count, unroll=1) as chunk,
-                kernel.loop("strip", start=first, stop=last) as strip,
-            ):
+            with self._each_strip(block, self.strips, blocks) as (chunk, strip):
                 row = self._first_row(strip)
-                sums = self._add_up(*self._pointers(row, chunk), chunk, strip - first)
-                self._finish_tile(sums, row)
+                # The strips of a block share the prefetching of the next weights, so that it overlaps their arithmetic.
+                share = ceiling(self.step_bytes, self.strips // blocks)
+                self._write_tile(self.tile, row, chunk, strip, share, share)
+
+    def write_what_is_needed(self, output: View, batch_axes: int) -> None:
+        kernel, strips = self.kernel, Strips(self.kernel, output, batch_axes, self.tile)
+        sides, fewest = kernel.sides(output), min(self.blocks, ceiling(_FEWEST_ITEMS, self.batches * self.panels))
+        blocks, panels = strips.blocks(self.block_strips, fewest), rounded_up(sides[-1][1], self.tile.columns)
+        grid = [*sides[:batch_axes], (self.blocks, blocks), (self.panels, panels)]
+        with kernel.split_among("item", grid, self.work) as item:
+            kernel.let(_BATCH, item // (self.blocks * self.panels))
+            block = kernel.let("block", item // self.panels % self.blocks)
+            kernel.let(_PANEL, item % self.panels)
+            with self._each_strip(block, strips.count, blocks) as (chunk, strip):
+                share = kernel.let("share", self.step_bytes // (_LAST - _FIRST))
+                for tile, row in strips.tiles(strip):
+                    most = self.step_bytes if tile != self.tile else ceiling(self.step_bytes, 2)
+                    self._write_tile(tile, kernel.let("row", _BATCH * self.rows + row), chunk, strip, share, most)
+
+    @contextlib.contextmanager
+    def _each_strip(self, block: Expr, strips: Size, blocks: Size) -> Iterator[tuple[Expr, Expr]]:
+        """Opens the loops over a block's chunks and strips."""
+        kernel, tile = self.kernel, self.tile
+        kernel.let(_COLUMN, minimum(_PANEL * tile.columns, self.columns - tile.columns))
+        kernel.let(_FIRST, block * strips // blocks)
+        kernel.let(_LAST, (block + 1) * strips // blocks)
+        if self.chunks:
+            kernel.array(self.terms.vector, _WAITING.text, self.block_strips, tile.rows * tile.vectors)
+        with (
+            kernel.loop("chunk", self.chunk_count, unroll=1) as chunk,
+            kernel.loop("strip", start=_FIRST, stop=_LAST) as strip,
+        ):
+            yield chunk, strip
+
+    def _write_tile(self, tile: Tile, row: Expr, chunk: Expr, strip: Expr, share: Size, most: int) -> None:
+        """In each step it prefetches a `share` of the next weights, or `most` bytes of that."""
+        sums = self._add_up(tile, *self._pointers(tile, row, chunk), chunk, strip - _FIRST, (share, most))
+        self._finish_tile(tile, sums, row)
 
     def _first_row(self, strip: Expr) -> Expr:
         tile, number, in_a_line = self.tile, cast("unsigned", strip), ceiling(self.tile.line, self.tile.rows)
@@ -190,7 +239,7 @@ class _Product:
         self.kernel.update(row, "+=", minimum(number % in_a_line * tile.rows, tile.line - tile.rows))
         return row
 
-    def _pointers(self, first_row: Expr, chunk: Expr) -> tuple[list[Expr], Expr]:
+    def _pointers(self, tile: Tile, first_row: Expr, chunk: Expr) -> tuple[list[Expr], Expr]:
         """Returns pointers to the start of a chunk, in each of the tile's rows of the left operand and in the right."""
         kernel, left, rows = self.kernel, self.left, list[Expr]()
         skipped = offset_terms(chunk, [size for size, _ in self.chunks], [apart for _, apart in self.chunks])
@@ -198,30 +247,31 @@ class _Product:
         b = kernel.let("b", sum_of(kernel.pointer(self.right), *self.right_start), AUTO)
         kernel.update(b, "+=", chunk * (self.chunk_steps * self.right_step))
         outer = left.shape[: self.outer_axes], left.strides[: self.outer_axes]
-        for row in range(self.tile.rows):
-            is_even = row and self.tile.is_even
+        for row in range(tile.rows):
+            is_even = row and tile.is_even
             start = rows[0] + row * self.row_stride if is_even else sum_of(a, *offset_terms(first_row + row, *outer))
             rows.append(kernel.let(f"a{row}", start, AUTO))
         return rows, b
 
-    def _add_up(self, rows: list[Expr], b: Expr, chunk: Expr, strip_in_block: Expr) -> list[Name]:
+    def _add_up(
+        self, tile: Tile, rows: list[Expr], b: Expr, chunk: Expr, strip_in_block: Expr, prefetched: tuple[Size, int]
+    ) -> list[Name]:
         """Adds a chunk's products to the tile's sums, and returns those. Between chunks they wait on the stack."""
-        kernel, tile, terms = self.kernel, self.tile, self.terms
+        kernel, terms, (advance, most) = self.kernel, self.terms, prefetched
         names = (f"sum{row}_{vector}" for row in range(tile.rows) for vector in range(tile.vectors))
         sums, waiting = [kernel.let(name, 0, terms.vector) for name in names], _WAITING[strip_in_block]
         for place, total in enumerate(sums if self.chunks else ()):
             with kernel.when(chunk):
                 kernel.assign(total, waiting[place])
-        # The strips of a block share the prefetching of the next weights, so that memory and arithmetic overlap.
-        advance = ceiling(self.step_bytes, self.strips // self.blocks)
         ahead = cast("const char *", b) + _PREFETCH_BYTES
         if self.block_strips > 1:
             next_chunk = cast("const char *", b) + self.chunk_steps * self.step_bytes
-            ahead = next_chunk + strip_in_block * (self.chunk_steps * advance)
+            shared = next_chunk + strip_in_block * product_of(self.chunk_steps, advance)
+            ahead = Conditional(_LAST - _FIRST > 1, shared, ahead) if isinstance(advance, Expr) else shared
         ahead = kernel.let("ahead", ahead, "const char *")
-        with _along_depth(kernel, self.loops, terms.group) as k:
+        with _along_depth(kernel, self.loops, terms.group, self.needed_depth) as k:
             if self.is_streamed:
-                for start in range(0, advance, 64):
+                for start in range(0, most, 64):
                     kernel.call("__builtin_prefetch", ahead + start, 0, 2)
                 kernel.update(ahead, "+=", advance)
             loads = (terms.weights(self.right, b + start) for start in tile.starts)
@@ -238,9 +288,9 @@ class _Product:
                 kernel.add(Jump.CONTINUE)
         return sums
 
-    def _finish_tile(self, sums: list[Name], row: Expr) -> None:
+    def _finish_tile(self, tile: Tile, sums: list[Name], row: Expr) -> None:
         """Applies the formula. A long one loops over the rows, which keeps the code, and so the compile, short."""
-        tile, kind = self.tile, self.terms.vector
+        kind = self.terms.vector
         listed = self.kernel.array(kind, "sums", len(sums), value=Initialiser(*sums))
         with self.kernel.loop("i", tile.rows, unroll=tile.rows if self.formula.work <= 4 else 1) as i:
             for vector, start in enumerate(tile.starts):
@@ -249,17 +299,18 @@ class _Product:
 
 
 @contextlib.contextmanager
-def _along_depth(kernel: Kernel, loops: Loops, group: int) -> Iterator[Expr]:
+def _along_depth(kernel: Kernel, loops: Loops, group: int, needed: Size | None) -> Iterator[Expr]:
     """Opens the loops over the reduction axes, and gives the offset in a row of the left operand."""
     *outer, (run, stride) = loops
     assert group == 1 or (stride == 1 and run >= group)
+    assert needed is None or (group == 1 and not outer)
     count = ceiling(run, group)
     with contextlib.ExitStack() as stack:
         offsets = [
             stack.enter_context(kernel.loop(f"k{level}", size, unroll=1)) * apart
             for level, (size, apart) in enumerate(outer)
         ]
-        with kernel.loop("step", count, unroll=count if count <= 3 else 2) as step:
+        with kernel.loop("step", count if needed is None else needed, unroll=count if count <= 3 else 2) as step:
             place = step * (group * stride)
             yield kernel.let("k", sum_of(*offsets, minimum(place, run - group) if run % group else place))
 

@@ -24,13 +24,15 @@ from .layout import CpuLayout
 from .reduce import reduce
 from .window import slide
 
+_MOST_DOTTED_ROWS = 8  # for which each result is summed along a vector, and then across its lanes
 _LONGEST_UNROLLED_WINDOW = 4096  # a tiled kernel keeps one running sum for a window, and writes out each column of it
 
 
 def _reduction(layout: CpuLayout, primitive: primitives.Reduce, result: Value, formula: Formula, x: Value) -> View:
     source = layout.view(x)
     output, terms = layout.place(result, source.order), Formula.reading(source, x.dtype)
-    layout.add(reduce(primitive.combiner, output, terms, primitive.axes, source.order, formula, layout.machine))
+    axes, depth = primitive.axes, layout.depth(result)
+    layout.add(reduce(primitive.combiner, output, terms, axes, source.order, formula, layout.machine, depth))
     return output
 
 
@@ -68,12 +70,15 @@ def _combine_last_axes(
 def _matmul(
     layout: CpuLayout, product: primitives.MatMul, result: Value, formula: Formula, left: Value, right: Value
 ) -> View:
-    output, stacks = layout.place(result, range(result.rank)), result.shape[:-2]
-    if left.dtype != FLOAT and not product.widens:
-        rows, columns = layout.view(left), layout.view(right)
-        columns = columns.permute([*range(right.rank - 2), right.rank - 1, right.rank - 2])
+    stacks, depth = result.shape[:-2], layout.depth(result)
+    is_cache = left.dtype == FLOAT and not depth and _lies_along_depth_in_an_input(layout, right)
+    if is_cache and left.shape[-2] > _MOST_DOTTED_ROWS:
+        return _transposed_matmul(layout, result, formula, left, right)
+    output = layout.place(result, range(result.rank))
+    if is_cache or (left.dtype != FLOAT and not product.widens):
+        rows, columns = layout.unpacked(left, -1) if is_cache else layout.view(left), _swapped(layout.view(right))
         rows, columns = rows.with_axis(left.rank - 1), columns.with_axis(right.rank - 2)
-        _sum_of_products(layout, output, rows, columns, left.dtype, result.rank - 1, formula)
+        _sum_of_products(layout, output, rows, columns, left.dtype, result.rank - (not is_cache), formula)
         return output
     rows = layout.unpacked(left, -1 if product.widens else None).broadcast((*stacks, *left.shape[-2:]))
     matrices: View | np.ndarray
@@ -81,7 +86,33 @@ def _matmul(
         matrices, batch_axes = layout.product_weights(right).reshape(1, *right.shape[-2:]), 0
     else:
         matrices, batch_axes = layout.unpacked(right, -1).broadcast((*stacks, *right.shape[-2:])), len(stacks)
-    layout.add(gemm("matmul", output, rows, matrices, batch_axes, formula, layout.machine, product.panel_width))
+    layout.add(gemm("matmul", output, rows, matrices, batch_axes, formula, layout.machine, product.panel_width, depth))
+    return output
+
+
+def _lies_along_depth_in_an_input(layout: CpuLayout, right: Value) -> bool:
+    """Returns whether it is like the cached keys of a decoder, which no step should copy to transpose them."""
+    if not layout.graph.needs or right.data is not None:
+        return False
+    view = layout.view(right)
+    return view.storage.is_input and view.dtype == FLOAT and view.runs_along(-2) and not view.runs_along(-1)
+
+
+def _swapped(view: View) -> View:
+    rank = len(view.shape)
+    return view.permute([*range(rank - 2), rank - 1, rank - 2])
+
+
+def _transposed_matmul(layout: CpuLayout, result: Value, formula: Formula, left: Value, right: Value) -> View:
+    """Computes the transpose of the result, for which the left operand is the one that must be transposed."""
+    stacks, rank = result.shape[:-2], result.rank
+    output = layout.place(result, [*range(rank - 2), rank - 1, rank - 2])
+    rows, columns = (
+        _swapped(view.broadcast((*stacks, *view.shape[-2:])))
+        for view in (layout.view(right), layout.unpacked(left, -2))
+    )
+    finish = formula.arranged(_swapped)
+    layout.add(gemm("matmul", _swapped(output), rows, columns, len(stacks), finish, layout.machine, panel_width=1))
     return output
 
 
@@ -196,7 +227,10 @@ def _each_channel_repeated(layout: CpuLayout, image: Value, times: int) -> View:
     batch, channels, *sides = image.shape
     repeated = layout.view(image).with_axis(2).broadcast((batch, channels, times, *sides))
     spread = View.new((batch, channels * times, *sides), FLOAT, channels_last(image.rank))
-    layout.copy(repeated, spread.regroup(repeated.shape))
+    layout.copy(
+        repeated,
+        spread.needing({axis: own for axis, own in layout.extents(image).items() if axis != 1}).regroup(repeated.shape),
+    )
     return spread
 
 

@@ -45,7 +45,7 @@ class CpuLayout(Layout):
             return source
         order = sorted(source.order, key=lambda axis: inner_axis is not None and axis == inner_axis % value.rank)
         if (key := (value, *order)) not in self._unpacked:
-            self._unpacked[key] = self.copy(source, View.new(value.shape, value.dtype, order))
+            self._unpacked[key] = self.copy(source, self.new_view(value, order)).needing({})
         return self._unpacked[key]
 
     def with_margins(self, image: Value, window: Window, fill: Number) -> View:
@@ -56,7 +56,9 @@ class CpuLayout(Layout):
             source = self.view(image)
             order = channels_last(image.rank) if source.runs_along(1) else range(image.rank)
             pixels, made_for = View.new((*image.shape[:2], *sides), image.dtype, order), window
-            self.add(pad(pixels, source, (0, 0, *window.before), fill))
+            before = (0, 0, *window.before)
+            extents = {axis: extent.shifted(before[axis]) for axis, extent in self.extents(image).items()}
+            self.add(pad(pixels.needing(extents), source, before, fill))
             self._padded[image, fill] = pixels, window
         for axis, (made, wanted, side) in enumerate(zip(made_for.before, window.before, sides), start=2):
             pixels = pixels.narrow(axis, made - wanted, side)

@@ -7,6 +7,7 @@ from pathlib import Path
 from ...compiler.codegen.expr import (
     cast,
     minimum,
+    rounded_up,
     sum_of,
 )
 from ...compiler.codegen.statements import AUTO
@@ -25,11 +26,11 @@ _BEYOND_THE_CACHE, _PIECE_BYTES = 8 << 20, 1 << 20
 
 
 def inner_axes(views: Sequence[View]) -> int:
-    """Returns how many of the last axes form one evenly spaced run in every view."""
+    """Returns how many of the last axes form one evenly spaced run in every view, with no padding inside."""
     shape = views[0].shape
     return max(
         count
-        for count in range(1, len(shape) + 1)
+        for count in range(1, len(shape) + 1 - max(views[0].extents, default=0))
         if all(view.reshape((*shape[:-count], math.prod(shape[-count:]))) for view in views)
     )
 
@@ -55,11 +56,13 @@ def map_elements(output: View, formula: Formula, machine: Machine) -> KernelCall
     is_byte_copy = is_copy and output.dtype.itemsize == 1 and all(view.runs_along(-1) for view in formula.operands)
     kernel = Kernel(lanes_for(columns, machine.lanes * (4 if is_byte_copy else 1)))
     epilogue = Epilogue(kernel, output, formula)
-    vectors, runs = ceiling(columns, kernel.lanes), ceiling(columns, _MAX_RUN)
+    (*rows, (_, needed)), runs = kernel.sides(output), ceiling(columns, _MAX_RUN)
+    vectors, needed_runs = rounded_up(needed, kernel.lanes), rounded_up(needed, _MAX_RUN)
     work = output.size * (WORK_PER_ELEMENT + formula.work)
-    with kernel.split_into_tasks("item", output.size // columns * runs, work) as item:
+    with kernel.split_among("item", [*rows, (runs, needed_runs if runs > 1 else 1)], work) as item:
         row, run = kernel.let("row", item // runs), kernel.let("run", item % runs)
-        with kernel.loop("vector", start=run * vectors // runs, stop=(run + 1) * vectors // runs, unroll=1) as vector:
+        first, last = (place * vectors // (needed_runs if runs > 1 else 1) for place in (run, run + 1))
+        with kernel.loop("vector", start=first, stop=last, unroll=1) as vector:
             column = kernel.let("column", minimum(vector * kernel.lanes, columns - kernel.lanes))
             epilogue.store(position_of(row, column))
     name = label("copy" if is_copy else "map", output.size // columns, columns)
@@ -67,7 +70,7 @@ def map_elements(output: View, formula: Formula, machine: Machine) -> KernelCall
 
 
 def _is_one_long_run(output: View, formula: Formula) -> bool:
-    if not formula.only_reads or output.size * output.dtype.itemsize < _BEYOND_THE_CACHE:
+    if output.extents or not formula.only_reads or output.size * output.dtype.itemsize < _BEYOND_THE_CACHE:
         return False
     views = output, *formula.operands
     is_plain = all(view.runs_along(-1) and not view.picks for view in views)
@@ -90,7 +93,7 @@ def _fetches_bytes(output: View, entry: Entry, formula: Formula) -> bool:
     table = formula.views[entry.table]
     assert table is not None
     is_plain = table.dtype == entry.dtype == output.dtype and output.dtype.itemsize == 1 and output.runs_along(-1)
-    return is_plain and entry.index.dtype == INT32 and table.size > 256
+    return is_plain and not output.extents and entry.index.dtype == INT32 and table.size > 256
 
 
 def _fetch_bytes(output: View, entry: Entry, formula: Formula, machine: Machine) -> KernelCall:

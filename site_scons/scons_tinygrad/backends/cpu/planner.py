@@ -6,6 +6,7 @@ from typing import Any
 from ...compiler.ir import primitives
 from ...compiler.ir.detection import PoolRegions, Suppress
 from ...compiler.ir.encoded import Decoded
+from ...compiler.ir.extents import Extent
 from ...compiler.ir.graph import Graph, Value
 from ...compiler.ir.loops import Loop, Result
 from ...compiler.ir.pictures import Fitted
@@ -33,10 +34,10 @@ def plan(graph: Graph, machine: Machine, inputs: Mapping[str, View] | None = Non
                 layout, primitive, value.operands, lambda body, given: plan(body, machine, given)
             )
         else:
-            layout.views[value] = _PLANS[type(primitive)](layout, primitive, value, *value.operands)
+            layout.views[value] = _PLANS[type(primitive)](layout, primitive, value, *value.operands).needing({})
     for name, value in graph.outputs.items():
         layout.origins = value.producer.origins if value.producer else (name,)
-        layout.copy(layout.view(value), layout.outputs[name])
+        layout.copy(layout.view(value), layout.outputs[name].needing(layout.extents(value)))
     return layout
 
 
@@ -48,7 +49,8 @@ def _fused(layout: CpuLayout, fused: primitives.Fused, result: Value, *operands:
         return heads.PLANS[type(fused.head)](layout, fused.head, result, formula, *operands[: fused.head_operands])
     output = layout.place(result, order := formula.order_for(result.shape))
     if formula.expression.totals:
-        layout.add(rows(output, formula, sorted(order, key=lambda axis: result.shape[axis] > 1), layout.machine))
+        order = sorted(order, key=lambda axis: result.shape[axis] > 1)
+        layout.add(rows(output, formula, order, layout.machine, layout.depth(result)))
     else:
         layout.write(output, formula)
     return output
@@ -66,14 +68,20 @@ def _slice(layout: CpuLayout, cut: primitives.Slice, _: Value, x: Value) -> View
 def _concat(layout: CpuLayout, _: primitives.Concat, result: Value, *parts: Value) -> View:
     output = layout.place(result, max(map(layout.view, parts), key=lambda view: view.size).order)
     for part, start in zip(parts, starts_in(result)):
-        layout.copy(layout.view(part), layout.share_of(result, start, part))
+        layout.copy(layout.view(part), layout.needed_share_of(result, start, part))
     return output
 
 
 def _pad(layout: CpuLayout, pad: primitives.Pad, result: Value, x: Value) -> View:
-    output = View.new(result.shape, result.dtype, layout.view(x).order)
+    output = layout.new_view(result, layout.view(x).order)
     layout.add(moves.pad(output, layout.view(x), pad.before, pad.fill))
     return output
+
+
+def _append(layout: CpuLayout, append: primitives.Append, result: Value, _: Value, part: Value, *sizes: Value) -> View:
+    cache, (start, count) = layout.appended(result), (Extent.of(layout.view(size)) for size in sizes)
+    layout.add(moves.append(cache, layout.unpacked(part), append.axis, start, count))
+    return cache
 
 
 def _is_read_in_place(layout: CpuLayout, result: Value) -> bool:
@@ -154,6 +162,7 @@ _PLANS: dict[Any, Callable[..., View]] = {
     primitives.Broadcast: lambda layout, _, result, x: layout.view(x).broadcast(result.shape),
     primitives.Slice: _slice,
     primitives.Concat: _concat,
+    primitives.Append: _append,
     primitives.Pad: _pad,
     primitives.Take: _take,
     primitives.Scatter: _scatter,

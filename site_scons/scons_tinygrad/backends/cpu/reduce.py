@@ -13,11 +13,14 @@ from ...compiler.codegen.expr import (
     ExprLike,
     Initialiser,
     Name,
+    Size,
     minimum,
     offset_terms,
+    rounded_up,
 )
 from ...compiler.ir.dtypes import FLOAT
 from ...compiler.ir.expression import Operand
+from ...compiler.ir.extents import Extent, Need
 from ...compiler.ir.primitives import Combiner
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
@@ -45,12 +48,14 @@ class Sweep:
     The views that it arranges are (rows..., lines..., columns). The lines are reduced, and so may the columns be.
     """
 
-    def __init__(self, views: Sequence[View], axes: Sequence[int], order: Sequence[int], machine: Machine) -> None:
+    def __init__(
+        self, views: Sequence[View], axes: Sequence[int], order: Sequence[int], machine: Machine, need: Need
+    ) -> None:
         self.kept, self.reduced = ([axis for axis in order if (axis in axes) == wanted] for wanted in (False, True))
         self.across = order[-1] in self.kept
         self._outer = len(self.kept) - self.across
         self._order = [*self.kept[: self._outer], *self.reduced, *self.kept[self._outer :]]
-        ordered = [view.permute(self._order) for view in views]
+        ordered, self._need = [view.needing({}).permute(self._order) for view in views], need
         joined = 1 if self.across else min(inner_axes(ordered), len(self.reduced))
         self.shape = (*ordered[0].shape[:-joined], math.prod(ordered[0].shape[-joined:]))
         self.lines, self.columns = math.prod(self.shape[self._outer : -1]), self.shape[-1]
@@ -65,11 +70,26 @@ class Sweep:
     def each_row(self, work_per_term: int) -> Iterator[None]:
         """Opens the loop over a task's rows, inside which ROW and COLUMN are declared."""
         kernel, vectors = self.kernel, ceiling(self.columns, self.kernel.lanes) if self.across else 1
-        items = math.prod(self.shape[: self._outer]) * vectors
-        with kernel.split_into_tasks("item", items, math.prod(self.shape) * work_per_term) as item:
+        extents, rooms = self._need.extents, (*self.shape[: self._outer], self.columns)
+        sides = [(room, kernel.needed(extents.get(axis), room)) for axis, room in zip(self.kept, rooms)]
+        if self.across:
+            sides[-1] = vectors, rounded_up(sides[-1][1], kernel.lanes)
+        with kernel.split_among("item", sides, math.prod(self.shape) * work_per_term) as item:
             kernel.let(ROW, item // vectors)
             kernel.let(COLUMN, minimum(item % vectors * kernel.lanes, (self.columns - kernel.lanes) * self.across))
             yield
+
+    def reach(self, extent: Extent | None) -> tuple[Size, Size, Size]:
+        """Returns the lines and whole vectors that cover an extent of the reduced axis, and if a rest is needed."""
+        if extent is None:
+            return self.lines, self.whole, self.rest
+        if self.across:
+            return self.kernel.needed(extent, self.lines), self.whole, self.rest
+        columns, lanes = self.kernel.needed(extent, self.columns), self.kernel.lanes
+        return self.lines, minimum(rounded_up(columns, lanes), self.whole), self.rest and columns > self.whole * lanes
+
+    def if_any(self, rest: Size) -> contextlib.AbstractContextManager[None]:
+        return self.kernel.when(rest) if isinstance(rest, Expr) else contextlib.nullcontext()
 
     def position(self, vector: Expr | int) -> Position:
         """Locates a vector of the current line, given its number."""
@@ -83,17 +103,23 @@ class Sweep:
 
     def combine(self, name: str, combiner: Combiner, dtype: np.dtype, term: OfVector) -> Expr:
         """Declares a variable with a row's total. If the vectors run along the row, every lane ends up with it."""
-        kernel, lines, whole = self.kernel, self.lines, self.whole
+        kernel, (lines, vectors, rest), whole = self.kernel, self.reach(self._need.depth), self.whole
         combine = define_combine(kernel, combiner, Operand(dtype, 0), f"combine_{name}")
         kind, start = c_text.vector_type(dtype), c_text.splat(combiner.start(dtype), dtype)
         in_chunks, each = (
-            combiner is Combiner.SUM and dtype == FLOAT and lines * whole > _CHUNK,
+            combiner is Combiner.SUM and dtype == FLOAT and self.lines * whole > _CHUNK,
             max(_CHUNK // whole, 1),
         )
         total = kernel.let(name, start, kind)
 
         def add(vector: ExprLike) -> None:
             kernel.assign(total, Call(combine, total, vector))
+
+        def add_rest() -> None:
+            fresh = (-1 if lane >= kernel.lanes - self.rest else 0 for lane in range(kernel.lanes))
+            is_fresh = kernel.let("is_fresh", Initialiser(*fresh), "const mask")
+            overlapping = kernel.let("overlapping", term(whole), kind)
+            add(c_text.select(dtype, is_fresh.text, overlapping.text, start))
 
         def end_chunk() -> None:
             if in_chunks:
@@ -107,16 +133,14 @@ class Sweep:
                     if self.across:
                         add(term(0))
                     else:
-                        with kernel.loop("chunk", whole, step=_CHUNK) as chunk:
-                            with kernel.loop("i", start=chunk, stop=minimum(chunk + _CHUNK, whole), unroll=4) as i:
+                        with kernel.loop("chunk", vectors, step=_CHUNK) as chunk:
+                            with kernel.loop("i", start=chunk, stop=minimum(chunk + _CHUNK, vectors), unroll=4) as i:
                                 add(term(i))
                             if whole > _CHUNK:
                                 end_chunk()
                     if self.rest:
-                        fresh = (-1 if lane >= kernel.lanes - self.rest else 0 for lane in range(kernel.lanes))
-                        is_fresh = kernel.let("is_fresh", Initialiser(*fresh), "const mask")
-                        overlapping = kernel.let("overlapping", term(whole), kind)
-                        add(c_text.select(dtype, is_fresh.text, overlapping.text, start))
+                        with self.if_any(rest):
+                            add_rest()
                 end_chunk()
             if in_chunks:
                 kernel.assign(total, Call("CONVERT", "vf32", earlier))
@@ -133,9 +157,10 @@ def reduce(
     order: Sequence[int],
     formula: Formula,
     machine: Machine,
+    depth: Extent | None = None,
 ) -> KernelCall:
     """Reduces the terms and applies a formula. The output and the formula keep each reduced axis, with size one."""
-    sweep, dtype = Sweep(terms.operands, axes, order, machine), terms.expression.dtype
+    sweep, dtype = Sweep(terms.operands, axes, order, machine, Need(output.extents, depth)), terms.expression.dtype
     rows = [terms.operands[0].shape[axis] for axis in sweep.kept] + [1] * (not sweep.across)
 
     def arrange(view: View) -> View:

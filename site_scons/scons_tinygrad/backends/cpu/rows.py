@@ -8,6 +8,7 @@ from ...compiler.codegen.expr import (
     sum_of,
 )
 from ...compiler.ir.expression import Expression, Operand, Total
+from ...compiler.ir.extents import Extent, Need
 from ...compiler.plan.calls import KernelCall, label
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
@@ -21,16 +22,20 @@ _WORTH_KEEPING = 8  # instructions
 _MOST_KEPT_BYTES = 64 << 10  # on the stack
 
 
-def rows(output: View, formula: Formula, order: Sequence[int], machine: Machine) -> KernelCall:
+def rows(
+    output: View, formula: Formula, order: Sequence[int], machine: Machine, depth: Extent | None = None
+) -> KernelCall:
     """Makes a pass over each row for each total, and one for the result. All the views have the same shape."""
     whole, totals = formula.expression, formula.expression.totals
-    sweep = Sweep([output, *formula.operands], totals[0].axes, order, machine)
+    sweep = Sweep([output, *formula.operands], totals[0].axes, order, machine, Need(output.extents, depth))
+    stored = output.extents.get(totals[0].axes[0]) if depth else None
+    either = depth.joined(stored) if depth and stored else None
     target, kernel = sweep.arranged(output), sweep.kernel
     pointer, passes = kernel.pointer(target, written=True), _Passes(sweep, formula.arranged(sweep.arranged))
     with sweep.each_row(WORK_PER_ELEMENT + 2 * len(totals) + formula.work):
         for total in totals:
             for step in passes.worth_keeping(total):
-                passes.keep(step)
+                passes.keep(step, either)
             passes.add_up(total)
         result = passes.reader_of(whole)
 
@@ -38,7 +43,7 @@ def rows(output: View, formula: Formula, order: Sequence[int], machine: Machine)
             address = sum_of(pointer, *sweep.position(vector)(target))
             kernel.store(target, address, target.strides[-1], c_text.to_memory(result(vector), target.dtype))
 
-        passes.for_each_vector(store)
+        passes.for_each_vector(store, stored)
     length = sweep.lines * (1 if sweep.across else sweep.columns)
     return kernel.finish(label("rows", output.size // length, length), output.size * (formula.work + len(totals)))
 
@@ -73,7 +78,7 @@ class _Passes:
         shared = (step for step in total.term.steps() if step in needed and step not in self._known)
         return [step for step in shared if self._with_what_is_known(step).cost >= _WORTH_KEEPING]
 
-    def keep(self, step: Expression) -> None:
+    def keep(self, step: Expression, extent: Extent | None) -> None:
         """Computes a part of the formula for the whole row into an array, if the stack has room for it."""
         kernel, count = self._sweep.kernel, self._sweep.lines * self._vectors
         self._room -= count * kernel.lanes * max(step.dtype.itemsize, 4)
@@ -82,12 +87,13 @@ class _Passes:
         value = self.reader_of(step)
         kept = kernel.array(c_text.vector_type(step.dtype), f"kept{len(self._known)}", count)
         self._known[step] = slot = lambda vector: kept[LINE * self._vectors + vector]
-        self.for_each_vector(lambda vector: kernel.assign(slot(vector), value(vector)))
+        self.for_each_vector(lambda vector: kernel.assign(slot(vector), value(vector)), extent)
 
-    def for_each_vector(self, write: Callable[[Expr | int], None]) -> None:
-        sweep = self._sweep
-        with sweep.kernel.loop(LINE, sweep.lines, unroll=1):
-            with sweep.kernel.loop("i", sweep.whole, unroll=1) as i:
+    def for_each_vector(self, write: Callable[[Expr | int], None], extent: Extent | None) -> None:
+        sweep, (lines, vectors, rest) = self._sweep, self._sweep.reach(extent)
+        with sweep.kernel.loop(LINE, lines, unroll=1):
+            with sweep.kernel.loop("i", vectors, unroll=1) as i:
                 write(i)
             if sweep.rest:
-                write(sweep.whole)
+                with sweep.if_any(rest):
+                    write(sweep.whole)

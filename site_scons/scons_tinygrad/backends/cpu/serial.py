@@ -52,9 +52,10 @@ def accumulate(output: View, source: View, combiner: Combiner) -> KernelCall:
     target, origin = kernel.pointer(output, written=True), kernel.pointer(source)
     # A float64 does not drift, and unsigned integers wrap where signed ones would be undefined.
     running = c_text.element_type(DOUBLE) if output.dtype.kind == "f" else "u64"
-    with kernel.split_into_tasks("row", rows, output.size * WORK_PER_ELEMENT) as row:
+    down, (_, needed) = kernel.sides(output)
+    with kernel.split_among("row", [down], output.size * WORK_PER_ELEMENT) as row:
         so_far = kernel.let("so_far", int(combiner.start(output.dtype)), running)
-        with kernel.loop("column", columns) as column:
+        with kernel.loop("column", needed) as column:
             term = cast(running, _element(origin, source, row, column))
             kernel.update(so_far, "+=" if combiner is Combiner.SUM else "*=", term)
             kernel.assign(_element(target, output, row, column), so_far)

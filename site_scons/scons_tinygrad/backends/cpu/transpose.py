@@ -1,7 +1,7 @@
 """Copies between layouts that run along different axes, by transposing squares of elements in registers."""
 
 from ...compiler.codegen import c_text
-from ...compiler.codegen.expr import Call, Conditional, Expr, Name, minimum, offset_terms, sum_of
+from ...compiler.codegen.expr import Call, Conditional, Expr, Name, maximum, minimum, offset_terms, sum_of
 from ...compiler.codegen.statements import AUTO
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.views import View
@@ -19,7 +19,7 @@ def _joined(output: View, source: View) -> tuple[View, View]:
     output, source = output.permute(output.order), source.permute(output.order)
     for axis in reversed(range(1, len(output.shape))):
         shape = (*output.shape[: axis - 1], output.shape[axis - 1] * output.shape[axis], *output.shape[axis + 1 :])
-        if (merged := output.reshape(shape)) and (alike := source.reshape(shape)):
+        if axis not in output.extents and (merged := output.reshape(shape)) and (alike := source.reshape(shape)):
             output, source = merged, alike
     return output, source
 
@@ -43,12 +43,15 @@ def transpose(output: View, source: View, machine: Machine) -> KernelCall:
     kernel, vector = Kernel(side), f"v{c_text.element_type(output.dtype)}"
     target, origin = kernel.pointer(output, written=True), kernel.pointer(source)
     bands, stripes = ceiling(rows - rows % side, _BAND), ceiling(columns - columns % side, _STRIPE)
-    items = output.size // (rows * columns) * bands * stripes
-    with kernel.split_into_tasks("item", items, output.size * WORK_PER_ELEMENT) as item:
+    *matrices, (_, height), (_, width) = kernel.sides(output)
+    height, width = (maximum(size, side) if isinstance(size, Expr) else size for size in (height, width))
+    last_band, last_stripe = ((size - side) // each for size, each in ((height, _BAND), (width, _STRIPE)))
+    sides = [*matrices, (bands, last_band + 1), (stripes, last_stripe + 1)]
+    with kernel.split_among("item", sides, output.size * WORK_PER_ELEMENT) as item:
         matrix = kernel.let("matrix", item // (bands * stripes))
         band, stripe = kernel.let("band", item // stripes % bands), kernel.let("stripe", item % stripes)
-        bottom = kernel.let("bottom", Conditional(band.equals(bands - 1), rows, (band + 1) * _BAND))
-        right = kernel.let("right", Conditional(stripe.equals(stripes - 1), columns, (stripe + 1) * _STRIPE))
+        bottom = kernel.let("bottom", Conditional(band.equals(last_band), height, (band + 1) * _BAND))
+        right = kernel.let("right", Conditional(stripe.equals(last_stripe), width, (stripe + 1) * _STRIPE))
         with (
             kernel.loop("left", start=stripe * _STRIPE, stop=right, step=side) as left,
             kernel.loop("top", start=band * _BAND, stop=bottom, step=side, unroll=1) as top,

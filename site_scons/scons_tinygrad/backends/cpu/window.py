@@ -18,6 +18,7 @@ from ...compiler.codegen.expr import (
     cast,
     minimum,
     pointee,
+    rounded_up,
 )
 from ...compiler.codegen.statements import AUTO, Jump
 from ...compiler.ir.dtypes import FLOAT
@@ -52,7 +53,7 @@ def slide(
 
     `kind` is depthwise, max or sum. `zero` holds one number, which is subtracted from every pixel.
     """
-    batches, height, width, channels = output.shape
+    _, height, width, channels = output.shape
     kernel, span = Kernel(lanes_for(channels, machine.lanes)), ceiling(width, ceiling(width, 8))
     epilogue = Epilogue(kernel, output, formula)
     pixels = kernel.pointer(image)
@@ -100,11 +101,12 @@ def slide(
             v = kernel.let("v", kernel.load(image, line_at(y) + column * image.strides[2] + channel, 1, FLOAT), "vec")
             kernel.assign(listed[i], cast("vec", cast("mask", listed[i]) | v.differs(v)))
 
-    with kernel.split_into_tasks("row", batches * height, 2 * products + output.size * (formula.work + 8)) as row:
+    *lines, (_, needed_width), _ = kernel.sides(output)
+    with kernel.split_among("row", lines, 2 * products + output.size * (formula.work + 8)) as row:
         top = kernel.let("top", row % height * window.strides[0] - window.before[0])
         first = kernel.let("first", Conditional(top < 0, (gap - 1 - top) // gap, 0))
         last = kernel.let("last", minimum(window.size[0], (image.shape[1] + gap - 1 - top) // gap))
-        with kernel.loop("strip", ceiling(width, span)) as strip:
+        with kernel.loop("strip", rounded_up(needed_width, span)) as strip:
             x = kernel.let("x", minimum(strip * span, width - span))
             with kernel.each_vector("channel", channels) as channel:
                 start = c_text.splat(-np.inf if kind == "max" else 0, FLOAT)

@@ -22,13 +22,17 @@ from ...compiler.codegen.expr import (
     Expr,
     Initialiser,
     Member,
+    Size,
     all_of,
     cast,
+    maximum,
     minimum,
     negation,
     pointee,
+    product_of,
+    rounded_up,
 )
-from ...compiler.codegen.statements import AUTO
+from ...compiler.codegen.statements import AUTO, Jump
 from ...compiler.ir.dtypes import FLOAT, INT32
 from ...compiler.ir.primitives import Conv
 from ...compiler.plan.calls import KernelCall, ceiling, label
@@ -106,13 +110,14 @@ def convolve(
     products = _band(each, ceiling(filters, tile.columns) * tile.columns, FLOAT if image.dtype == FLOAT else INT32)
     firsts = View.of(np.arange(0, squares, each, dtype=INT32))
     packed = View.of(_packed(weights, products.shape[-1] // tile.columns, tile, _group(image, machine)))
-    product = _multiply(products, pixels, packed, filters, tile, machine)
     guard = _Guard.of(image, before, weights, packed, each) if image.dtype == FLOAT else None
     for band in range(firsts.size):
-        first = firsts.narrow(0, band, 1)
-        yield _transform_pixels(pixels, image, first, output.shape, before, guard, machine)
+        own = _Band(firsts.narrow(0, band, 1), each, tile.rows, output)
+        if not band or output.extents:
+            product = _multiply(products, pixels, packed, own, tile, machine)
+        yield _transform_pixels(pixels, image, own, before, guard, machine)
         yield product
-        yield _transform_products(output, products, first, formula, guard, machine)
+        yield _transform_products(products, own, formula, guard, machine)
 
 
 def _group(pixels: View, machine: Machine) -> int:
@@ -147,14 +152,33 @@ class _Square(NamedTuple):
     left: Expr
 
 
+class _Band(NamedTuple):
+    """Says which squares of the output a band has. Only those that a call needs are numbered."""
+
+    first: View  # holds the number of its first square
+    squares: int
+    strip: int  # the products take so many squares at once
+    output: View
+
+    def grid(self, kernel: Kernel) -> tuple[Size, Size, Size]:
+        """Returns the number of pictures, and of squares down and across each."""
+        (_, pictures), (_, height), (_, width), _ = kernel.sides(self.output)
+        return pictures, rounded_up(height, _SIDE), rounded_up(width, _SIDE)
+
+    def strips(self, kernel: Kernel) -> Size:
+        if isinstance(count := product_of(*self.grid(kernel)), int):
+            return self.squares // self.strip
+        left = kernel.let("squares_left", count - pointee(kernel.pointer(self.first)))
+        return kernel.let("strips", rounded_up(minimum(maximum(left, 0), self.squares), self.strip))
+
+
 @contextlib.contextmanager
-def _each_square(
-    kernel: Kernel, band: View, channels: int, first: View, result: tuple[int, ...], work: int
-) -> Iterator[_Square]:
-    count, down, across = band.shape[0], ceiling(result[1], _SIDE), ceiling(result[2], _SIDE)
-    with kernel.split_into_tasks("item", count, count * channels * work * _WAITING_FOR_MEMORY) as item:
-        square = kernel.let("square", pointee(kernel.pointer(first)) + item, "unsigned")
-        is_spare = kernel.let("is_spare", square >= result[0] * down * across, "unsigned")
+def _each_square(kernel: Kernel, band: _Band, channels: int, work: int) -> Iterator[_Square]:
+    (pictures, down, across), count = band.grid(kernel), product_of(band.strips(kernel), band.strip)
+    work *= band.squares * channels * _WAITING_FOR_MEMORY
+    with kernel.split_into_tasks("item", band.squares, work, count) as item:
+        square = kernel.let("square", pointee(kernel.pointer(band.first)) + item, "unsigned")
+        is_spare = kernel.let("is_spare", square >= pictures * down * across, "unsigned")
         batch = kernel.let("batch", Conditional(is_spare, 0, square // (down * across)))
         top, left = kernel.let("top", square // across % down * _SIDE), kernel.let("left", square % across * _SIDE)
         yield _Square(item, is_spare, batch, top, left)
@@ -203,8 +227,7 @@ def _transformed(
 def _transform_pixels(
     band: View,
     image: View,
-    first: View,
-    result: tuple[int, ...],
+    squares: _Band,
     before: tuple[int, ...],
     guard: _Guard | None,
     machine: Machine,
@@ -223,7 +246,7 @@ def _transform_pixels(
             kernel.update(of_rows[y], "+=", pixel * pixel)
         return pixel
 
-    with _each_square(kernel, band, depth, first, result, _WORK_PER_SQUARE) as square:
+    with _each_square(kernel, squares, depth, _WORK_PER_SQUARE) as square:
         pixels = _Pixels(kernel, image, before, square)
         if guard:
             # Each window holds one of the square's four middle pixels or, at an edge, the real pixel nearest to that.
@@ -263,9 +286,9 @@ def _packed(weights: np.ndarray, panels: int, tile: Tile, group: int) -> np.ndar
     return filled.reshape(9, -1, group, panels, tile.vectors, tile.lanes).transpose(3, 1, 4, 0, 5, 2).copy()
 
 
-def _multiply(products: View, pixels: View, packed: View, filters: int, tile: Tile, machine: Machine) -> KernelCall:
+def _multiply(products: View, pixels: View, packed: View, band: _Band, tile: Tile, machine: Machine) -> KernelCall:
     (squares, _, depth), panels = pixels.shape, products.shape[-1] // tile.columns
-    kernel, group = Kernel(tile.lanes), _group(pixels, machine)
+    kernel, group, filters = Kernel(tile.lanes), _group(pixels, machine), band.output.shape[-1]
     steps = depth // group
     step_bytes = 6 * tile.columns * group * pixels.dtype.itemsize
     point_rows = next((rows for rows in (6, 3, 2) if 6 // rows * panels >= _FEWEST_ITEMS), 1)
@@ -288,16 +311,18 @@ def _multiply(products: View, pixels: View, packed: View, filters: int, tile: Ti
         IS_STREAMED=int(packed.storage.nbytes >= _STREAMED_BYTES),
     )
     pointers = kernel.pointer(products, written=True), kernel.pointer(pixels), kernel.pointer(packed)
-    parts = 6 // point_rows
+    parts, strips = 6 // point_rows, band.strips(kernel)
+    if isinstance(strips, Expr):
+        kernel.jump_if(strips.equals(0), Jump.RETURN)
     with kernel.split_into_tasks("item", parts * panels, products.size * steps) as item:
-        kernel.call("multiply", *pointers, item // parts, item % parts * point_rows)
+        kernel.call("multiply", *pointers, item // parts, item % parts * point_rows, strips)
     return kernel.finish(_name("", pixels, _POINTS * squares, filters, depth), 2 * products.size * depth)
 
 
 def _transform_products(
-    output: View, band: View, first: View, formula: Formula, guard: _Guard | None, machine: Machine
+    band: View, squares: _Band, formula: Formula, guard: _Guard | None, machine: Machine
 ) -> KernelCall:
-    _, height, width, filters = output.shape
+    _, height, width, filters = (output := squares.output).shape
     kernel = Kernel(lanes_for(filters, machine.lanes))
     _include_transforms(kernel, band, "vu32")
     epilogue, source = Epilogue(kernel, output, formula), kernel.pointer(band, written=bool(guard))
@@ -310,7 +335,7 @@ def _transform_products(
         transformed = Call("of_products", line)
         return Conditional(Call("__builtin_expect", is_summed, 0), line, transformed) if guard else transformed
 
-    with _each_square(kernel, band, filters, first, output.shape, work) as square:
+    with _each_square(kernel, squares, filters, work) as square:
         products = kernel.let("products", source + square.item * band.strides[0], AUTO)
         if guard:
             is_summed = _sum_directly_if_uneven(kernel, guard, square, products)

@@ -44,7 +44,7 @@ INLINE void add_tile(Sum *products, const Pixel *pixels, const Taps taps, long s
     EACH(row, ROWS) EACH(vector, VECTORS) ((Sums *)(products + row * PRODUCTS_APART))[vector] = sums[row][vector];
 }
 
-INLINE void multiply(Sum *products, const Pixel *pixels, const void *panels, long panel, long first_y) {
+INLINE void multiply(Sum *products, const Pixel *pixels, const void *panels, long panel, long first_y, long strips) {
     enum { PANEL = STEPS * VECTORS * 9, LINES = CHUNK * VECTORS * 9 * sizeof(Stored) / 64 };
     enum { LINES_A_TILE = IS_STREAMED * (LINES / (POINT_ROWS * 6 * STRIPS) + 1) };
     #pragma unroll 1
@@ -57,8 +57,8 @@ INLINE void multiply(Sum *products, const Pixel *pixels, const void *panels, lon
             Taps taps[6];
             transform_taps(taps, weights, steps, y);
             #pragma unroll 1
-            for (long tile = 0; tile < 6 * STRIPS; tile++) {
-                long x = tile / STRIPS, square = tile % STRIPS * ROWS, point = 6 * y + x;
+            for (long tile = 0; tile < 6 * strips; tile++) {
+                long x = tile / strips, square = tile % strips * ROWS, point = 6 * y + x;
                 EACH(line, LINES_A_TILE) __builtin_prefetch(ahead, 0, 2), ahead += 64;
                 add_tile(products + square * PRODUCTS_APART + (point * PANELS + panel) * VECTORS * LANES,
                          pixels + square * PIXELS_APART + (point * STEPS + start) * GROUP, taps[x], steps, start == 0);

@@ -11,6 +11,7 @@ from ...compiler.passes.pads import dissolve_pads
 from ...compiler.passes.pictures import spell_out_pictures
 from ...compiler.passes.share_weights import share_weights
 from ...compiler.passes.sink_views import sink_views
+from ...compiler.passes.skip_padding import skip_padding
 from ...compiler.passes.skip_untaken import skip_untaken
 from ...compiler.passes.small_tables import gather_small_weights
 from ...compiler.passes.unroll import run_every_iteration
@@ -23,8 +24,6 @@ from .gpu import Gpu
 from .packing import GpuPacking
 from .rows import LONGEST_FUSED_ROW
 
-_PASSES: list[pipeline.Pass] = [dissolve_pads, sink_views, partial(fuse, longest_row=LONGEST_FUSED_ROW)]
-
 
 def compile_graph(graph: Graph, interface: Interface, gpu: Gpu) -> Program:
     return compile_variants([graph], [interface], gpu)
@@ -34,5 +33,15 @@ def compile_variants(graphs: Sequence[Graph], interfaces: Sequence[Interface], g
     control = run_every_iteration if gpu.is_amd else skip_untaken  # on AMD, tinygrad runs a fixed list of launches
     shared = share_weights([pipeline.run([spell_out_pictures, control], graph) for graph in graphs], GpuPacking(gpu))
     gathering = (gather_small_weights(graph, Panels.only_one) for graph in shared)
-    fused = (in_loops_too(partial(pipeline.run, _PASSES), graph) for graph in gathering)
+    fused = (_lowered(graph, has_ranges=bool(own.variant.dimensions)) for graph, own in zip(gathering, interfaces))
     return memory.placed([planner.plan(graph, gpu) for graph in fused], interfaces)
+
+
+def _lowered(graph: Graph, *, has_ranges: bool) -> Graph:
+    passes: list[pipeline.Pass] = [
+        dissolve_pads,
+        partial(sink_views, keeps_fills=has_ranges),
+        *[skip_padding] * has_ranges,
+        partial(fuse, longest_row=LONGEST_FUSED_ROW),
+    ]
+    return in_loops_too(partial(pipeline.run, passes), graph)

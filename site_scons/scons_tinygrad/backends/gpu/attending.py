@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ...compiler.ir.dtypes import HALF
 from ...compiler.ir.expression import Entry
+from ...compiler.ir.extents import Need
 from ...compiler.ir.graph import Value
 from ...compiler.ir.primitives import Fused, MatMul
 from .attention import MOST_KEYS, attention
@@ -50,7 +51,9 @@ def find(layout: GpuLayout, result: Value) -> Attention | None:
     for scores in weights.operands:
         # What ends one attention cannot start another.
         if _is_product_of_halves(scores) and layout.is_private(scores) and scores.shape == weights.shape:
-            return None if find(layout, scores) else Attention(scores, weights, result)
+            # The kernel's sums have fixed lengths.
+            has_depth = any(layout.graph.needs.get(value, Need()).depth for value in (scores, weights, result))
+            return None if has_depth or find(layout, scores) else Attention(scores, weights, result)
     return None
 
 

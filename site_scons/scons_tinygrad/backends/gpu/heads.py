@@ -9,6 +9,7 @@ from ...compiler.ir.combiner import Combiner
 from ...compiler.ir.dtypes import FLOAT, HALF
 from ...compiler.ir.encoded import EncodedMatMul
 from ...compiler.ir.expression import Operand, Total
+from ...compiler.ir.extents import Extent
 from ...compiler.ir.graph import Value
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.panels import Panels
@@ -26,18 +27,27 @@ _MOST_REDUCED_ROWS = 4
 
 
 def _totalled(
-    layout: GpuLayout, output: View, formula: Formula, terms: Formula, combiner: Combiner, axes: Sequence[int]
+    layout: GpuLayout,
+    output: View,
+    formula: Formula,
+    terms: Formula,
+    combiner: Combiner,
+    axes: Sequence[int],
+    depth: Extent | None = None,
 ) -> None:
     """Reduces the terms and applies a formula. The output and the formula keep each reduced axis, with size one."""
     shape = terms.operands[0].shape
     total = Formula(Total(terms.expression.dtype, combiner, tuple(axes), terms.expression), terms.views)
-    for call in rows(output, formula.arranged(lambda view: view.broadcast(shape)).after(total), shape, layout.gpu):
+    for call in rows(
+        output, formula.arranged(lambda view: view.broadcast(shape)).after(total), shape, layout.gpu, depth
+    ):
         layout.add(call)
 
 
 def _reduction(layout: GpuLayout, reduce: primitives.Reduce, result: Value, formula: Formula, x: Value) -> None:
     terms = layout.formula(x)
-    _totalled(layout, layout.place(result, terms.order_for(x.shape)), formula, terms, reduce.combiner, reduce.axes)
+    output = layout.place(result, terms.order_for(x.shape))
+    _totalled(layout, output, formula, terms, reduce.combiner, reduce.axes, layout.depth(result))
 
 
 def _matmul(
@@ -60,7 +70,7 @@ def _matmul(
 
     lines = as_rows(left_source(layout, left, range(left.rank), result.shape[-1], as_rows))
     results = Results(output, formula, stack_axes)
-    layout.add(product("matmul", results, lines, columns, left.dtype, layout.gpu))
+    layout.add(product("matmul", results, lines, columns, left.dtype, layout.gpu, layout.depth(result)))
 
 
 def _encoded_matmul(layout: GpuLayout, matmul: EncodedMatMul, result: Value, formula: Formula, left: Value) -> None:

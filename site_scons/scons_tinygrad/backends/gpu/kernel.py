@@ -14,9 +14,11 @@ from ...compiler.codegen.expr import (
     Expr,
     ExprLike,
     Name,
+    all_of,
     pointee,
     sum_of,
 )
+from ...compiler.codegen.extents import declare_size
 from ...compiler.codegen.statements import (
     Assign,
     DeclareShared,
@@ -27,6 +29,7 @@ from ...compiler.codegen.statements import (
 )
 from ...compiler.ir.combiner import Combiner
 from ...compiler.ir.expression import Operand
+from ...compiler.ir.extents import Extent
 from ...compiler.plan.calls import KernelCall, ceiling
 from ...compiler.plan.views import Storage, View
 from .addresses import VECTOR_LANE, Run
@@ -46,7 +49,7 @@ class Kernel(Builder):
         self.threads, self.functions, self._included = threads, ScalarFunctions(), included
         self._operands: dict[tuple[Storage, int], View] = {}
         self._written: set[tuple[Storage, int]] = set()
-        self._shared_bytes = 0
+        self._shared_bytes, self._size_count = 0, 0
 
     def unrolled(self, name: str | Name, count: int, by: int) -> Inside[Name]:
         return self.each(name, count) if by >= count else self.loop(name, count, unroll=by)
@@ -77,6 +80,21 @@ class Kernel(Builder):
     def await_operands(self) -> None:
         """Waits for the previous kernel. Before this, only weights may be touched."""
         self.call("AWAIT_OPERANDS")
+
+    def needed(self, extent: Extent, room: int) -> Name:
+        """Declares how much of an axis a call needs. This reads memory, and so must follow `await_operands`."""
+        self._size_count += 1
+        return declare_size(self, f"needed{self._size_count}", extent, room, lambda view: pointee(self.pointer(view)))
+
+    def skip_if_padding(self, view: View, axes: range, first: Expr, count: int) -> None:
+        """Ends the thread if a call needs none of `count` elements, from a flat index over some of a view's axes."""
+        for axis in (axis for axis in axes if axis in view.extents):
+            inner = math.prod(view.shape[axis + 1 : axes.stop])
+            needed, period = self.needed(view.extents[axis], view.shape[axis]), view.shape[axis] * inner
+            if math.prod(view.shape[axes.start : axis]) == 1:
+                self.jump_if(first >= needed * inner, Jump.RETURN)
+            else:  # the elements may run on from the padding into the next line
+                self.jump_if(all_of(first % period >= needed * inner, first % period + count <= period), Jump.RETURN)
 
     def one_item_each(self, count: int) -> tuple[Name, int]:
         """Gives each thread one of `count` items. Returns the item's number, and how many blocks that takes."""

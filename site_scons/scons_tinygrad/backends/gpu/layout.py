@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...compiler.ir.dtypes import HALF
+from ...compiler.ir.extents import Need
 from ...compiler.ir.graph import Graph, Value
 from ...compiler.ir.primitives import Concat, Reshape, Slice, Take, Transpose
 from ...compiler.ir.scalars import apply
@@ -29,7 +30,7 @@ _MOST_MAPS = 8
 class GpuLayout(Layout):
     def __init__(self, graph: Graph, gpu: Gpu, inputs: Mapping[str, View] | None = None) -> None:
         super().__init__(graph, inputs)
-        self.gpu, self.readers, self._exported = gpu, graph.readers(), set(graph.outputs.values())
+        self.gpu, self.readers, self._exported = gpu, graph.readers(), set(graph.roots)
         self._deferred: dict[Value, tuple[Formula, tuple[str, ...]]] = {}
         self._waiting: list[tuple[Map, tuple[str, ...]]] = []
         self._stored: dict[Hashable, View] = {}
@@ -81,7 +82,7 @@ class GpuLayout(Layout):
     def unpacked(self, value: Value) -> View:
         """Returns a view that stores the value in its own type."""
         view = self.view(value)
-        return view if view.dtype == value.dtype else self.copy(view, View.new(value.shape, value.dtype))
+        return view if view.dtype == value.dtype else self.copy(view, self.new_view(value))
 
     def move(self, value: Value, target: View) -> None:
         formula = self.formula(value)
@@ -96,7 +97,8 @@ class GpuLayout(Layout):
 
     def write(self, target: View, formula: Formula) -> None:
         read = (view.storage for whole in formula.views if whole for view in (whole, *(p.indices for p in whole.picks)))
-        if len(self._waiting) == _MOST_MAPS or self._awaits(read):
+        lengths = (length.storage for length in Need(target.extents).lengths)
+        if len(self._waiting) == _MOST_MAPS or self._awaits([*read, *lengths]):
             self.flush()
         self._waiting.append(((target, formula), self.origins))
 

@@ -1,14 +1,18 @@
 """The kernel for expressions on their own, which is also the one that copies. Several can share a launch."""
 
+import math
 import operator
 from collections.abc import Sequence
 
 from ...compiler.codegen.expr import (
     Name,
+    any_of,
+    pointee,
 )
 from ...compiler.codegen.statements import (
     Jump,
 )
+from ...compiler.ir.extents import Extent
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
@@ -34,6 +38,7 @@ def map_elements(maps: Sequence[Map], gpu: Gpu) -> KernelCall:
         with kernel.when(BLOCK < blocks):
             element = kernel.let(_ELEMENT, ((BLOCK - first) * THREADS + THREAD) * run.lanes, "unsigned")
             kernel.jump_if(element >= output.size, Jump.RETURN)
+            kernel.skip_if_padding(output, range(len(output.shape)), element, run.lanes)
             reader = Reader(kernel, f"map{number}_", formula, run)
             reader.load()
             kernel.store(output, run, reader.value())
@@ -51,3 +56,20 @@ def _run(output: View, formula: Formula, gpu: Gpu) -> Run:
         if lanes == 1 or (fills and run.is_one_access(output)):
             return run
         lanes //= 2
+
+
+def append(cache: View, part: Formula, axis: int, start: Extent, count: Extent) -> KernelCall:
+    """Writes no further than the cache has room."""
+    kernel, shape = Kernel(PLAIN_THREADS), part.operands[0].shape
+    item, blocks = kernel.one_item_each(math.prod(shape))
+    kernel.await_operands()
+    first, place = kernel.needed(start, cache.shape[axis]), item // math.prod(shape[axis + 1 :]) % shape[axis]
+    kernel.jump_if(any_of(place >= kernel.needed(count, shape[axis]), first + place >= cache.shape[axis]), Jump.RETURN)
+    reader = Reader(kernel, "part", part, run := Run((item,), (len(shape),)))
+    reader.load()
+    target = View(cache.storage, shape, cache.strides, cache.offset)
+    with kernel.each_lane(1):
+        kernel.assign(
+            pointee(kernel.address(target, run, written=True, more=first * cache.strides[axis])), reader.value()
+        )
+    return kernel.finish(label("append", math.prod(shape)), blocks, 0)

@@ -39,6 +39,7 @@ class Matrix(NamedTuple):
     formula: Formula
     axes: tuple[int, int, int]  # how many of its views' axes count the stack, the lines and the depth
     margins: tuple[Margin, ...] = ()
+    depth: Expr | None = None  # past which it counts as zeros, if only a call can tell
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -62,7 +63,7 @@ class Matrix(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Returns whether a fragment is a single load, with nothing to compute."""
-        if not self.formula.only_reads or self.lanes_along_depth(FRAGMENT) < FRAGMENT:
+        if not self.formula.only_reads or self.depth is not None or self.lanes_along_depth(FRAGMENT) < FRAGMENT:
             return False
         (view,) = self.formula.operands
         return view.dtype == HALF and self.run(FRAGMENT).is_one_access(view)
@@ -83,6 +84,7 @@ class MatrixReader(NamedTuple):
         self.kernel.let(_LINE, minimum(line, (all_lines - 1) // lines * lines))
         self.kernel.let(_DEPTH, depth)
         tests = [_DEPTH < whole_depth] if self.reach > whole_depth else []
+        tests = tests if matrix.depth is None else [_DEPTH < matrix.depth]
         for places, side in matrix.margins:
             tests.append(cast("unsigned", sum_of(places.offset, *matrix.run(1).strided_terms(places))) < side)
         return self.kernel.let("inside", joined("&", *tests), "flag") if tests else None
@@ -90,7 +92,9 @@ class MatrixReader(NamedTuple):
     def _read(self, target: Expr, run: Run, inside: Expr | None) -> None:
         reader = Reader(self.kernel, self.name, self.matrix.formula, run)
         reader.load(inside=inside)
-        with self.kernel.each_lane(run.lanes):
+        with self.kernel.each_lane(run.lanes) as lane:
+            if self.matrix.depth is not None and run.along == -1:
+                inside = _DEPTH + lane < self.matrix.depth
             self.kernel.assign(target, or_zero(inside, reader.value()))
 
     def along_depth(self, array: Expr, count: int, line: Expr, depth: Expr = FIRST_DEPTH) -> None:

@@ -44,7 +44,7 @@ def left_source(
     reads = math.prod(matrix.sizes) * max(columns // _USUAL_COLUMNS, 1)
     if is_quick or reads <= _WORTH_A_LAUNCH * layout.gpu.multiprocessors or not arrange(ordered).runs_along_depth:
         return layout.formula(x)
-    layout.move(x, copy)
+    layout.move(x, copy.needing(layout.extents(x)))
     return ordered
 
 

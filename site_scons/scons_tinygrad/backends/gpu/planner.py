@@ -6,6 +6,7 @@ from typing import Any
 from ...compiler.ir import primitives
 from ...compiler.ir.detection import PoolRegions, Suppress
 from ...compiler.ir.encoded import Decoded
+from ...compiler.ir.extents import Extent
 from ...compiler.ir.graph import Graph, Value
 from ...compiler.ir.loops import Loop, Result
 from ...compiler.plan.formula import Formula
@@ -13,7 +14,7 @@ from ...compiler.plan.layout import starts_in
 from ...compiler.plan.looping import plan_loop
 from ...compiler.plan.panels import Panels, unpacked_whole
 from ...compiler.plan.views import View
-from . import attending, detection, heads, ordered, ranking
+from . import attending, detection, heads, maps, ordered, ranking
 from .formulas import formula_of
 from .gpu import Gpu
 from .layout import CHEAP, GpuLayout
@@ -33,7 +34,7 @@ def plan(graph: Graph, gpu: Gpu, inputs: Mapping[str, View] | None = None) -> Gp
             _PLANS[type(primitive)](layout, primitive, value, *value.operands)
     for name, value in graph.outputs.items():
         layout.origins = value.producer.origins if value.producer else (name,)
-        layout.move(value, layout.outputs[name])
+        layout.move(value, layout.outputs[name].needing(layout.extents(value)))
     layout.flush()
     return layout
 
@@ -43,7 +44,8 @@ def _fused(layout: GpuLayout, fused: primitives.Fused, result: Value, *operands:
     if fused.head:
         heads.PLANS[type(fused.head)](layout, fused.head, result, formula, *operands[: fused.head_operands])
     elif formula.expression.totals:
-        layout.add(*rows(layout.place(result, formula.order_for(result.shape)), formula, result.shape, layout.gpu))
+        output = layout.place(result, formula.order_for(result.shape))
+        layout.add(*rows(output, formula, result.shape, layout.gpu, layout.depth(result)))
     else:
         layout.defer(result, formula)
 
@@ -53,7 +55,7 @@ def _reshape(layout: GpuLayout, _: primitives.Reshape, result: Value, x: Value) 
     if all(view.reshape(result.shape) for view in formula.operands):
         layout.defer(result, formula.arranged(lambda view: view.regroup(result.shape)))
     else:
-        layout.views[result] = layout.reshaped(formula, x.shape, result)
+        layout.views[result] = layout.reshaped(formula, x.shape, result).needing({})
 
 
 def _transpose(layout: GpuLayout, transpose: primitives.Transpose, result: Value, x: Value) -> None:
@@ -89,7 +91,13 @@ def _concat(layout: GpuLayout, _: primitives.Concat, result: Value, *parts: Valu
     largest = max(parts, key=lambda part: part.size)
     layout.place(result, layout.peek(largest).order_for(largest.shape))
     for part, start in zip(parts, starts_in(result)):
-        layout.move(part, layout.share_of(result, start, part))
+        layout.move(part, layout.needed_share_of(result, start, part))
+
+
+def _append(layout: GpuLayout, append: primitives.Append, result: Value, _: Value, part: Value, *sizes: Value) -> None:
+    cache, (start, count) = layout.appended(result), (Extent.of(layout.view(size)) for size in sizes)
+    layout.views[result] = cache
+    layout.add(maps.append(cache, layout.formula(part, if_only=lambda own: own.operands), append.axis, start, count))
 
 
 def _scatter(
@@ -136,6 +144,7 @@ _PLANS: dict[Any, Callable[..., None]] = {
     primitives.Broadcast: _broadcast,
     primitives.Slice: _slice,
     primitives.Concat: _concat,
+    primitives.Append: _append,
     primitives.Take: _take,
     primitives.Scatter: _scatter,
     primitives.Accumulate: _accumulate,

@@ -29,6 +29,7 @@ typedef VECTOR_OF(f32, 4) Sums;
 #define LANE (THREAD % 32)
 #define WARP (THREAD / 32)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define BITCAST(to, from, x) ((union { from given; to taken; }){x}).taken
 
 // Of `count` elements at once, which must be aligned to their size together, or to 16 bytes.

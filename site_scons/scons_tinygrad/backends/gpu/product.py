@@ -15,7 +15,10 @@ from ...compiler.codegen.expr import (
     Conditional,
     Expr,
     Name,
+    Size,
+    maximum,
     minimum,
+    rounded_up,
 )
 from ...compiler.codegen.statements import (
     MatrixStep,
@@ -23,6 +26,7 @@ from ...compiler.codegen.statements import (
 from ...compiler.ir import small_floats
 from ...compiler.ir.dtypes import HALF, SMALL_FLOATS
 from ...compiler.ir.expression import Operand
+from ...compiler.ir.extents import Extent
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
 from . import tiles
@@ -44,14 +48,15 @@ class _Round(NamedTuple):
     problem: Problem
     tile: Tile
     number: Expr
-    rounds: int
+    rounds: Size
     load_steps: int
     finish: Finish
 
     @property
     def reach(self) -> int:
         """Returns the depth that the block's warps cover, which may be more than the operands have."""
-        return self.tile.splits * self.rounds * self.load_steps * self.problem.unit.step_depth
+        rounds = self.tile.rounds_and_load_steps(self.problem)[0]
+        return self.tile.splits * rounds * self.load_steps * self.problem.unit.step_depth
 
     @property
     def first_row(self) -> Expr:
@@ -76,9 +81,15 @@ class _Round(NamedTuple):
 
 
 def product(
-    kind: str, results: Results, left: Matrix, right: Matrix | Weights, dtype: np.dtype, gpu: Gpu
+    kind: str,
+    results: Results,
+    left: Matrix,
+    right: Matrix | Weights,
+    dtype: np.dtype,
+    gpu: Gpu,
+    end: Extent | None = None,
 ) -> KernelCall:
-    """Multiplies operands of `dtype`, which is float16 or float32. The sums are always float32."""
+    """Multiplies operands of `dtype`, which is float16 or float32. The sums are float32, and stop at any `end`."""
     (batches, rows, columns), depth, unit = results.sizes, left.sizes[2], gpu.unit_for(dtype)
     problem = Problem(batches, rows, columns, depth, unit, _cost(left, unit), results.formula.work + 4)
     name = label(kind + unit.suffix, *[batches] * (batches > 1), rows, columns, depth)
@@ -90,8 +101,15 @@ def product(
     operand = _stored(kernel, right, problem, tile) if isinstance(right, Weights) else right
     finish = Finish(kernel, results, tile, unit.layout)
     rounds, load_steps = tile.rounds_and_load_steps(problem)
-    with kernel.unrolled("round", rounds, 1) as number:
-        this_round = _Round(kernel, problem, tile, number, rounds, load_steps, finish)
+    count: Size = rounds
+    if end:
+        assert isinstance(operand, Matrix)
+        kernel.await_operands()
+        needed = kernel.needed(end, depth)
+        left, operand = left._replace(depth=needed), operand._replace(depth=needed)
+        count = kernel.let("rounds", maximum(rounded_up(needed, tile.splits * load_steps * unit.step_depth), 1))
+    with kernel.loop("round", count, unroll=1) if end else kernel.unrolled("round", rounds, 1) as number:
+        this_round = _Round(kernel, problem, tile, number, count, load_steps, finish)
         if unit is FLOAT_UNITS:
             assert isinstance(operand, Matrix)
             _with_floats(this_round, left, operand)

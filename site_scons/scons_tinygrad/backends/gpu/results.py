@@ -49,6 +49,12 @@ def declare_tile(kernel: Kernel, results: Results, tile: Tile) -> int:
     kernel.let(BATCH, BLOCK // (across * down))
     kernel.let(SPLIT, WARP_NUMBER % tile.splits)
     kernel.let(BAND, WARP_NUMBER // tile.splits)
+    if results.output.extents:
+        output, stack_axes, last = results.output, results.stack_axes, len(results.output.shape) - 1
+        kernel.await_operands()
+        kernel.skip_if_padding(output, range(stack_axes), BATCH, 1)
+        kernel.skip_if_padding(output, range(stack_axes, last), FIRST_ROW, tile.rows)
+        kernel.skip_if_padding(output, range(last, last + 1), FIRST_COLUMN, tile.columns)
     kernel.filled("Sums", SUMS.text, tile.m, tile.n, value=0)
     return batches * down * across
 

@@ -12,11 +12,13 @@ from ...compiler.codegen.expr import (
     all_of,
     minimum,
     negation,
+    rounded_up,
 )
 from ...compiler.codegen.statements import (
     Barrier,
 )
 from ...compiler.ir.expression import Expression, Operand, Total
+from ...compiler.ir.extents import Extent
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
@@ -71,7 +73,9 @@ def _teams(rows: int, length: int, inner: int, gpu: Gpu, *, across: bool) -> _Te
     return _Teams(rows, length, across, lanes, interleaved, members)
 
 
-def rows(output: View, formula: Formula, shape: Sequence[int], gpu: Gpu) -> Iterator[KernelCall]:
+def rows(
+    output: View, formula: Formula, shape: Sequence[int], gpu: Gpu, depth: Extent | None = None
+) -> Iterator[KernelCall]:
     """Yields the kernels for a formula whose views have `shape`. The output has it too, or one element for each row."""
     axes = formula.expression.totals[0].axes
     order = sorted(formula.order_for(shape), key=lambda axis: shape[axis] > 1)
@@ -80,12 +84,13 @@ def rows(output: View, formula: Formula, shape: Sequence[int], gpu: Gpu) -> Iter
     teams = _teams(count, length, shape[order[-1]], gpu, across=order[-1] in kept)
     output, formula = output.permute(kept + reduced), formula.arranged(lambda view: view.permute(kept + reduced))
     if output.size > count or teams.pieces <= teams.members * _MOST_ITERATIONS:
-        yield _kernel(output, formula, teams, (len(kept), len(reduced)), 1)
+        yield _kernel(output, formula, teams, (len(kept), len(reduced)), 1, depth)
         return
     (total,), chunks = formula.expression.totals, ceiling(teams.pieces, teams.members * 2 * _USUAL_ITERATIONS)
     outer = output.shape[: len(kept)]
     partial = View.new((*outer, chunks), widened(total.dtype), [len(kept), *range(len(kept))] if teams.across else None)
-    yield _kernel(partial, Formula(total, formula.views), teams, (len(kept), len(reduced)), chunks)
+    partial = partial.needing({axis: extent for axis, extent in output.extents.items() if axis < len(kept)})
+    yield _kernel(partial, Formula(total, formula.views), teams, (len(kept), len(reduced)), chunks, depth)
 
     def by_chunk(view: View) -> View:
         for axis in range(len(kept), len(shape)):
@@ -95,10 +100,12 @@ def rows(output: View, formula: Formula, shape: Sequence[int], gpu: Gpu) -> Iter
     of_partial = Total(total.dtype, total.combiner, (len(kept),), Operand(total.dtype, len(formula.views)))
     others = formula.arranged(lambda view: by_chunk(view).broadcast(partial.shape)).views
     rest = Formula(formula.expression.replaced({total: of_partial}), (*others, partial))
-    yield from rows(by_chunk(output), rest.pruned(), partial.shape, gpu)
+    yield from rows(by_chunk(output).needing(partial.extents), rest.pruned(), partial.shape, gpu)
 
 
-def _kernel(output: View, formula: Formula, teams: _Teams, axes: tuple[int, int], chunks: int) -> KernelCall:
+def _kernel(
+    output: View, formula: Formula, teams: _Teams, axes: tuple[int, int], chunks: int, depth: Extent | None
+) -> KernelCall:
     """Writes one launch. If the rows are cut into several chunks, the output has a last axis for those."""
     kernel, together = Kernel(teams.threads), teams.interleaved * teams.members
     row_lanes, term_lanes = (teams.lanes, 1) if teams.across else (1, teams.lanes)
@@ -109,6 +116,8 @@ def _kernel(output: View, formula: Formula, teams: _Teams, axes: tuple[int, int]
     team = kernel.let("team", first_team + THREAD % teams.interleaved)
     row, piece, term = kernel.let("row", minimum(team, teams.team_count - 1) * row_lanes), Name("piece"), Name("term")
     kernel.await_operands()
+    kernel.skip_if_padding(output, range(axes[0]), BLOCK // chunks * in_a_block * row_lanes, in_a_block * row_lanes)
+    pieces = rounded_up(kernel.needed(depth, teams.length), term_lanes) if depth else teams.pieces
 
     def locate(iteration: Expr) -> None:
         kernel.let(piece, (chunk * iterations + iteration) * teams.members + member)
@@ -120,7 +129,7 @@ def _kernel(output: View, formula: Formula, teams: _Teams, axes: tuple[int, int]
     for number, total in enumerate(formula.expression.totals):
         partial, own = PartialTotals(kernel, number, total, row_lanes), VECTOR_LANE if teams.across else 0
         with sweep.each_iteration(2 * _USUAL_ITERATIONS) as slot, kernel.each_lane(teams.lanes):
-            partial.add(own, sweep.reader.part(f"term{number}", total.term, slot, known), piece < teams.pieces)
+            partial.add(own, sweep.reader.part(f"term{number}", total.term, slot, known), piece < pieces)
         masks = [1 << bit for bit in range(teams.interleaved.bit_length() - 1, min(together, WARP).bit_length() - 1)]
         partial.combine(masks, LANE % teams.interleaved, teams.interleaved * (together > WARP))
         known[total] = partial.array[own]

@@ -106,6 +106,8 @@ def slide(task: Slide, gpu: Gpu) -> KernelCall:
     kernel.let(_PICTURE, _LINE // math.prod(outer))
     sums = kernel.filled(computed_type(dtype), "sums", strip.pixels, strip.channels, value=_start(task, dtype))
     kernel.await_operands()
+    kernel.skip_if_padding(task.output, range(len(outer) + 1), _LINE, 1)
+    kernel.skip_if_padding(task.output, range(len(outer) + 1, len(outer) + 2), _FIRST_X, strip.pixels)
     x = Name("x")
     run = Run((_LINE, x, _CHANNEL), (len(outer) + 1, 1, 1), strip.channels)
     finish = Reader(kernel, "finish", task.formula, run, strip.pixels)

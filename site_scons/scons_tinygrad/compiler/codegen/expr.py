@@ -44,6 +44,9 @@ class Expr:
     def __floordiv__(self, other: ExprLike) -> Expr:
         return Binary(self, "/", other)
 
+    def __rfloordiv__(self, other: int) -> Expr:
+        return Binary(other, "/", self)
+
     def __mod__(self, other: ExprLike) -> Expr:
         return Binary(self, "%", other)
 
@@ -77,6 +80,7 @@ class Expr:
 
 # A string is C that binds as tightly as a cast does, or more so: a name, a literal or a call.
 ExprLike = Expr | int | str
+Size = Expr | int  # it is an Expr if only a call can tell
 
 
 def _printed(operand: ExprLike, least: int) -> str:
@@ -179,6 +183,23 @@ def negation(condition: Expr) -> Expr:
 
 def minimum(first: ExprLike, second: ExprLike) -> Expr:
     return Call("MIN", first, second)
+
+
+def maximum(first: ExprLike, second: ExprLike) -> Expr:
+    return Call("MAX", first, second)
+
+
+def rounded_up(count: Size, each: int) -> Size:
+    """Returns how many parts of `each` cover a count that is not negative."""
+    return count if each == 1 else (count + (each - 1)) // each
+
+
+def product_of(*factors: Size) -> Size:
+    known = math.prod(factor for factor in factors if isinstance(factor, int))
+    varying = [factor for factor in factors if isinstance(factor, Expr)]
+    if not varying:
+        return known
+    return joined("*", *varying) * known if known != 1 else joined("*", *varying)
 
 
 def joined(operator: str, first: Expr, *others: Expr) -> Expr:

@@ -7,13 +7,15 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ...errors import Error
+from ...formats.artifact import Dimension
 from ...formats.images import Image
-from ...formats.manifest import CHECKS, LENGTHS, Check
-from ..ir import ragged, tensors
+from ...formats.manifest import CHECKS, LENGTHS, Check, Trouble
+from ..ir import integers, ragged, tensors
 from ..ir.checks import Checks
 from ..ir.combiner import Combiner
 from ..ir.dtypes import UINT8
 from ..ir.graph import Graph, Value, coming_from
+from ..ir.primitives import Append
 from ..ir.ragged import Ragged, Tensor, TensorList
 
 _LARGEST_SETTING = 64  # elements. A larger input of floats or bytes is data, which nobody wants to be constant
@@ -34,6 +36,22 @@ def usual_state(inputs: Collection[str], outputs: Collection[str]) -> dict[str, 
     return {name: f"next_{name}" for name in inputs if f"next_{name}" in outputs}
 
 
+def _follows(length: Value, sizes: Mapping[str, Value]) -> bool:
+    """Returns whether a length depends on the sizes of the dimensions alone."""
+    return bool(sizes) and Graph({}, {"": length}).sources() <= set(sizes.values())
+
+
+def _with_one_for_each_capacity(checks: Checks) -> Checks:
+    """The caches of all a decoder's layers fill up together, and the first stands for the rest.
+
+    These checks come before the others, which may fail too as a result.
+    """
+    firsts: dict[int | None, Check] = {}
+    full = [(firsts.setdefault(own.capacity, own), fails) for own, fails in checks if own.trouble == Trouble.FULL]
+    sides = [(own, fails) for own, fails in checks if own.trouble == Trouble.SIDE]
+    return [*full, *sides, *((own, fails) for own, fails in checks if own.trouble not in (Trouble.FULL, Trouble.SIDE))]
+
+
 @dataclass(frozen=True)
 class Imported:
     graph: Graph
@@ -41,6 +59,8 @@ class Imported:
     lengths: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)  # as a TensorSpec has them
     checks: tuple[Check, ...] = ()
     images: Mapping[str, Image] = field(default_factory=dict)
+    varying: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of the outputs, as a TensorSpec has them
+    dimensions: tuple[Dimension, ...] = ()
 
     def how_to_fix_sizes(self) -> str:
         outputs = self.graph.outputs
@@ -52,26 +72,37 @@ class Imported:
         results: Mapping[str, Tensor | TensorList],
         checks: Checks,
         index_limits: Mapping[str, int],
+        sizes: Mapping[str, Value],
     ) -> Imported:
-        outputs, lengths, places = {}, {}, dict[Value, int]()
+        """`sizes` are the inputs that hold the sizes of the dimensions."""
+        outputs, lengths, varying, places = {}, {}, {}, dict[Value, int]()
+        firsts: dict[integers.Integer, Value] = {}
+
+        def place_of(length: Value) -> int:
+            first = firsts.setdefault(integers.one(length), length) if sizes else length
+            return places.setdefault(first, len(places))
+
         for name, result in results.items():
             if isinstance(result, TensorList):
                 raise Error(f"output {name!r} is a sequence. Name the tensors that it holds with outputs=[...].")
+            whole = ragged.as_ragged(result)
+            varying[name] = tuple(sorted(axis for axis, own in whole.lengths.items() if _follows(own, sizes)))
             with coming_from([name]):
-                outputs[name] = ragged.as_ragged(result).filled(0)
+                filled = Ragged(whole.filled(0, whole.lengths.keys() - {*varying[name]}), whole.lengths)
+                outputs[name] = filled.padded if filled.padded.made_by(Append) else filled.marked(varying[name])
             if isinstance(result, Ragged) and result.padded.size:
                 outputs[name].tensors[name] = 0
-                own = {axis: places.setdefault(length, len(places)) for axis, length in result.lengths.items()}
+                own = {axis: place_of(length) for axis, length in result.lengths.items()}
                 lengths[name] = tuple(map(own.get, range(result.rank)))
         failures: dict[Check, Value] = {}
-        for check, fails in checks:
+        for check, fails in _with_one_for_each_capacity(checks):
             with coming_from([check.name]):
                 failures[check] = failures[check] | fails if check in failures else fails
         for name, values in ((LENGTHS, list(places)), (CHECKS, list(failures.values()))):
             if values:
                 with coming_from([name]):
                     outputs[name] = ragged.list_of(values)
-        return Imported(Graph(inputs, outputs), index_limits, lengths, tuple(failures))
+        return Imported(Graph(inputs, outputs), index_limits, lengths, tuple(failures), varying=varying)
 
     def failing_with_nans(self, state: Mapping[str, str]) -> Imported:
         """For a caller who reads no checks. If one fails, the state stays as it was, and every other float is NaN."""

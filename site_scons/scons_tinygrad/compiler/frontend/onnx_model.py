@@ -27,6 +27,7 @@ from . import images as cameras
 from .calling import Item, Items
 from .imported import Imported, how_to_pin, usual_state
 from .onnx_schemas import domain_of
+from .ranges import Ranges
 
 _DEEPEST_CALL = 64
 _GATHERS = ("Gather", "GatherElements", "GatherBlockQuantized")
@@ -53,6 +54,7 @@ def load(
     capacity: int | None = None,
     images: Mapping[str, Image] | None = None,
     unchecked: Collection[str] | None = None,
+    ranges: Ranges | None = None,
 ) -> Imported:
     """`unchecked` are the inputs that no loader sees before a call. By default they are the usual state."""
     model = small_casts.with_named_casts(model)
@@ -63,16 +65,22 @@ def load(
         unchecked = usual_state(inputs, {value.name for value in model.graph.output})
     importer = _Importer(model, file, inputs, capacity, unchecked)
     # What is empty holds nothing that could be unknown.
-    known = {
+    known: dict[str, Item | None] = {
         name: value if value.size else constant(np.zeros(value.shape, value.dtype))
         for name, value in own_inputs.items()
-    } | fed.pictures
-    with checks.collecting() as found:
-        results = importer.run_graph(model.graph, _Scope(ChainMap({**known}), onnx_schemas.opsets_of(model)))
-    if not results:
+    }
+    known |= fed.pictures
+    if not model.graph.output:
         raise Error("the model has no outputs. Export it again.")
-    outputs = {value.name: result for value, result in zip(model.graph.output, results)}
-    return replace(Imported.of(inputs, outputs, found, importer.index_limits), images=fed.images)
+    with checks.collecting() as found, ragged.with_ranges() if ranges else contextlib.nullcontext():
+        if ranges:
+            known |= importer.with_lengths(ranges.given(own_inputs, model.graph))
+        results = importer.run_graph(model.graph, _Scope(ChainMap(known), onnx_schemas.opsets_of(model)))
+        outputs = {value.name: result for value, result in zip(model.graph.output, results)}
+        if ranges:
+            outputs, inputs = ranges.finished(outputs), inputs | ranges.inputs
+        imported = Imported.of(inputs, outputs, found, importer.index_limits, ranges.inputs if ranges else {})
+    return replace(imported, images=fed.images, dimensions=ranges.variant.dimensions if ranges else ())
 
 
 class _Importer:
@@ -90,6 +98,10 @@ class _Importer:
         self._same_numbers_as: dict[Any, str] = {x: name for name, x in inputs.items() if x.dtype.kind in "iu"}
         self._folded: dict[tuple[Any, ...], Items] = {}
         self.index_limits: dict[str, int] = {}
+
+    def with_lengths(self, inputs: dict[str, ragged.Tensor]) -> dict[str, ragged.Tensor]:
+        self._same_numbers_as |= {x: name for name, x in inputs.items() if x.dtype.kind in "iu"}
+        return inputs
 
     def run_graph(self, graph: onnx.GraphProto, outer: _Scope, given: Items = ()) -> list[Item]:
         weights = {own.name: constant(interned(onnx_source.array_of(own, self._file))) for own in graph.initializer}
@@ -147,6 +159,8 @@ class _Importer:
         except Unsupported as cause:
             lengths = (length for x in inputs if isinstance(x, Ragged) for length in x.lengths.values())
             remedy = (isinstance(cause, NeedsFixedLength) and how_to_pin(lengths, self._inputs)) or cause.remedy
+            if isinstance(cause, NeedsFixedLength) and ragged.has_ranges():
+                remedy = "If a range in `shapes` gives it that length, give a list of sizes there."
             raise NodesRefused(f"{_label(node)} is unsupported: it {cause}. {remedy}", [name_of(node)]) from None
         except Exception as error:
             shapes = ", ".join(str(value.shape) for value in inputs if isinstance(value, Value | Ragged))
@@ -223,7 +237,8 @@ class _Importer:
         return self._same_numbers_as.get(inputs[1]) if is_plain else None
 
     def _follow_indices(self, node: onnx.NodeProto, inputs: Items, results: Items) -> None:
-        if not (inputs and isinstance(given := inputs[0], Value) and isinstance(result := results[0], Value)):
+        given, result = inputs[0] if inputs else None, results[0]
+        if not (isinstance(given, Value | Ragged) and isinstance(result, Value | Ragged)):
             return
         if node.op_type in ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Cast"):
             if given in self._same_numbers_as and np.can_cast(given.dtype, result.dtype, "same_kind"):

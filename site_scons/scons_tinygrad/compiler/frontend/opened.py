@@ -11,6 +11,7 @@ from ...formats.onnx_order import name_of, needed_in_order
 from ..ir.graph import Value
 from . import onnx_source, small_casts
 from .imported import Imported
+from .ranges import Ranges
 
 
 class OpenedModel:
@@ -38,7 +39,7 @@ class OpenedModel:
     def has_bfloat16(self) -> bool:
         return onnx.TensorProto.BFLOAT16 in small_casts.types_in(self.proto)
 
-    def imported(self, unchecked: Collection[str] | None = None) -> Imported:
+    def imported(self, unchecked: Collection[str] | None = None, ranges: Ranges | None = None) -> Imported:
         from . import onnx_model, onnx_schemas
 
         onnx_random.add_generator(self.proto)
@@ -56,7 +57,7 @@ class OpenedModel:
             )
         cut = self._cut
         return onnx_model.load(
-            self.proto, self._file, self._shapes, self._cut_away, cut.capacity, cut.images, unchecked
+            self.proto, self._file, self._shapes, self._cut_away, cut.capacity, cut.images, unchecked, ranges
         )
 
     def outputs_before(self, refused: Collection[str]) -> list[str]:

@@ -37,7 +37,12 @@ def only_if(counts: Value) -> Iterator[None]:
 
 def fail_if(fails: Value, trouble: Trouble = Trouble.SHAPE, capacity: int | None = None) -> None:
     if integers.one(fails).exact != 0:
-        add([(Check(current_origins()[0], trouble.value, capacity), tensors.reshape(fails, ()))])
+        fail_for(current_origins()[0], fails, trouble, capacity)
+
+
+def fail_for(name: str, fails: Value, trouble: Trouble, capacity: int | None = None) -> None:
+    if integers.one(fails).exact != 0:
+        add([(Check(name, trouble.value, capacity), tensors.reshape(fails, ()))])
 
 
 def fail_unless_in_range(is_valid: Value) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 
 from . import dtypes, levels
 from .dtypes import Number
+from .extents import Need
 from .levels import Levels
 from .scalars import Arithmetic, ScalarOp
 
@@ -195,6 +196,12 @@ class Graph:
 
     inputs: dict[str, Value]
     outputs: dict[str, Value]
+    needs: dict[Value, Need] = field(default_factory=dict, kw_only=True)  # only `skip_padding` and `fuse` give any
+
+    @property
+    def roots(self) -> list[Value]:
+        """Returns what must be stored whether or not a node reads it."""
+        return [*self.outputs.values(), *(length for need in self.needs.values() for length in need.lengths)]
 
     def computed(self) -> list[Value]:
         """Returns the nodes' results, each after its operands."""
@@ -202,7 +209,7 @@ class Graph:
 
     @functools.cached_property
     def _computed(self) -> list[Value]:
-        seen, waiting = set(), list(self.outputs.values())
+        seen, waiting = set(), self.roots
         while waiting:
             value = waiting.pop()
             if value.producer and value not in seen:
@@ -225,6 +232,7 @@ class Graph:
 
     def rewritten(self, rule: Rule, leaves: Callable[[Value], Value] = lambda leaf: leaf) -> Graph:
         """Makes each node again. `rule` gets its result and its new operands, and may return another result."""
+        assert not self.needs
         new: dict[Value, Value] = {}
 
         def renewed(value: Value) -> Value:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -21,6 +23,8 @@ _MOST_ELEMENTS, _DEEPEST, _FAR = 32, 64, 1 << 30
 class _Unknown:
     low: int
     high: int
+    name: str = ""  # of the dimension that it is the size of
+    source: Value | None = None  # which holds that size
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,16 @@ class Integer:
     @property
     def exact(self) -> int | None:
         return None if self.terms else self.base
+
+    @property
+    def is_of_dimensions(self) -> bool:
+        """Returns whether it varies, and only with the sizes of a call's dimensions."""
+        return bool(self.terms) and all(unknown.source for unknown, _ in self.terms)
+
+    @property
+    def by_name(self) -> tuple[tuple[str, int], ...]:
+        """Returns the multiple of each dimension, after the number, whose name is empty."""
+        return (("", self.base), *sorted((unknown.name, times) for unknown, times in self.terms))
 
     @property
     def low(self) -> int:
@@ -77,6 +91,12 @@ def promise(x: Value, low: int, high: int) -> Value:
     return x
 
 
+def of_dimension(size: Value, name: str, low: int, high: int) -> Value:
+    """Declares a dimension's size. Sums of multiples of those are then computed from it directly."""
+    _found[size] = np.full((), Integer(0, frozenset({(_Unknown(low, high, name, size), 1)})))
+    return size
+
+
 def one(x: Value) -> Integer:
     return each(x).item()
 
@@ -99,13 +119,22 @@ def are_same(first: Value, second: Value) -> bool:
 
 
 def simplified(x: Value) -> Value:
-    """A constant, if it can only be that."""
+    """A constant, if it can only be that. A size that follows from dimensions gets the one formula for that size."""
     if x.data is not None or not is_followed(x):
         return x
     known = each(x)
+    if x.size == 1 and x.dtype == dtypes.INT64 and (size := known.item()).is_of_dimensions and size.fits(dtypes.INT32):
+        return Reshape(x.shape)(_computed(size)) if x.shape else _computed(size)
     if any(number.terms or not number.fits(x.dtype) for number in known.flat):
         return x
     return constant(np.array([number.base for number in known.flat], x.dtype).reshape(x.shape))
+
+
+def _computed(size: Integer) -> Value:
+    ordered = sorted(size.terms, key=lambda term: term[0].name)
+    terms = [own.source if times == 1 else own.source * times for own, times in ordered if own.source]
+    total = functools.reduce(operator.add, terms)
+    return total + size.base if size.base else total
 
 
 def _mapped(function: Callable[..., Integer], *arrays: np.ndarray) -> np.ndarray:

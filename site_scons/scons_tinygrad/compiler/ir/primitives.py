@@ -111,6 +111,39 @@ class Concat(Primitive):
 
 
 @dataclass(frozen=True)
+class Append(Primitive):
+    """Writes the first `count` places of a part over those of a cache from `start` on, as far as they fit.
+
+    The places after them may hold anything. So a back end writes into the cache itself, if that is an input.
+    """
+
+    axis: int
+
+    def result(self, cache: Value, part: Value, start: Value, count: Value) -> Type:
+        _require(_with(cache.shape, self.axis, 0) == _with(part.shape, self.axis, 0), "its operands' shapes differ")
+        return cache.shape, _common_type(cache, part)
+
+    def evaluate(self, cache: np.ndarray, part: np.ndarray, start: np.ndarray, count: np.ndarray) -> np.ndarray:
+        result = cache.copy()
+        target = np.moveaxis(result, self.axis, 0)[int(start) :][: int(count)]
+        target[...] = np.moveaxis(part, self.axis, 0)[: len(target)]
+        return result
+
+
+@dataclass(frozen=True)
+class Within(Primitive):
+    """Passes a tensor on, and says that whatever lies past a length along an axis is padding, which nobody needs."""
+
+    axis: int
+
+    def result(self, x: Value, length: Value) -> Type:
+        return x.shape, x.dtype
+
+    def evaluate(self, x: np.ndarray, length: np.ndarray) -> np.ndarray:
+        return x
+
+
+@dataclass(frozen=True)
 class Pad(Primitive):
     before: tuple[int, ...]
     after: tuple[int, ...]

@@ -1,24 +1,41 @@
-"""Tensors some of whose sizes depend on the data. Only the importer has them: a Graph holds their padded values."""
+"""Tensors some of whose sizes vary from call to call. Only the importer has them: a Graph holds their padded values."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import contextlib
+import contextvars
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ...formats.manifest import Trouble
-from . import checks, functions, integers, tensors
+from . import checks, functions, integers, primitives, tensors
 from .dtypes import INT64, NotConstant, Number
 from .graph import Shape, Value, constant
 
 LONGEST = 1 << 28
+_has_ranges = contextvars.ContextVar("has_ranges", default=False)
+
+
+@contextlib.contextmanager
+def with_ranges() -> Iterator[None]:
+    """For a model with ranges of sizes, whose graph marks its padding so that a back end can skip the work on it."""
+    token = _has_ranges.set(True)
+    try:
+        yield
+    finally:
+        _has_ranges.reset(token)
+
+
+def has_ranges() -> bool:
+    return _has_ranges.get()
 
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
     padded: Value  # past a length it may hold anything
-    lengths: Mapping[int, Value]  # by axis. Each is one int64, from 0 to the padded size
+    lengths: Mapping[int, Value]  # by axis. Each is one int64, from 0 to the padded size unless a check fails
 
     @property
     def shape(self) -> Shape:
@@ -42,10 +59,36 @@ class Ragged:
             x = (tensors.count_up(x.shape, axis, INT64) < self.lengths[axis]).select(x, number)
         return x
 
+    def marked(self, axes: Iterable[int] | None = None) -> Value:
+        """Returns the padded value for a reader that needs none of the padding along these axes, or along any."""
+        x = self.padded
+        for axis in self.lengths if axes is None else sorted(self.lengths.keys() & set(axes)):
+            x = primitives.Within(axis)(x, self.lengths[axis]) if has_ranges() and x.producer else x
+        return x
+
     def with_room(self, axis: int, size: int) -> Ragged:
         """For a length that is known to fit."""
         after = [size - own if other == axis else 0 for other, own in enumerate(self.shape)]
         return Ragged(tensors.pad(self.padded, [0] * self.rank, after, 0), self.lengths)
+
+
+@dataclass(frozen=True, eq=False)
+class Cache(Ragged):
+    """State that grows along one axis. The first part that is joined to it is written into the state's own memory."""
+
+    name: str
+    appended: list[Value] = field(default_factory=list)
+
+    def takes(self, part: Tensor, axis: int) -> bool:
+        is_alike = as_ragged(part).lengths.keys() <= self.lengths.keys() == {axis % self.rank}
+        return is_alike and not self.appended and part.shape[axis] > 0
+
+    def followed_by(self, part: Tensor) -> Ragged:
+        ((axis, start),), new = self.lengths.items(), as_ragged(part)
+        length = integers.simplified(start + new.size_along(axis))
+        checks.fail_for(self.name, length > self.shape[axis], Trouble.FULL, self.shape[axis])
+        self.appended.append(primitives.Append(axis)(self.padded, new.marked(), start, new.size_along(axis)))
+        return Ragged(self.appended[0], {axis: length})
 
 
 Tensor = Value | Ragged
@@ -68,9 +111,16 @@ def of(padded: Value, lengths: Mapping[int, Value]) -> Tensor:
     for axis, length in lengths.items():
         most = min(max(integers.one(length).high, 0), padded.shape[axis])
         padded = tensors.cut(padded, axis, 0, most)
-        if most and integers.one(length).exact is None:
+        if most and is_of_dimensions(length):  # its formula is worth more than a closer bound
+            left[axis] = integers.simplified(tensors.reshape(length, ()))
+        elif most and integers.one(length).exact is None:
             left[axis] = integers.promise(tensors.reshape(length, ()), 0, most)
     return Ragged(padded, left) if left else padded
+
+
+def is_of_dimensions(length: Value) -> bool:
+    """Returns whether a length is a sum of multiples of dimensions. It exceeds its room only where a check fails."""
+    return integers.one(length).is_of_dimensions and integers.one(length).low >= 0
 
 
 def sizes_in(shape: Value) -> list[Value]:

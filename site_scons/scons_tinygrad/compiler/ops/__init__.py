@@ -29,8 +29,12 @@ from . import (  # noqa: F401 - importing a family registers it
     unique,
     windows,
 )
+from .ragged import attention as ragged_attention  # noqa: F401
 from .ragged import elements, indices, shapes  # noqa: F401
+from .ragged import products as ragged_products  # noqa: F401
+from .ragged import recurrent as ragged_recurrent  # noqa: F401
 from .ragged import resize as ragged_resize  # noqa: F401
+from .ragged import windows as ragged_windows  # noqa: F401
 from .registry import DEFINITIONS, Definition, find
 
 __all__ = ["DEFINITIONS", "Definition", "find"]

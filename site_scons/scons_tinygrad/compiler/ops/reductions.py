@@ -111,8 +111,13 @@ _define_running("CumSum", Combiner.SUM)
 _define_running("CumProd", Combiner.PRODUCT)
 
 
+def exponentials(x: Value, axis: int) -> Value:
+    """Returns a softmax before it is divided by its total."""
+    return exponential(x - _peak(x, [axis]))
+
+
 def softmax(x: Value, axis: int) -> Value:
-    powers = exponential(x - _peak(x, [axis]))
+    powers = exponentials(x, axis)
     return powers * (1 / total(powers, [axis]))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..ir.encoded import EncodedMatMul
 from ..ir.expression import Call, Entry, Expression, Literal, Operand, Total
+from ..ir.extents import Extent, Need
 from ..ir.graph import Elementwise, Graph, Shape, Value, coming_from
 from ..ir.primitives import Broadcast, Conv, Fused, LookUp, MatMul, Pool, Reduce, Reshape, Slice, Transpose
 
@@ -19,6 +20,7 @@ _VIEWS = (Broadcast, Reshape, Slice, Transpose)
 class _Rows:
     shape: Shape
     axes: tuple[int, ...]
+    depth: Extent | None
 
 
 @dataclass(eq=False)
@@ -28,6 +30,7 @@ class _Group:
     reads: set[Value] = field(default_factory=set)
     cost: int = 0
     axes: tuple[int, ...] = ()  # of the reductions among its members
+    depth: Extent | None = None  # likewise
 
     def add(self, value: Value, *, as_head: bool) -> None:
         self.reads.discard(value)
@@ -52,18 +55,30 @@ def fuse(graph: Graph, longest_row: int = 0) -> Graph:
             new[value] = value.with_operands([new.get(item, item) for item in value.operands]).standing_for(value)
         elif value is next(iter(group.members), group.head):
             new[value] = _fused(group, new).standing_for(value)
-    return Graph(graph.inputs, {name: new.get(value, value) for name, value in graph.outputs.items()})
+    needs = {}
+    for value, fused in new.items() if graph.needs else ():
+        need, group = graph.needs.get(value, Need()), groups.get(value, _Group())
+        need = Need(need.extents, graph.needs[group.head].depth if group.head in graph.needs else group.depth)
+        if need.lengths:
+            needs[fused] = need.with_lengths(lambda length: new.get(length, length))
+    return Graph(graph.inputs, {name: new.get(value, value) for name, value in graph.outputs.items()}, needs=needs)
 
 
 def _groups(graph: Graph, of_rows: dict[Value, _Rows]) -> dict[Value, _Group]:
     """Grows each backward from its last node, over the values that nothing else reads."""
-    readers, exported, shallow = graph.readers(), set(graph.outputs.values()), _shallow(graph)
+    readers, exported, shallow = graph.readers(), set(graph.roots), _shallow(graph)
     groups: dict[Value, _Group] = {}
 
     def is_of_its_rows(value: Value, group: _Group) -> bool:
         if value not in of_rows or group.head:
             return False
-        return of_rows[value].shape == group.members[0].shape and group.axes in ((), of_rows[value].axes)
+        rows = of_rows[value]
+        is_alike = not group.axes or (group.axes, group.depth) == (rows.axes, rows.depth)
+        return rows.shape == group.members[0].shape and is_alike
+
+    def skips_more(value: Value, last: Value) -> bool:
+        """A group computes as much of each member as is needed of its last."""
+        return not {*graph.needs.get(value, Need()).extents} <= {*graph.needs.get(last, Need()).extents}
 
     def can_join(value: Value, group: _Group) -> bool:
         for reader in readers[value]:
@@ -75,7 +90,7 @@ def _groups(graph: Graph, of_rows: dict[Value, _Rows]) -> dict[Value, _Group]:
         if is_of_its_rows(value, group):
             return has_room
         if value.made_by(HEADS):
-            return fills and group.head is None and not group.axes
+            return fills and group.head is None and not group.axes and not skips_more(value, group.members[0])
         return has_room and (fills or (value in shallow and _cost(value) <= _CHEAP and group.head is None))
 
     for value in reversed(graph.computed()):
@@ -83,7 +98,7 @@ def _groups(graph: Graph, of_rows: dict[Value, _Rows]) -> dict[Value, _Group]:
             group = None if value in exported else groups.get(readers[value][0])
             groups[value] = group = group if group and can_join(value, group) else _Group()
             if is_total := bool(group.members) and value.made_by(Reduce) and is_of_its_rows(value, group):
-                group.axes = of_rows[value].axes
+                group.axes, group.depth = of_rows[value].axes, of_rows[value].depth
             group.add(value, as_head=value.made_by(HEADS) and not is_total)
     return groups
 
@@ -96,7 +111,7 @@ def _of_rows(graph: Graph, longest: int) -> dict[Value, _Rows]:
         if isinstance(primitive := value.producer.primitive, Reduce):
             shape = value.operands[0].shape
             if math.prod(shape[axis] for axis in primitive.axes) <= longest:
-                found[value] = _Rows(shape, primitive.axes)
+                found[value] = _Rows(shape, primitive.axes, graph.needs.get(value, Need()).depth)
         elif isinstance(primitive, Elementwise):
             varying = [operand for operand in value.operands if operand.data is None]
             sources = {found.get(operand) for operand in varying}

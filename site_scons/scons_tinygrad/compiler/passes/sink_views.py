@@ -2,19 +2,21 @@
 
 import math
 from itertools import accumulate, pairwise
-from operator import mul
 
 import numpy as np
 
 from ..ir import tensors
 from ..ir.encoded import EncodedMatMul
-from ..ir.graph import Elementwise, Graph, Primitive, Shape, Value
+from ..ir.extents import matching_axes
+from ..ir.graph import Elementwise, Graph, Primitive, Value
 from ..ir.primitives import Concat, Conv, MatMul, Reduce, Reshape, Slice, Transpose
+from .skip_padding import fill_of
 
 _MOST_REPEATED = 8192  # elements of a constant
 
 
-def sink_views(graph: Graph) -> Graph:
+def sink_views(graph: Graph, *, keeps_fills: bool = False) -> Graph:
+    """With `keeps_fills`, the filling of padding stays in the form that `skip_padding` knows."""
     readers, exported = graph.readers(), set(graph.outputs.values())
     open_ended: set[Value] = set()  # a product, or what has followed one so far with no other reader
 
@@ -30,7 +32,7 @@ def sink_views(graph: Graph) -> Graph:
     def moved(value: Value, operands: list[Value]) -> Value:
         assert value.producer is not None
         primitive, pairs = value.producer.primitive, zip(value.operands, operands)
-        if isinstance(primitive, Elementwise) and not starts_a_row(value):
+        if isinstance(primitive, Elementwise) and not starts_a_row(value) and not (keeps_fills and fill_of(value)):
             leaders = [new for old, new in pairs if new in open_ended and only_feeds_arithmetic(old)]
             leader = max((new for new in leaders if new.shape == value.shape), key=_age, default=None)
             result = _beneath(primitive, operands, leader) if leader else primitive(*operands)
@@ -109,18 +111,11 @@ def _unreshaped(x: Value, leader: Value) -> Value | None:
     if x.data is None:
         return None
     x, spread, sizes = _lined_up(x, leader.rank), list[int](), list[int]()
-    for old, new in _matching_axes(before, leader.shape):
+    for old, new in matching_axes(before, leader.shape):
         varies = math.prod(x.shape[new]) > 1
         spread += [size if varies else 1 for size in leader.shape[new]]
         sizes += [size if varies else 1 for size in before[old]]
     return tensors.reshape(tensors.broadcast(x, spread), sizes) if math.prod(sizes) <= _MOST_REPEATED else None
-
-
-def _matching_axes(first: Shape, second: Shape) -> list[tuple[slice, slice]]:
-    """The shortest runs of axes that hold the same elements in two shapes."""
-    ends = [{count: end for end, count in enumerate(accumulate(shape, mul), start=1)} for shape in (first, second)]
-    cuts = [(0, 0), *((end, ends[1][count]) for count, end in ends[0].items() if count in ends[1])]
-    return [(slice(start[0], stop[0]), slice(start[1], stop[1])) for start, stop in pairwise(cuts)]
 
 
 def _untransposed(x: Value, transpose: Transpose) -> Value:

@@ -82,6 +82,8 @@ def _work(value: Value) -> int:
     """Estimates it by the elements that a node reads and writes."""
     if loops.loop_of(value):
         return _WORTH_SKIPPING
+    if value.made_by((primitives.LookUp, primitives.Take)):  # it reads no more of its table than it writes
+        return 2 * value.size
     if value.made_by(EncodedMatMul):
         return value.size * value.operands[0].shape[-1]
     return 0 if value.made_by(_CHEAP) else value.size + sum(operand.size for operand in value.operands)

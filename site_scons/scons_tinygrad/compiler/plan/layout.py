@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..ir.extents import Extent, Extents
 from ..ir.graph import Graph, Value
-from ..ir.primitives import Concat, Reshape
+from ..ir.primitives import Append, Concat, Reshape
 from .calls import KernelCall
 from .formula import Formula
 from .views import View
@@ -28,6 +29,9 @@ class Layout:
             view.storage.is_input = True
         self.outputs = {name: View.new(value.shape, value.dtype) for name, value in graph.outputs.items()}
         self.views = {value: self.inputs[name] for name, value in graph.inputs.items()}
+        for name, value in () if inputs else graph.outputs.items():
+            if value.made_by(Append) and value.operands[0] in self.views:
+                self.outputs[name] = self.views[value.operands[0]]
         # Where a value will have to end up, so that its kernel can write it there at once.
         self._homes = {value: self.outputs[name] for name, value in graph.outputs.items()}
         self.results: dict[Value, dict[str, View]] = {}  # of each loop
@@ -67,6 +71,24 @@ class Layout:
             self.views[value] = View.of(self.weights(value))
         return self.views[value]
 
+    def extents(self, value: Value) -> Extents:
+        """Returns how much of a value is needed, in terms of where the lengths are."""
+        need = self.graph.needs.get(value)
+        return need.with_lengths(self.view).extents if need else {}
+
+    def depth(self, value: Value) -> Extent | None:
+        need = self.graph.needs.get(value)
+        return need.with_lengths(self.view).depth if need else None
+
+    def new_view(self, value: Value, order: Sequence[int] | None = None) -> View:
+        """Returns new memory for a kernel to write a value to, or a copy of it."""
+        return View.new(value.shape, value.dtype, order).needing(self.extents(value))
+
+    def appended(self, value: Value) -> View:
+        """Returns the memory that an Append writes into, which holds its cache."""
+        cache = self.view(value.operands[0])
+        return cache if cache.storage.is_input else self.copy(cache, View.new(value.shape, value.dtype))
+
     def place(self, value: Value, order: Sequence[int]) -> View:
         """Returns the view that a value is to be written to, by a kernel that would like the axes in this order."""
         chain = [value]  # each is a part of the next
@@ -80,7 +102,7 @@ class Layout:
                 inner = [axis for axis in order if item.shape[axis] > 1][-1:]
                 suits = home and self._suits(home, item, inner)
                 self.views[item] = home if home and suits else View.new(item.shape, item.dtype, order)
-        return self.views[value]
+        return self.views[value].needing(self.extents(value))
 
     def is_returned(self, value: Value) -> bool:
         return value in self._homes
@@ -91,6 +113,11 @@ class Layout:
     def share_of(self, whole: Value, start: int, part: Value) -> View:
         axis = whole.producer.primitive.axis  # type: ignore[union-attr]
         return self.views[whole].narrow(axis, start, part.shape[axis])
+
+    def needed_share_of(self, whole: Value, start: int, part: Value) -> View:
+        axis = whole.producer.primitive.axis  # type: ignore[union-attr]
+        extents = {own: x.shifted(-start) if own == axis else x for own, x in self.extents(whole).items()}
+        return self.share_of(whole, start, part).needing(extents)
 
     def copy(self, source: View, target: View) -> View:
         if not source.is_same_memory(target):
@@ -109,8 +136,9 @@ class Layout:
             order = orders[0]
         output = self.place(result, order)
         if not output.reshape(shape):
-            output = View.new(result.shape, result.dtype, order)
-        self.write(output.regroup(shape), source)
+            output = self.new_view(result, order)
+        target = output.regroup(shape)
+        self.write(target.needing({**self.extents(result.operands[0]), **target.extents}), source)
         return output
 
 

@@ -23,7 +23,7 @@ def placed(layouts: Sequence[Layout], interfaces: Sequence[Interface]) -> Progra
     storages = dict.fromkeys(view.storage for layout in layouts for call in layout.calls for view in call.views)
     places = _weights_in_a_row([storage for storage in storages if storage.data is not None])
     for layout in layouts:
-        for role, views in ((Role.INPUT, layout.inputs), (Role.OUTPUT, layout.outputs)):
+        for role, views in ((Role.OUTPUT, layout.outputs), (Role.INPUT, layout.inputs)):
             places |= {view.storage: Place(Buffer(role, view.storage.nbytes)) for view in views.values()}
     calls = [call for layout in layouts for call in layout.calls]
     places |= _sharing_scratch(calls, {storage for storage in storages if storage not in places})
@@ -52,6 +52,8 @@ def _program_of(layout: Layout, interface: Interface, places: dict[Storage, Plac
             condition=place_of(call.condition) if call.condition else None,
         )
 
+    sharing = {name for name, view in layout.outputs.items() if view.storage.is_input}
+    assert sharing == set(interface.variant.in_place)
     inputs, outputs = (
         {name: places[view.storage].buffer for name, view in views.items()} for views in (layout.inputs, layout.outputs)
     )

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..ir.extents import Extents, reshaped
 from ..ir.interning import interned
 from ..ir.primitives import Window
 
@@ -43,6 +44,8 @@ class View:
     strides: tuple[int, ...]
     offset: int = 0
     picks: tuple[Pick, ...] = ()
+    # How much of it a kernel needs to write. Only transposing and reshaping keep these.
+    extents: Extents = field(default_factory=dict, compare=False)
 
     @staticmethod
     def new(shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> "View":
@@ -99,12 +102,16 @@ class View:
         picks = tuple(replace(pick, indices=alike(pick.indices)) for pick in self.picks)
         return View(self.storage, tuple(shape), tuple(strides), self.offset + shift, picks)
 
+    def needing(self, extents: Extents) -> "View":
+        return replace(self, extents=extents) if extents or self.extents else self
+
     def with_axis(self, axis: int) -> "View":
         return self.regroup((*self.shape[:axis], 1, *self.shape[axis:]))
 
     def permute(self, axes: Sequence[int]) -> "View":
         shape, strides = ([sizes[axis] for axis in axes] for sizes in (self.shape, self.strides))
-        return self._arranged(shape, strides, lambda view: view.permute(axes))
+        extents = {place: self.extents[axis] for place, axis in enumerate(axes) if axis in self.extents}
+        return self._arranged(shape, strides, lambda view: view.permute(axes)).needing(extents)
 
     def broadcast(self, shape: Sequence[int]) -> "View":
         own = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides))
@@ -150,7 +157,8 @@ class View:
                 return None
             strides.append(stride)
             left, stride = left // size, stride * size
-        return self._arranged(shape, strides[::-1], lambda view: view.regroup(shape))
+        found = self._arranged(shape, strides[::-1], lambda view: view.regroup(shape))
+        return found.needing(reshaped(self.extents, self.shape, shape)) if self.extents else found
 
     def regroup(self, shape: Sequence[int]) -> "View":
         """Reshapes in a way that is known to move nothing, such as splitting axes, or adding those of size one."""

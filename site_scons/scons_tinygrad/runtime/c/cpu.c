@@ -32,7 +32,7 @@ static __attribute__((noinline)) void run_tasks(Device *device, long seat, const
 
 static long whole_lines(long bytes) { return (bytes + 255) / 256 * 256; }
 
-static long own_bytes(const Port *port) { return port->member == NONE ? whole_lines(port->bytes) : 0; }
+static long own_bytes(const Port *port) { return port->member == NONE || port->axis_count ? whole_lines(port->bytes) : 0; }
 
 static int open_device(Device *device, const Program *program, long threads) {
     long buffer_count = FIRST_PORT + program->port_count, bytes = whole_lines(program->scratch_bytes + 1);
@@ -81,12 +81,18 @@ static int run_stage(Device *device, const Stage *stage) { return run_on_pool(&d
 static int deliver_outputs(Device *device, void *const *given) { return 0; }
 static int enter_device(Device *device) { return 0; }
 static void leave_device(Device *device) {}
+static int wait_for_copies(Device *device) { return 0; }
 static int finish_step(Device *device) { return 0; }
-static const void *on_the_host(Device *device, long port, const void *given) { return given; }
+static const void *on_the_host(Device *device, const void *given, long bytes) { return given; }
 static int queue_copy(Device *device, void *target, const void *source, long bytes) { return memcpy(target, source, bytes), 0; }
 static int copy_and_wait(Device *device, void *target, const void *source, long bytes) { return queue_copy(device, target, source, bytes); }
 static int queue_zeros(Device *device, void *target, long bytes) { return memset(target, 0, bytes), 0; }
 static int run_launch(Device *device, const Launch *launch) { return run_tasks(device, 0, launch, 0, tasks_of(launch)), 0; }
+
+static int queue_rectangle(Device *device, char *target, long target_pitch, const char *source, long source_pitch, long width, long rows) {
+    for (long row = 0; row < rows; row++) memcpy(target + row * target_pitch, source + row * source_pitch, width);
+    return 0;
+}
 
 static int time_launch(Device *device, const Launch *launch, double *seconds) {
     long start = nanoseconds();

@@ -64,8 +64,19 @@ static int queue_copy(Device *device, void *target, const void *source, long byt
     return 0;
 }
 
+static int wait_for_copies(Device *device) { return wait_for_stream(device); }
+
 static int copy_and_wait(Device *device, void *target, const void *source, long bytes) {
     return queue_copy(device, target, source, bytes) || wait_for_stream(device);
+}
+
+static int queue_rectangle(Device *device, char *target, long target_pitch, const char *source, long source_pitch, long width, long rows) {
+    if (rows == 1) return queue_copy(device, target, source, width);
+    RectangleCopy copy = {.width = width, .height = rows};
+    copy.source = (RectangleEnd){.memory = UNIFIED_MEMORY, .device = (char *)source, .pitch = source_pitch};
+    copy.target = (RectangleEnd){.memory = UNIFIED_MEMORY, .device = target, .pitch = target_pitch};
+    CALL(cuMemcpy2DAsync_v2, &copy, device->stream);
+    return 0;
 }
 
 static int queue_zeros(Device *device, void *target, long bytes) {
@@ -295,8 +306,8 @@ static int deliver_outputs(Device *device, void *const *given) {
 static int finish_step(Device *device) { return device->must_wait ? wait_for_stream(device) : leave_queued(device); }
 
 // Even pinned memory on the host may be waiting for earlier work on the stream.
-static const void *on_the_host(Device *device, long port, const void *given) {
-    return copy_and_wait(device, device->indices, given, device->program->ports[port].bytes) ? NULL : device->indices;
+static const void *on_the_host(Device *device, const void *given, long bytes) {
+    return copy_and_wait(device, device->indices, given, bytes) ? NULL : device->indices;
 }
 
 static int run_launch(Device *device, const Launch *launch) {

@@ -4,7 +4,7 @@ typedef void *Handle;
 typedef struct { Handle function; unsigned blocks[3], threads[3], shared_bytes; void **arguments, **extra; } KernelNode;
 typedef struct { size_t x, y; int memory; const void *host, *device, *array; size_t pitch; } RectangleEnd;
 typedef struct { RectangleEnd source, target; size_t width, height; } RectangleCopy;
-enum { MEMORY_TYPE = 2, IS_MANAGED = 8, HOST_MEMORY = 1, DEVICE_MEMORY = 2, WITHOUT_TIMING = 2, GENERATION_MAJOR = 75, GENERATION_MINOR = 76 };
+enum { MEMORY_TYPE = 2, IS_MANAGED = 8, HOST_MEMORY = 1, DEVICE_MEMORY = 2, UNIFIED_MEMORY = 4, WITHOUT_TIMING = 2, GENERATION_MAJOR = 75, GENERATION_MINOR = 76 };
 
 #define EACH_CALL(DO) \
     DO(cuInit, unsigned) DO(cuGetErrorString, int, const char **) \

@@ -21,10 +21,13 @@ static int deliver_outputs(Device *, void *const *given);
 static int finish_step(Device *);
 static char *own_memory(Device *, long port);
 static char *address_of(Device *, long buffer);  // as the last step had it
-static const void *on_the_host(Device *, long port, const void *given);  // for an input of indices. NULL is a failure
+static const void *on_the_host(Device *, const void *given, long bytes);  // for an input of indices. NULL is a failure
 
 static int copy_and_wait(Device *, void *target, const void *source, long bytes);
 static int queue_copy(Device *, void *target, const void *source, long bytes);  // within the device
+// Copies rows of `width` bytes between the device and any memory. Each pitch is the distance from one row to the next.
+static int queue_rectangle(Device *, char *target, long target_pitch, const char *source, long source_pitch, long width, long rows);
+static int wait_for_copies(Device *);
 static int queue_zeros(Device *, void *target, long bytes);
 
 // These run one launch alone, on the memory of the last step.

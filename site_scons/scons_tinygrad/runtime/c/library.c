@@ -32,6 +32,9 @@ static int vacate(Instance *instance, int status) { return __atomic_store_n(&ins
 
 #define EXCLUSIVELY(instance, work) (occupy(instance) ? FAILED : vacate(instance, ON_DEVICE(&(instance)->model, work)))
 
+// The caller's array for a port whose shape varies need not have all its room.
+static long least_bytes(const Port *port) { return port->axis_count ? 1 : port->bytes; }
+
 // An output that shared memory with anything else would be written while that is still being read.
 static int check_places(const Program *program, long variant, void *const *given) {
     for (long port = 0; port < program->port_count; port++) {
@@ -40,26 +43,70 @@ static int check_places(const Program *program, long variant, void *const *given
         if (!given[port]) return fail("%s is NULL. Point it at %ld elements.", own->title, own->size);
         if ((uintptr_t)given[port] % own->element_bytes) return fail("%s is not aligned to its elements. Align it.", own->title);
         for (long other = 0; port >= program->input_count && other < port; other++)
-            if (given[other] && overlap(given[port], own->bytes, given[other], program->ports[other].bytes))
+            if (given[other] && overlap(given[port], least_bytes(own), given[other], least_bytes(program->ports + other)))
                 return fail("%s overlaps %s. Give it %ld elements of its own.", own->title, program->ports[other].title, own->size);
     }
     return 0;
+}
+
+static const int64_t *sizes_in(const Entry *entry, const void *inputs) { return (const int64_t *)((void *const *)inputs + entry->pointer_count); }
+
+static int takes(const Entry *entry, long variant, long side, int64_t size) {
+    const Span *span = entry->spans + variant * entry->side_count + side;
+    return span->low <= size && size <= span->high && (size - span->low) % span->step == 0;
 }
 
 // Finds the variant for the sizes that follow the pointers in the caller's inputs.
 static int choose_variant(const Entry *entry, const void *inputs, long *chosen) {
     if (!entry->side_count) return *chosen = 0;
     if (!inputs) return fail("the inputs are NULL. Point them at a struct.");
-    const int64_t *given = (const int64_t *)((void *const *)inputs + entry->pointer_count);
-    for (*chosen = 0; *chosen < entry->variant_count; ++*chosen)
-        if (!memcmp(given, entry->sizes + *chosen * entry->side_count, entry->side_count * sizeof *given)) return 0;
+    const int64_t *given = sizes_in(entry, inputs);
+    for (*chosen = 0; *chosen < entry->variant_count; ++*chosen) {
+        long side = 0;
+        while (side < entry->side_count && takes(entry, *chosen, side, given[side])) side++;
+        if (side == entry->side_count) return 0;
+    }
     for (long side = 0; side < entry->side_count; side++) {
         long variant = 0;
-        while (variant < entry->variant_count && entry->sizes[variant * entry->side_count + side] != given[side]) variant++;
+        while (variant < entry->variant_count && !takes(entry, variant, side, given[side])) variant++;
+        if (variant == entry->variant_count && *entry->sides[side].if_too_large && given[side] > entry->spans[side].high)
+            return fail("%s", entry->sides[side].if_too_large);
         if (variant == entry->variant_count)
             return fail("%s is %ld, and it was built for %s. Set it to one of those.", entry->sides[side].field, (long)given[side], entry->sides[side].sizes);
     }
     return fail("sides that the model gives one name have different sizes. Set them alike.");
+}
+
+static long shape_of(const Port *port, const int64_t *sizes, int64_t *shape) {
+    long count = 1;
+    for (long axis = 0; axis < port->axis_count; axis++) {
+        const Axis *own = port->axes + axis;
+        int64_t size = own->source == NONE ? own->room : sizes[own->source];
+        count *= shape[axis] = size < 0 ? 0 : size < own->room ? size : own->room;  // after a failed check it may be any
+    }
+    return count;
+}
+
+// Copies the caller's inputs whose shapes vary into their padded ports, and checks any indices in them.
+static int take_varying(Model *model, const Variant *variant, const int64_t *sizes, void *const *varying) {
+    if (variant->sizes_port != NONE && write_port(model, variant->sizes_port, sizes)) return FAILED;
+    for (long port = 0; port < model->program.input_count; port++) {
+        if (!varying[port]) continue;
+        int64_t shape[MAX_AXES];
+        long count = shape_of(model->program.ports + port, sizes, shape);
+        if (check_index_input(model, port, varying[port], count) || exchange_part(model, port, shape, varying[port], 1)) return FAILED;
+    }
+    return 0;
+}
+
+static int deliver_varying(Model *model, const int64_t *lengths, void *const *varying) {
+    for (long port = model->program.input_count; port < PORT_COUNT; port++) {
+        if (!varying[port]) continue;
+        int64_t shape[MAX_AXES];
+        shape_of(model->program.ports + port, lengths, shape);
+        if (exchange_part(model, port, shape, varying[port], 0)) return FAILED;
+    }
+    return 0;
 }
 
 static int step_with_structs(Instance *instance, long entry, const void *inputs, const void *outputs) {
@@ -74,10 +121,18 @@ static int step_with_structs(Instance *instance, long entry, const void *inputs,
         const Port *own = model->program.ports + port;
         if (members && own->member != NONE && own->variant == variant) memcpy(given + port, members + own->member * sizeof(void *), sizeof(void *));
     }
-    int status = check_places(&model->program, variant, given) ?: step(model, variant, given, STOPS_AT_CHECKS | CARRIES_STATE);
+    if (check_places(&model->program, variant, given)) return FAILED;
+    void *varying[PORT_COUNT] = {0};
+    for (long port = 0; port < PORT_COUNT; port++)
+        if (model->program.ports[port].axis_count) varying[port] = given[port], given[port] = NULL;
+    const Entry *own = entries + entry;
+    if (own->ranged_count && take_varying(model, model->program.variants + variant, sizes_in(own, inputs) + own->side_count - own->ranged_count, varying))
+        return FAILED;
+    int status = step(model, variant, given, STOPS_AT_CHECKS | CARRIES_STATE);
     if (status == FAILED) return FAILED;
     instance->last_variants[entry] = chosen;
-    return lengths_port != NONE && read_port(model, lengths_port, instance->lengths[entry]) ? FAILED : status;
+    if (lengths_port == NONE) return status;
+    return read_port(model, lengths_port, instance->lengths[entry]) || deliver_varying(model, instance->lengths[entry], varying) ? FAILED : status;
 }
 
 // `shapes` has one for each of the entry's variants. A side below zero is the place of a length, counted from -1.

@@ -40,12 +40,13 @@ enum { on_macos = 0 };
 
 typedef struct { const char *name; unsigned leaf, subleaf, word, bit, registers; } Feature;
 
-// A function that runs a step. It has a variant for each combination of the sizes of its sides.
-typedef struct { const char *field, *sizes; } Side;
-typedef struct { long first_variant, variant_count, pointer_count, side_count; const Side *sides; const int64_t *sizes; } Entry;
+// A function that runs a step. Each of its variants takes a span of sizes for each side. Those with ranges come last.
+typedef struct { const char *field, *sizes, *if_too_large; } Side;
+typedef struct { int64_t low, high, step; } Span;
+typedef struct { long first_variant, variant_count, pointer_count, side_count, ranged_count; const Side *sides; const Span *spans; } Entry;
 
-// How a test vector fills an input, as verify/samples.py does.
+// How a test vector fills an input, as verify/samples.py does. Only a port whose shape varies has a `shape`.
 typedef enum { GIVEN, BYTES, SIGNED_FLOATS, POSITIVE_FLOATS, INDICES, BITS, ONES } Filling;
-typedef struct { int port; Filling filling; const char *text; long length; } Source;  // the text seeds it, or is its bytes
-typedef struct { int port; long stride, count, may_differ; const double (*values_and_limits)[2]; } Expectation;
+typedef struct { int port; Filling filling; const char *text; long length; const int64_t *shape; } Source;  // the text seeds it, or is its bytes
+typedef struct { int port; long stride, count, may_differ; const double (*values_and_limits)[2]; const int64_t *shape; } Expectation;
 typedef struct { const Source *sources; const Expectation *expectations; int source_count, expectation_count, variant; } Vector;

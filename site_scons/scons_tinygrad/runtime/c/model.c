@@ -23,10 +23,36 @@ static int write_port(Model *model, long port, const void *source) {
     return copy_and_wait(&model->device, own_memory(&model->device, port), source, model->program.ports[port].bytes);
 }
 
+// Copies between the start of each of a port's axes, from `axis` on, and an array that has no padding.
+static int queue_part(Model *model, const Port *port, long axis, const int64_t *shape, char *padded, char *dense, int is_written) {
+    long rows = 1, width = port->element_bytes, pitch = port->element_bytes, cut = axis + 1, cuts = 0;
+    for (long inner = port->axis_count - 1; inner > axis; inner--)
+        if (shape[inner] < port->axes[inner].room) cut = cuts++ ? cut : inner;
+    for (long own = axis; own < port->axis_count; own++) {
+        if (own < (cuts > 1 ? axis + 1 : cut)) rows *= shape[own];
+        else width *= shape[own], pitch *= port->axes[own].room;
+    }
+    if (!rows || !width) return 0;
+    if (cuts > 1) {
+        for (long row = 0; row < rows; row++)
+            if (queue_part(model, port, axis + 1, shape, padded + row * pitch, dense + row * width, is_written)) return FAILED;
+        return 0;
+    }
+    if (!cuts) width *= rows, rows = 1;
+    return is_written ? queue_rectangle(&model->device, padded, pitch, dense, width, width, rows)
+                      : queue_rectangle(&model->device, dense, width, padded, pitch, width, rows);
+}
+
+// For a port whose shape varies. No side of `shape` may be larger than its room.
+static int exchange_part(Model *model, long port, const int64_t *shape, void *dense, int is_written) {
+    return queue_part(model, model->program.ports + port, 0, shape, own_memory(&model->device, port), dense, is_written) || wait_for_copies(&model->device);
+}
+
+// State that grows is emptied by its size, which is state of its own.
 static int clear_state(Model *model) {
     const Port *ports = model->program.ports;
     for (long port = 0; port < model->program.input_count; port++)
-        if (ports[port].variant == NONE && queue_zeros(&model->device, own_memory(&model->device, port), ports[port].bytes)) return FAILED;
+        if (ports[port].variant == NONE && !ports[port].axis_count && queue_zeros(&model->device, own_memory(&model->device, port), ports[port].bytes)) return FAILED;
     return 0;
 }
 
@@ -39,19 +65,23 @@ static int carry_state(Model *model, const Variant *variant) {
     return 0;
 }
 
-static int check_indices(Model *model, void *const *given) {
-    for (long port = 0; port < model->program.input_count; port++) {
-        const Port *input = model->program.ports + port;
-        if (input->index_limit == NONE || !given[port]) continue;
-        const void *indices = on_the_host(&model->device, port, given[port]);
-        if (!indices) return FAILED;
-        for (long place = 0; place < input->size; place++) {
-            double index = number_at(input, indices, place);
-            if (index < -input->index_limit || index >= input->index_limit)
-                return fail("%s holds %ld, and indexes a table of %ld rows. Check what produces it.", input->title,
-                            index < 0x1p63 ? (long)index : __LONG_MAX__, input->index_limit);
-        }
+static int check_index_input(Model *model, long port, const void *given, long count) {
+    const Port *input = model->program.ports + port;
+    if (input->index_limit == NONE || !count) return 0;
+    const void *indices = on_the_host(&model->device, given, count * input->element_bytes);
+    if (!indices) return FAILED;
+    for (long place = 0; place < count; place++) {
+        double index = number_at(input, indices, place);
+        if (index < -input->index_limit || index >= input->index_limit)
+            return fail("%s holds %ld, and indexes a table of %ld rows. Check what produces it.", input->title,
+                        index < 0x1p63 ? (long)index : __LONG_MAX__, input->index_limit);
     }
+    return 0;
+}
+
+static int check_indices(Model *model, void *const *given) {
+    for (long port = 0; port < model->program.input_count; port++)
+        if (given[port] && check_index_input(model, port, given[port], model->program.ports[port].size)) return FAILED;
     return 0;
 }
 

@@ -3,12 +3,14 @@
 enum { FAILED = 1, CHECK_FAILED = 2 };
 enum { NONE = -1 };
 enum { WEIGHTS, SCRATCH, FIRST_PORT };  // the numbers of the buffers
-enum { MAX_LOOP_DEPTH = 8 };
+enum { MAX_LOOP_DEPTH = 8, MAX_AXES = 64 };
 
 // Records the cause of a failure, and returns FAILED. The format may hold %s and %ld.
 static __attribute__((format(printf, 1, 2))) int fail(const char *format, ...);
 
 static int fail_for_memory(void) { return fail("out of memory. Close other models."); }
+
+typedef struct { long room, source; } Axis;  // `source` is the place of its size among a step's sizes or lengths, or NONE
 
 // An input or an output that is not empty. The inputs come first.
 typedef struct {
@@ -18,6 +20,9 @@ typedef struct {
     long member;       // its place in the struct of a library's caller, or NONE if the runtime has memory for it
     long variant;      // that it belongs to, or NONE for state, which they all share
     long index_limit;  // or NONE
+    // If its shape varies, the kernels find it padded to these rooms, in the runtime's own memory. Otherwise it has no axes.
+    long axis_count;
+    const Axis *axes;
 } Port;
 
 typedef struct { const char *complaint; long is_of_capacity; } Check;
@@ -47,7 +52,7 @@ typedef struct {
     const Check *checks;
     const Carry *carries;
     long stage_count, check_count, carry_count;
-    long checks_port, lengths_port;  // or NONE
+    long checks_port, lengths_port, sizes_port;  // or NONE
 } Variant;
 
 typedef struct {
@@ -83,6 +88,8 @@ static void read_port_record(Reader *reader, Port *port) {
     port->member = read_word(reader);
     port->variant = read_word(reader);
     port->index_limit = read_word(reader);
+    port->axis_count = read_word(reader);
+    port->axes = read_block(reader);
 }
 
 static void read_launch_record(Reader *reader, Launch *launch) {
@@ -111,6 +118,7 @@ static void read_variant_record(Reader *reader, Variant *variant, const Program 
     variant->check_count = read_word(reader);
     variant->checks_port = read_word(reader);
     variant->lengths_port = read_word(reader);
+    variant->sizes_port = read_word(reader);
     variant->carry_count = read_word(reader);
     variant->carries = read_block(reader);
 }

@@ -59,7 +59,9 @@ static void fill(const Port *port, const Source *source, void *memory) {
     }
     Shake shake = {0};
     seed(&shake, source->text, source->length);
-    for (long place = 0; place < port->size; place++) {
+    long count = source->shape ? 1 : port->size;
+    for (long axis = 0; source->shape && axis < port->axis_count; axis++) count *= source->shape[axis];
+    for (long place = 0; place < count; place++) {
         double number = next_number(&shake, port, source->filling);
 #define WRITE_AS(letter, type) if (HAS_TYPE(port, letter, type)) ((type *)memory)[place] = number;
         EACH_TYPE(WRITE_AS)
@@ -82,17 +84,21 @@ static int try_vector(Model *model, const Vector *vector, void *const *memory) {
     const Program *program = &model->program;
     const Variant *variant = program->variants + vector->variant;
     void *given[PORT_COUNT];
-    for (long port = 0; port < PORT_COUNT; port++)
-        given[port] = program->ports[port].member != NONE && program->ports[port].variant == vector->variant ? memory[port] : NULL;
+    for (long port = 0; port < PORT_COUNT; port++) {
+        const Port *own = program->ports + port;
+        given[port] = own->member != NONE && own->variant == vector->variant && !own->axis_count ? memory[port] : NULL;
+    }
     for (const Source *source = vector->sources; source < vector->sources + vector->source_count; source++) {
         fill(program->ports + source->port, source, memory[source->port]);
-        if (!given[source->port] && write_port(model, source->port, memory[source->port])) return FAILED;
+        if (source->shape ? exchange_part(model, source->port, source->shape, memory[source->port], 1)
+                          : !given[source->port] && write_port(model, source->port, memory[source->port])) return FAILED;
     }
     if (step(model, vector->variant, given, 0) || read_checks(model, variant)) return FAILED;
     for (long check = 0; check < variant->check_count; check++)
         if (model->failed_checks[check] && !variant->checks[check].is_of_capacity) return 0;  // a sample that the model does not take
     for (const Expectation *expected = vector->expectations; expected < vector->expectations + vector->expectation_count; expected++) {
-        if (!given[expected->port] && read_port(model, expected->port, memory[expected->port])) return FAILED;
+        if (expected->shape ? exchange_part(model, expected->port, expected->shape, memory[expected->port], 0)
+                            : !given[expected->port] && read_port(model, expected->port, memory[expected->port])) return FAILED;
         if (compare(program->ports + expected->port, expected, memory[expected->port])) return FAILED;
     }
     return 0;

@@ -112,7 +112,8 @@ class CudaEngine(ProgramEngine):
         if name in (hidden := self._interface.variant.hidden):
             return self.instance.read(self._addresses[name], self._outputs[name].shape, self._outputs[name].dtype)
         if not self._downloads:
-            stages = {own: uploads.pinned_like(spec) for own, spec in self._outputs.items() if own not in hidden}
+            fixed = (spec for own, spec in self._outputs.items() if own not in hidden and not spec.varying)
+            stages = {spec.name: uploads.pinned_like(spec) for spec in fixed}
             self._downloads = {output: (stage, stage.ctypes.data) for output, stage in stages.items()}
         if not self._is_downloaded:
             wanted = [name] if name == LENGTHS else self._downloads

@@ -9,7 +9,7 @@ from ...job import Job
 from ...package import library_vectors
 from ...runtime import loader
 from ...runtime.library_engine import Library
-from ...runtime.model import Model
+from ...runtime.variants import model_for
 from .. import checking
 from ..board import Board
 from . import link
@@ -21,7 +21,7 @@ def run(job: Job, board: Board) -> None:
         # On two threads at least, so that the sharing of tasks is always checked.
         threads = min(max(spare + 1, 2), loader.MAX_THREADS)
         library = Library(link.runnable_of(job), manifest, threads)
-        models = [Model._of(job.request.name, *own)._padded() for own in zip(manifest.variants, library.engines())]
+        models = [model_for(job.request.name, *own)._padded() for own in zip(manifest.variants, library.engines())]
         on_target = not link.has_twin(job)
         cases, have_changed = checking.verify(job, board, manifest, models, [None] * len(models), on_target=on_target)
         if have_changed:

@@ -37,7 +37,7 @@ def _coordinates_into(x: Ragged, first_axis: int, named: Ragged, spare: int) -> 
     return tensors.concat(found, -1)
 
 
-def _unchecked(plain: Plain, *operands: Value) -> Value:
+def _unchecked(plain: Plain, *operands: Value | None) -> Value:
     with checks.without_indices():
         return plain(*operands)
 
@@ -47,7 +47,16 @@ def gather(plain: Plain, table: Tensor, indices: Tensor, *, axis: int) -> Tensor
     x, named, axis = as_ragged(table), as_ragged(indices), axis % table.rank
     lengths = {other + (named.rank - 1) * (other > axis): size for other, size in x.lengths.items() if other != axis}
     lengths |= {axis + other: size for other, size in named.lengths.items()}
-    return ragged.of(_unchecked(plain, x.padded, _into(x, axis, named, 0)), lengths)
+    return ragged.of(_unchecked(plain, x.marked([axis]), _into(x, axis, named, 0)), lengths)
+
+
+@ragged_rule("GatherBlockQuantized")
+def gather_encoded(
+    plain: Plain, table: Value, indices: Ragged, *settings: Value | None, gather_axis: int = 0
+) -> Tensor:
+    axis = gather_axis % table.rank
+    found = _unchecked(plain, table, _into(as_ragged(table), axis, indices, 0), *settings)
+    return ragged.of(found, {axis + other: size for other, size in indices.lengths.items()})
 
 
 @ragged_rule("GatherElements")
@@ -56,7 +65,7 @@ def gather_each(plain: Plain, table: Tensor, indices: Tensor, *, axis: int) -> T
     for other in (other for other in range(x.rank) if other != axis):
         checks.fail_if(named.size_along(other) > x.size_along(other))
         x = x.with_room(other, max(x.shape[other], named.shape[other]))
-    return ragged.of(_unchecked(plain, x.padded, _into(x, axis, named, 0)), named.lengths)
+    return ragged.of(_unchecked(plain, x.marked(), _into(x, axis, named, 0)), named.lengths)
 
 
 @ragged_rule("GatherND")
@@ -69,7 +78,7 @@ def gather_rows(plain: Plain, table: Tensor, indices: Tensor, *, batch_dims: int
     depth = batch_dims + named.shape[-1]
     lengths = {axis - depth + named.rank - 1: size for axis, size in x.lengths.items() if axis >= depth}
     return ragged.of(
-        _unchecked(plain, x.padded, _coordinates_into(x, batch_dims, named, 0)), {**named.lengths, **lengths}
+        _unchecked(plain, x.marked(), _coordinates_into(x, batch_dims, named, 0)), {**named.lengths, **lengths}
     )
 
 
@@ -81,7 +90,9 @@ def scatter_rows(plain: Plain, data: Tensor, indices: Tensor, updates: Tensor) -
         named, new = ragged.matched([named, new], (axis, axis))
     for axis in range(named.shape[-1], x.rank):
         x, new = ragged.matched([x, new], (axis, axis - named.shape[-1] + named.rank - 1))
-    return ragged.of(_unchecked(plain, x.padded, _coordinates_into(x, 0, named, max(x.shape)), new.padded), x.lengths)
+    return ragged.of(
+        _unchecked(plain, x.marked(), _coordinates_into(x, 0, named, max(x.shape)), new.marked()), x.lengths
+    )
 
 
 @ragged_rule("ScatterElements", "Scatter")
@@ -92,7 +103,7 @@ def scatter_each(plain: Plain, data: Tensor, indices: Tensor, updates: Tensor, *
         if other != axis:
             checks.fail_if(named.size_along(other) > x.size_along(other))
             named, new = (part.with_room(other, min(x.shape[other], part.shape[other])) for part in (named, new))
-    return ragged.of(_unchecked(plain, x.padded, _into(x, axis, named, x.shape[axis]), new.padded), x.lengths)
+    return ragged.of(_unchecked(plain, x.marked(), _into(x, axis, named, x.shape[axis]), new.marked()), x.lengths)
 
 
 @ragged_rule("OneHot")

@@ -75,7 +75,7 @@ def resize(
         raise NeedsFixedLength("has sizes that depend on the data, and a mode or a type that needs them to be fixed")
     # As in onnxruntime, a result of the input's own shape is a copy, even if a scale is a little over 1.
     is_copy = functools.reduce(python.and_, (axis.old.equals(axis.new) for axis in moved.values()))
-    result = whole.padded if mode == "nearest" else whole.padded.convert(FLOAT)
+    result = whole.marked(moved) if mode == "nearest" else whole.marked(moved).convert(FLOAT)
     for number, axis in moved.items():
         checks.fail_if((axis.new < 0) | (axis.old.equals(0) & (axis.new > 0)))
         places = axis.coordinates(coordinate_transformation_mode)

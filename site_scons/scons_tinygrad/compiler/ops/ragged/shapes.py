@@ -3,6 +3,7 @@
 import functools
 import math
 import operator as python
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -60,6 +61,8 @@ def size_of(_: Plain, x: Ragged) -> Value:
 
 def reshaped(x: Ragged, sizes: Sequence[Value]) -> Tensor:
     """One size may be -1."""
+    if ragged.has_ranges() and (found := _reshaped_in_place(x, sizes)):
+        return found
     sizes, count = list(sizes), _product(_shape(x))
     exact = [integers.one(size).exact for size in sizes]
     fixed = math.prod(size for size in exact if size is not None and size >= 0)
@@ -84,12 +87,39 @@ def reshaped(x: Ragged, sizes: Sequence[Value]) -> Tensor:
     for axis in reversed(range(x.rank)):
         size = functions.at_least(x.size_along(axis), 1)
         places, flat = places + flat % size * math.prod(x.shape[axis + 1 :]), flat / size
-    return ragged.of(tensors.broadcast(tensors.look_up(x.padded, places), room), lengths)
+    return ragged.of(tensors.broadcast(tensors.look_up(x.marked(), places), room), lengths)
+
+
+def _reshaped_in_place(x: Ragged, sizes: Sequence[Value]) -> Tensor | None:
+    """Proves, if it can, that each length stays as it is and in its order, so that nothing moves or can fail."""
+    old, new = [integers.one(size) for size in _shape(x)], [integers.one(size) for size in sizes]
+    if (unknown := integers.Integer(-1)) in new:
+        left = Counter(size for size in old if size.terms)
+        left.subtract(size for size in new if size.terms)
+        whole, part = (math.prod(size.base for size in own if not size.terms and size != unknown) for own in (old, new))
+        if not part or whole % part or min(left.values(), default=0) < 0 or left.total() > (whole == part):
+            return None
+        new[new.index(unknown)] = next(left.elements(), integers.Integer(whole // part))
+    if _between_lengths(old) != _between_lengths(new):
+        return None
+    axes = dict(zip((axis for axis, size in enumerate(new) if size.terms), sorted(x.lengths)))
+    room = [x.shape[axes[axis]] if axis in axes else size.base for axis, size in enumerate(new)]
+    return ragged.of(tensors.reshape(x.padded, room), {axis: x.lengths[own] for axis, own in axes.items()})
+
+
+def _between_lengths(sizes: Sequence[integers.Integer]) -> list[int | integers.Integer]:
+    """Returns the lengths, with the product of the fixed sizes before, between and after them."""
+    found: list[int | integers.Integer] = []
+    run = 1
+    for size in sizes:
+        found, run = ([*found, run, size], 1) if size.terms else (found, run * size.base)
+    return [*found, run]
 
 
 def _within(size: Value, room: int) -> Value:
     """Outside it, a check has failed."""
-    return size if 0 <= integers.one(size).low <= integers.one(size).high <= room else functions.clamp(size, 0, room)
+    fits = 0 <= integers.one(size).low <= integers.one(size).high <= room or ragged.is_of_dimensions(size)
+    return size if fits else functions.clamp(size, 0, room)
 
 
 @ragged_rule("Reshape")
@@ -143,6 +173,13 @@ def transpose(plain: Plain, x: Ragged, *, perm: Sequence[int] | None = None) -> 
     return ragged.of(plain(x.padded), {order.index(axis): length for axis, length in x.lengths.items()})
 
 
+def moved(x: Tensor, source: int, destination: int) -> Tensor:
+    whole, order = as_ragged(x), [axis for axis in range(x.rank) if axis != source % x.rank]
+    order.insert(destination % x.rank, source % x.rank)
+    lengths = {order.index(axis): length for axis, length in whole.lengths.items()}
+    return ragged.of(tensors.transpose(whole.padded, order), lengths)
+
+
 def _of_shape(padded: Value, sizes: Sequence[Value]) -> Tensor:
     for size in sizes:
         checks.fail_if(size < 0)
@@ -172,18 +209,21 @@ def tile(_: Plain, x: Tensor, repeats: Setting) -> Tensor:
             checks.fail_if(count < 0)
             size, room = whole.size_along(axis), whole.shape[axis] * ragged.most_of(count)
             places = tensors.count_up([room], 0, INT64) % functions.at_least(size, 1)
-            padded, lengths[axis] = tensors.take(padded, {axis: places}), _within(size * count, room)
+            source = Ragged(padded, lengths).marked([axis])
+            padded, lengths[axis] = tensors.take(source, {axis: places}), _within(size * count, room)
     return ragged.of(padded, lengths)
 
 
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    if len(parts) == 2 and isinstance(parts[0], ragged.Cache) and parts[0].takes(parts[1], axis):
+        return parts[0].followed_by(parts[1])
     wholes = [whole for whole in map(as_ragged, parts) if whole.padded.size] or list(map(as_ragged, parts))
     if not any(whole.lengths for whole in wholes):
         return tensors.concat([whole.padded for whole in wholes], axis)
     axis = tensors.axis_of(wholes[0].padded, axis)
     for other in (other for other in range(wholes[0].rank) if other != axis):
         wholes = ragged.matched(wholes, [other] * len(wholes))
-    padded, lengths = tensors.concat([whole.padded for whole in wholes], axis), dict(wholes[0].lengths)
+    padded, lengths = tensors.concat([whole.marked([axis]) for whole in wholes], axis), dict(wholes[0].lengths)
     places = wanted = tensors.count_up([padded.shape[axis]], 0, INT64)
     end = Value.literal(0, INT64)
     for number, whole in enumerate(wholes, start=1):
@@ -202,7 +242,7 @@ def _stretch(x: Ragged, axis: int, start: Value, count: Value, step: int = 1) ->
     """For a count that is known to be within the length."""
     room = min(max(integers.one(count).high, 0), -(-x.shape[axis] // abs(step)))
     places = integers.simplified(start) + constant(np.arange(room) * step, INT64)
-    return ragged.of(tensors.take(x.padded, {axis: places}), {**x.lengths, axis: count})
+    return ragged.of(tensors.take(x.marked([axis]), {axis: places}), {**x.lengths, axis: count})
 
 
 def _from_either_end(place: Value, size: Value, low: int, high: Value) -> Value:
@@ -271,7 +311,7 @@ def pad(
     value: float = 0,
 ) -> Tensor:
     whole, margins = as_ragged(x), _bounded_sizes(pads)
-    if mode != "constant":
+    if mode not in ("constant", "edge", "reflect"):
         raise NeedsFixedLength(f"has the mode {mode!r}, and sizes that depend on the data")
     fill = tensors.reshape(constant_value, ()) if constant_value and constant_value.size else constant(value, x.dtype)
     padded, lengths, named = whole.padded, dict(whole.lengths), known(axes) or range(x.rank)
@@ -281,7 +321,21 @@ def pad(
             length = integers.simplified(before + size + after)
             checks.fail_if(length < 0)
             places = tensors.count_up([ragged.most_of(length)], 0, INT64) - before
-            is_inside = tensors.along((places >= 0) & (places < size), axis, x.rank)
-            padded = is_inside.select(tensors.take(padded, {axis: places}), fill)
+            source = Ragged(padded, lengths).marked([axis])
+            if mode == "constant":
+                is_inside = tensors.along((places >= 0) & (places < size), axis, x.rank)
+                padded = is_inside.select(tensors.take(source, {axis: places}), fill)
+            else:
+                padded = tensors.take(source, {axis: _brought_inside(places, size, before, after, mode)})
             lengths[axis] = _within(length, padded.shape[axis])
     return ragged.of(padded, lengths)
+
+
+def _brought_inside(places: Value, size: Value, before: Value, after: Value, mode: str) -> Value:
+    """A margin that cuts, or that needs a second reflection, fails a check."""
+    for margin in (before, after):
+        checks.fail_if(margin < 0)
+        checks.fail_if(margin >= size if mode == "reflect" else size < 1)
+    if mode == "edge":
+        return functions.clamp(places, 0, size - 1)
+    return (places < 0).select(-places, (places < size).select(places, 2 * (size - 1) - places))
