@@ -44,7 +44,10 @@ class Model:
         self._empty_inputs = {spec.name for spec in interface.inputs if not spec.size}
         self._empty_outputs = {spec.name for spec in interface.outputs if not spec.size}
         self._interface, self._stops_at_checks, self._has_tensors = interface, True, False
-        self._ragged = [spec for spec in interface.outputs if spec.lengths]
+        self._ragged = [spec for spec in interface.outputs if spec.lengths and spec.name in self.outputs]
+        self._padded_by_data = [
+            own for own in self._ragged if len(own.lengths) - own.lengths.count(None) > len(own.varying)
+        ]
         self._seed, self._drawing_engines = 0, list[Engine]()
         self.reset()
 
@@ -57,7 +60,7 @@ class Model:
         with self._engine.lock:
             self._run(checked)
             outputs = {name: self._output(name) for name in self.outputs}
-            for name, part in self._real_parts() if self._ragged else ():
+            for name, part in self._real_parts(self._padded_by_data) if self._padded_by_data else ():
                 outputs[name] = np.ascontiguousarray(outputs[name][part])
             return outputs
 
@@ -71,7 +74,7 @@ class Model:
         with self._engine.lock:
             self._run(checked)
             outputs = {name: self._engine.tensor(name) for name in self.outputs if name not in self._empty_outputs}
-            for name, part in self._real_parts() if self._ragged else ():
+            for name, part in self._real_parts(self._ragged) if self._ragged else ():
                 outputs[name] = self._engine.tensor(name, part)
             return outputs
 
@@ -100,12 +103,12 @@ class Model:
         """The same model, for checking it: its outputs are those of the pickle, and a failed check is no error."""
         twin = copy.copy(self)
         twin.outputs = {spec.name: spec for spec in self._interface.outputs}
-        twin._stops_at_checks, twin._ragged = False, []
+        twin._stops_at_checks, twin._ragged, twin._padded_by_data = False, [], []
         return twin
 
-    def _real_parts(self) -> Iterator[tuple[str, tuple[slice, ...]]]:
+    def _real_parts(self, specs: Sequence[TensorSpec]) -> Iterator[tuple[str, tuple[slice, ...]]]:
         lengths = self._engine.get(LENGTHS).tolist()
-        for spec in self._ragged:
+        for spec in specs:
             yield spec.name, tuple(slice(None if place is None else lengths[place]) for place in spec.lengths)
 
     def _output(self, name: str) -> np.ndarray:

@@ -50,17 +50,6 @@ class ProgramEngine(Engine):
     def state_at_risk(self, name: str, given: Any) -> np.ndarray | None:
         return self.whole_state(name)
 
-    def put_part(self, name: str, value: Any) -> None:
-        """It may be an array on the GPU."""
-        given = np.ascontiguousarray(value) if isinstance(value, np.ndarray) else value
-        address = given.ctypes.data if isinstance(given, np.ndarray) else given.address
-        self.instance.check(self.instance.part(self._input_ports[name], _sides(given.shape), address, True))
-
-    def get_part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        array = np.empty(shape, self._outputs[name].dtype)
-        self.instance.check(self.instance.part(self._output_ports[name], _sides(shape), array.ctypes.data, False))
-        return array
-
     def whole_state(self, name: str) -> np.ndarray:
         spec = self._inputs[name]
         return self.instance.read(self.instance.memory(self._input_ports[name]), spec.shape, spec.dtype)
@@ -102,10 +91,6 @@ class ProgramEngine(Engine):
                     self._manifest, self._first_launch, instance.launch, instance.operand, instance.check
                 )
             )
-
-
-def _sides(shape: tuple[int, ...]) -> Any:
-    return (ctypes.c_int64 * len(shape))(*shape)
 
 
 class _Results:
@@ -182,6 +167,12 @@ class CpuEngine(ProgramEngine):
 
     def get(self, name: str) -> np.ndarray:
         return self._handed_over[name] if name in self._handed_over else self._output_views[name].copy()
+
+    def put_part(self, name: str, value: Any) -> None:
+        self._input_views[name][tuple(map(slice, value.shape))] = value
+
+    def get_part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        return self._output_views[name][tuple(map(slice, shape))].copy()
 
     def prepare_tensors(self) -> None:
         """From now on, steps write every output to its Tensor's memory."""

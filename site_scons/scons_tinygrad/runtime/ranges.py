@@ -1,6 +1,7 @@
 """A loaded variant whose inputs' sizes may be any in a range, or whose state grows."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,13 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return ()
 
 
+@functools.lru_cache(1024)
+def _in_shape(spec: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    return replace(
+        spec, shape=tuple(shape[axis] if axis in spec.varying else own for axis, own in enumerate(spec.shape))
+    )
+
+
 class RangedModel(Model):
     """The kernels work on padded tensors, and are told the true sizes. The caller sees neither."""
 
@@ -38,15 +46,11 @@ class RangedModel(Model):
         self.state = {name: output for name, output in self.state.items() if name in self.inputs}
         self._required = self.inputs.keys() - self.state.keys()
         self._varying = {spec.name for spec in interface.inputs if spec.varying}
-        self._ragged = [spec for spec in self._ragged if spec.name in self.outputs]
+        self._lengths: list[int] | None = None  # of the last step
 
     def _spec_for(self, name: str, value: Any) -> TensorSpec:
         spec, shape = self.inputs[name], shape_of(value)
-        if not spec.varying or len(shape) != len(spec.shape):
-            return spec
-        return replace(
-            spec, shape=tuple(shape[axis] if axis in spec.varying else own for axis, own in enumerate(spec.shape))
-        )
+        return _in_shape(spec, shape) if spec.varying and len(shape) == len(spec.shape) else spec
 
     def _checked(self, inputs: Mapping[str, Any] | None, named: dict[str, Any]) -> dict[str, Any]:
         checked, variant = super()._checked(inputs, named), self._interface.variant
@@ -62,7 +66,7 @@ class RangedModel(Model):
         }
 
     def _run(self, checked: dict[str, Any]) -> None:
-        engine, varying = self._engine, self._varying & checked.keys()
+        engine, varying, self._lengths = self._engine, self._varying & checked.keys(), None
         at_risk = self._interface.state_inputs.keys() & checked.keys() if self._stops_at_checks else ()
         kept = {name: engine.whole_state(name) for name in at_risk}
         try:
@@ -79,9 +83,10 @@ class RangedModel(Model):
     def _output(self, name: str) -> np.ndarray:
         if not (spec := self.outputs[name]).varying or not spec.size:
             return super()._output(name)
-        lengths = self._engine.get(LENGTHS).tolist()  # which may be any after a failed check
-        true = {axis: min(max(lengths[spec.lengths[axis] or 0], 0), spec.shape[axis]) for axis in spec.varying}
-        return self._engine.get_part(name, tuple(true.get(axis, room) for axis, room in enumerate(spec.shape)))
+        self._lengths, shape = self._lengths or self._engine.get(LENGTHS).tolist(), list(spec.shape)
+        for axis in spec.varying:  # a length may be any after a failed check
+            shape[axis] = min(max(self._lengths[spec.lengths[axis] or 0], 0), shape[axis])
+        return self._engine.get_part(name, tuple(shape))
 
     def _inside(self, inputs: Mapping[str, np.ndarray]) -> Inside:
         return self._engine.inside(self._checked(inputs, {}))

@@ -90,8 +90,9 @@ class _Product:
         kernel, tile, count, chunks = self.kernel, self.tile, self.panels.count, ceiling(self.depth, _CHUNK)
         blocks = min(max(ceiling(self.rows, _MOST_BLOCK_ROWS), ceiling(_FEWEST_ITEMS, count)), self.strips)
         most_strips, strips = ceiling(self.strips, blocks), self.needed.count
-        fewest = min(blocks, ceiling(_FEWEST_ITEMS, count))
-        needed = self.needed.blocks(most_strips, fewest) if isinstance(strips, Expr) else blocks
+        needed = (
+            self.needed.blocks(blocks, most_strips, count, fetches_weights=True) if isinstance(strips, Expr) else blocks
+        )
         with kernel.split_among("item", [(blocks, needed), (count, count)], self.work) as item:
             kernel.let(_PANEL, item % count)
             kernel.let(_COLUMN, minimum(_PANEL * self.panels.width, self.panels.last_start))

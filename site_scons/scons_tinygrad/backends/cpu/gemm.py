@@ -42,7 +42,6 @@ from .tiling import Loops, Tile, choose_tile, count_blocks, in_chunks
 _STREAMED_BYTES = 256 << 10
 _STREAMED_FOR_ONE_ROW = 1 << 20  # it does little but load, so fetching what is in the cache would halve its speed
 _PREFETCH_BYTES = 2048
-_FEWEST_ITEMS = 8
 _BATCH, _PANEL, _COLUMN, _WAITING = map(Name, ("batch", "panel", "column", "waiting"))
 _FIRST, _LAST = Name("first"), Name("last")  # of a block's strips
 
@@ -200,8 +199,9 @@ class _Product:
 
     def write_what_is_needed(self, output: View, batch_axes: int) -> None:
         kernel, strips = self.kernel, Strips(self.kernel, output, batch_axes, self.tile)
-        sides, fewest = kernel.sides(output), min(self.blocks, ceiling(_FEWEST_ITEMS, self.batches * self.panels))
-        blocks, panels = strips.blocks(self.block_strips, fewest), rounded_up(sides[-1][1], self.tile.columns)
+        sides, others = kernel.sides(output), self.batches * self.panels
+        blocks = strips.blocks(self.blocks, self.block_strips, others, fetches_weights=self.is_streamed)
+        panels = rounded_up(sides[-1][1], self.tile.columns)
         grid = [*sides[:batch_axes], (self.blocks, blocks), (self.panels, panels)]
         with kernel.split_among("item", grid, self.work) as item:
             kernel.let(_BATCH, item // (self.blocks * self.panels))

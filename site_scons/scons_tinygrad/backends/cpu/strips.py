@@ -9,6 +9,8 @@ from ...compiler.plan.views import View
 from .kernel import Kernel, flat_index
 from .tiling import Tile
 
+_FEWEST_ITEMS, _ROWS_FOR_A_FETCH = 8, 32
+
 
 def unbroken_rows(output: View, first_axis: int) -> int:
     """Returns how many rows follow one another with padding only at their end. The last axis is the columns."""
@@ -32,9 +34,15 @@ class Strips:
         self._in_a_line = rounded_up(self._length, tile.rows)
         self.count: Size = product_of(*(size for _, size in self._lines), self._in_a_line)
 
-    def blocks(self, most_strips: int, fewest: int) -> Expr:
-        """Declares how many blocks the strips form: `fewest` if they suffice, and more if those would be too long."""
-        return self._kernel.let("blocks", minimum(self.count, maximum(rounded_up(self.count, most_strips), fewest)))
+    def blocks(self, most: int, most_strips: int, others: int, *, fetches_weights: bool) -> Expr:
+        """Declares how many blocks the strips form, up to `most`. Each block gives `others` work items.
+
+        Threads need enough items. But each block fetches all the weights again, which only many rows can hide.
+        """
+        is_costly = fetches_weights and others >= _FEWEST_ITEMS // 2
+        shortest = ceiling(_ROWS_FOR_A_FETCH, self._tile.rows) if is_costly else 1
+        wanted = minimum(self.count // shortest, min(ceiling(_FEWEST_ITEMS, others), most))
+        return self._kernel.let("blocks", maximum(rounded_up(self.count, most_strips), wanted))
 
     def tiles(self, strip: Expr) -> Iterator[tuple[Tile, Expr]]:
         """Opens a branch for each height of tile, and yields that tile with the strip's first row."""

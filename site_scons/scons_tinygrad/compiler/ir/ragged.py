@@ -11,7 +11,7 @@ import numpy as np
 
 from ...formats.manifest import Trouble
 from . import checks, functions, integers, primitives, tensors
-from .dtypes import INT64, NotConstant, Number
+from .dtypes import INT32, INT64, NotConstant, Number
 from .graph import Shape, Value, constant
 
 LONGEST = 1 << 28
@@ -30,6 +30,11 @@ def with_ranges() -> Iterator[None]:
 
 def has_ranges() -> bool:
     return _has_ranges.get()
+
+
+def index_type() -> np.dtype:
+    """With ranges, whole layers compute their elements' places, and int32 is much the faster."""
+    return INT32 if has_ranges() else INT64
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +61,9 @@ class Ragged:
         """With a number past the lengths of these axes, or of all."""
         x = self.padded
         for axis in self.lengths if axes is None else sorted(self.lengths.keys() & set(axes)):
-            x = (tensors.count_up(x.shape, axis, INT64) < self.lengths[axis]).select(x, number)
+            x = (tensors.count_up(x.shape, axis, index_type()) < self.lengths[axis].convert(index_type())).select(
+                x, number
+            )
         return x
 
     def marked(self, axes: Iterable[int] | None = None) -> Value:

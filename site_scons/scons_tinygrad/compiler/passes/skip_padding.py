@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ir import extents, integers, scalars
+from ..ir import extents, scalars
 from ..ir import primitives as p
-from ..ir.dtypes import FLOAT, HALF, INT64
+from ..ir.dtypes import FLOAT, HALF, INT32, INT64
 from ..ir.encoded import EncodedMatMul
 from ..ir.extents import OVERRUN, Extent, Extents, Need
 from ..ir.graph import Elementwise, Graph, Shape, Value
 
 _WORTH_SKIPPING = 64  # elements
+_MOST_SIZES = 32  # in one tensor, such as a shape
 _WINOGRAD_SIDE = 4
 
 
@@ -60,7 +61,7 @@ def _stages(graph: Graph) -> dict[Value, int]:
     """Orders the nodes as they were made, except that arithmetic on sizes comes as early as it can."""
     stages: dict[Value, int] = {}
     for place, value in enumerate(graph.computed()):
-        is_of_sizes = all(map(integers.is_followed, (value, *value.operands)))
+        is_of_sizes = all(own.size <= _MOST_SIZES for own in (value, *value.operands))
         stages[value] = max(stages.get(operand, -1) for operand in value.operands) if is_of_sizes else place
     return stages
 
@@ -69,6 +70,7 @@ def fill_of(value: Value) -> Fill | None:
     if not (value.made_by(scalars.SELECT) and value.operands[0].made_by(scalars.LESS)):
         return None
     (places, length), number = value.operands[0].operands, value.operands[2]
+    length = length.operands[0] if length.made_by(scalars.CONVERT) and length.dtype == INT32 else length
     if places.data is None or length.data is not None or length.shape or length.dtype != INT64 or not places.rank:
         return None
     axis = value.rank - places.rank

@@ -1,6 +1,7 @@
 """Runs a Program on an NVIDIA GPU. All work goes to the default stream, as tinygrad's and PyTorch's does."""
 
 import contextlib
+import ctypes
 import functools
 import sys
 from collections.abc import Mapping
@@ -49,6 +50,10 @@ def _context_for_models() -> int:
         if "tinygrad" in sys.modules and (theirs := _tinygrads().context):
             return theirs
     return result_of(cuda.cuDevicePrimaryCtxRetain, 0)
+
+
+def _sides(shape: tuple[int, ...]) -> Any:
+    return (ctypes.c_int64 * len(shape))(*shape)
 
 
 def engines_for(file: ProgramFile, whole: Manifest, threads: int) -> "list[CudaEngine]":
@@ -123,6 +128,17 @@ class CudaEngine(ProgramEngine):
             self._uploads.wait()
             self._is_downloaded = wanted is self._downloads
         return self._downloads[name][0].copy()
+
+    def put_part(self, name: str, value: Any) -> None:
+        """It may be an array on the GPU."""
+        given = np.ascontiguousarray(value) if isinstance(value, np.ndarray) else value
+        address = given.ctypes.data if isinstance(given, np.ndarray) else given.address
+        self.instance.check(self.instance.part(self._input_ports[name], _sides(given.shape), address, True))
+
+    def get_part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        array = np.empty(shape, self._outputs[name].dtype)
+        self.instance.check(self.instance.part(self._output_ports[name], _sides(shape), array.ctypes.data, False))
+        return array
 
     def tensor(self, name: str, part: tuple[slice, ...] = ()) -> Any:
         spec, address, theirs = self._outputs[name], self._addresses[name], _tinygrads()

@@ -80,14 +80,31 @@ def reshaped(x: Ragged, sizes: Sequence[Value]) -> Tensor:
         # In each of the same number of blocks the real elements come first, so none has to move.
         blocks = tensors.reshape(x.padded, (math.prod(room[: varying[0]]), -1))
         return ragged.of(tensors.reshape(tensors.cut(blocks, 1, 0, math.prod(room[varying[0] :])), room), lengths)
-    flat = sum(
-        (tensors.count_up(room, axis, INT64) * _product(sizes[axis + 1 :]) for axis in range(len(room))), count.like(0)
-    )
-    places = count.like(0)
-    for axis in reversed(range(x.rank)):
-        size = functions.at_least(x.size_along(axis), 1)
-        places, flat = places + flat % size * math.prod(x.shape[axis + 1 :]), flat / size
-    return ragged.of(tensors.broadcast(tensors.look_up(x.marked(), places), room), lengths)
+    return ragged.of(_gathered(x, sizes, room), lengths)
+
+
+def _gathered(x: Ragged, sizes: Sequence[Value], room: Sequence[int]) -> Value:
+    """Reshapes by working out where each element was. The last axes move as whole rows if they keep their sizes."""
+    kept, dtype = 0, ragged.index_type()
+    while kept < min(x.rank, len(room)) - 1 and x.rank - 1 - kept not in x.lengths:
+        if integers.one(sizes[-1 - kept]).exact != x.shape[-1 - kept]:
+            break
+        kept += 1
+    old, new, zero = x.shape[: x.rank - kept], room[: len(room) - kept], Value.literal(0, dtype)
+    strides = (_product(sizes[axis + 1 : len(new)]).convert(dtype) for axis in range(len(new)))
+    flat, places = sum((tensors.count_up(new, axis, dtype) * own for axis, own in enumerate(strides)), zero), zero
+    for axis in (axis for axis in reversed(range(len(old))) if old[axis] > 1):
+        size = functions.at_least(x.size_along(axis), 1).convert(dtype)
+        places, flat = places + flat % size * math.prod(old[axis + 1 :]), flat / size
+    places = tensors.broadcast(places, new)
+    if (width := math.prod(room[len(new) :])) == 1:
+        return tensors.reshape(tensors.look_up(x.marked(), places), room)
+    if sum(size > 1 for size in new) == 1:
+        return tensors.reshape(
+            tensors.take(tensors.reshape(x.marked(), (-1, width)), {0: tensors.flatten(places)}), room
+        )
+    within_a_row = tensors.count_up([width], 0, dtype)
+    return tensors.reshape(tensors.look_up(x.marked(), tensors.reshape(places, (*new, 1)) * width + within_a_row), room)
 
 
 def _reshaped_in_place(x: Ragged, sizes: Sequence[Value]) -> Tensor | None:
