@@ -1,8 +1,8 @@
 """Runs us beside the baselines, and prints the tables of docs/benchmarks.md.
 
 Usage: python -m benchmarks [SUITE]...
-The suites are cpu, peers, arm64, bump, release, operators, library, sizes, scale, nodes, adreno, opencl, cross and
-qcom.
+The suites are cpu, peers, arm64, bump, release, operators, library, sizes, speech, scale, nodes, adreno, opencl,
+cross and qcom.
 It needs ../shared/models, libLLVM, llvm-mca 17 or later, nginx and an OpenCL driver.
 """
 
@@ -26,6 +26,7 @@ from . import (
     release,
     scale,
     sizes,
+    speech,
 )
 from . import cpu as cpu_suite
 
@@ -38,6 +39,7 @@ SUITES = {
     "operators": operators,
     "library": library,
     "sizes": sizes,
+    "speech": speech,
     "scale": scale,
     "nodes": nodes,
     "adreno": adreno,

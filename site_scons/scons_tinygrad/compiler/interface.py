@@ -26,7 +26,15 @@ def of_model(
     for side, values in (("inputs", graph.inputs), ("outputs", graph.outputs)):
         if not any(value.size for value in values.values()):
             raise Error(f"the model has no {side}{' that hold anything' * bool(values)}. Export it again.")
-    state, variant = _state_pairs(graph, named_state), variant or Variant()
+    variant = variant or Variant()
+    if named_state and variant.entry:
+        # A decoder that is exported with and without its past in one file gives empty outputs for what it leaves alone.
+        kept = {
+            name: own for name, own in named_state.items() if graph.inputs[name].size > graph.outputs[own].size == 0
+        }
+        named_state = {name: output for name, output in named_state.items() if name not in kept}
+        variant = replace(variant, reads={**variant.reads, **kept})
+    state = _state_pairs(graph, named_state)
     if GENERATOR in graph.inputs:
         state, variant = state | {GENERATOR: NEXT_GENERATOR}, replace(variant, hidden=(*variant.hidden, NEXT_GENERATOR))
     state, variant = _with_counters(graph, state, replace(variant, dimensions=imported.dimensions))

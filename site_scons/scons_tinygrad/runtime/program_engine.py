@@ -129,9 +129,7 @@ class CpuEngine(ProgramEngine):
         self._large_outputs = {
             name: _Results(view)
             for name, view in self._output_views.items()
-            if view.nbytes >= _WORTH_HANDING_OVER
-            and name not in self._interface.variant.hidden
-            and not self._outputs[name].varying
+            if view.nbytes >= _WORTH_HANDING_OVER and name not in self._interface.variant.hidden
         }
         self._handed_over: dict[str, np.ndarray] = {}
 
@@ -172,7 +170,9 @@ class CpuEngine(ProgramEngine):
         self._input_views[name][tuple(map(slice, value.shape))] = value
 
     def get_part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        return self._output_views[name][tuple(map(slice, shape))].copy()
+        part = self._handed_over.get(name, self._output_views[name])[tuple(map(slice, shape))]
+        is_handed_over = name in self._handed_over and part.flags.c_contiguous and part.nbytes >= _WORTH_HANDING_OVER
+        return part if is_handed_over else part.copy()
 
     def prepare_tensors(self) -> None:
         """From now on, steps write every output to its Tensor's memory."""

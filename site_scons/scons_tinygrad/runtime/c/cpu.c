@@ -40,12 +40,18 @@ static int open_device(Device *device, const Program *program, long threads) {
     device->program = program, device->own = calloc(2 * buffer_count, sizeof(char *));
     if (!device->own || posix_memalign((void **)&device->allocation, 4096, threads * BYTES_PER_THREAD + bytes)) return fail_for_memory();
     char *next = device->allocation + threads * BYTES_PER_THREAD;
-    // This also maps every page now, and not in a step. The barrier keeps it from becoming a calloc.
+    // Clearing also maps every page now, and not in a step. The barrier keeps it from becoming a calloc.
+    // Memory that only a large size needs is left to the first step of that size, which may never come.
     __asm__ volatile("" : "+r"(next));
-    memset(next, 0, bytes);
     device->own[WEIGHTS] = (char *)program->weights, device->own[SCRATCH] = next;
     next += whole_lines(program->scratch_bytes + 1);
-    for (long port = 0; port < program->port_count; port++) device->own[FIRST_PORT + port] = next, next += own_bytes(program->ports + port);
+    int has_ranges = 0;
+    for (long port = 0; port < program->port_count; port++) {
+        const Port *own = program->ports + port;
+        if (!own->axis_count || own->variant == NONE) memset(next, 0, own_bytes(own));
+        device->own[FIRST_PORT + port] = next, next += own_bytes(own), has_ranges |= own->axis_count > 0;
+    }
+    if (!has_ranges) memset(device->own[SCRATCH], 0, program->scratch_bytes);
     device->buffers = memcpy(device->own + buffer_count, device->own, buffer_count * sizeof(char *));
     return open_pool(&device->pool, device, program, threads);
 }
