@@ -79,7 +79,6 @@ class Opened:
             start = time.perf_counter()
             model._start(inputs, {})
             enqueued.append(time.perf_counter() - start)
-            for name in model.outputs.keys() - interface.variant.hidden:
-                model._output(name)
+            model._results(model.outputs.keys() - interface.variant.hidden)
             finished.append(time.perf_counter() - start)
         return enqueued, finished

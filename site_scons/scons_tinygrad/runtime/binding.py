@@ -150,6 +150,10 @@ class Instance:
         self.check(self.copy(array.ctypes.data, address, array.nbytes))
         return array
 
+    def queue_part(self, port: int, shape: tuple[int, ...], address: int, *, is_written: bool) -> None:
+        """Copies between a dense array and a port whose shape varies. On a GPU, the caller waits for that."""
+        self.check(self.part(port, (ctypes.c_int64 * len(shape))(*shape), address, is_written))
+
     def write(self, address: int, array: np.ndarray) -> None:
         ordered = np.ascontiguousarray(array)
         self.check(self.copy(address, ordered.ctypes.data, ordered.nbytes))

@@ -48,8 +48,8 @@ class Engine:
         """Sets the start of each axis of an input whose shape varies. Only our own kernels have those."""
         raise NotImplementedError
 
-    def get_part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Returns a copy of the start of each axis of an output whose shape varies."""
+    def get_parts(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+        """Returns a copy of the start of each axis of these outputs, whose shapes vary."""
         raise NotImplementedError
 
     def whole_state(self, name: str) -> np.ndarray:

@@ -135,7 +135,10 @@ class LibraryEngine(Engine):
                 np.pad(value, [(0, room - size) for room, size in zip(self._input_specs[name].shape, value.shape)]),
             )
 
-    def get_part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def get_parts(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+        return {name: self._part(name, shape) for name, shape in shapes.items()}
+
+    def _part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         if name in self._outputs:
             return self._outputs[name].reshape(-1)[: math.prod(shape)].reshape(shape).copy()
         return self.get(name)[tuple(map(slice, shape))].copy()

@@ -1,7 +1,7 @@
 """A loaded artifact: checks the caller's inputs, runs it, and returns its outputs."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,7 @@ class Model:
         checked = self._checked(inputs, named)
         with self._engine.lock:
             self._run(checked)
-            outputs = {name: self._output(name) for name in self.outputs}
+            outputs = self._results(self.outputs)
             for name, part in self._real_parts(self._padded_by_data) if self._padded_by_data else ():
                 outputs[name] = np.ascontiguousarray(outputs[name][part])
             return outputs
@@ -110,6 +110,9 @@ class Model:
         lengths = self._engine.get(LENGTHS).tolist()
         for spec in specs:
             yield spec.name, tuple(slice(None if place is None else lengths[place]) for place in spec.lengths)
+
+    def _results(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        return {name: self._output(name) for name in names}
 
     def _output(self, name: str) -> np.ndarray:
         if name in self._empty_outputs:

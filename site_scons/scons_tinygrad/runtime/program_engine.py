@@ -169,7 +169,10 @@ class CpuEngine(ProgramEngine):
     def put_part(self, name: str, value: Any) -> None:
         self._input_views[name][tuple(map(slice, value.shape))] = value
 
-    def get_part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def get_parts(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+        return {name: self._part(name, shape) for name, shape in shapes.items()}
+
+    def _part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         part = self._handed_over.get(name, self._output_views[name])[tuple(map(slice, shape))]
         is_handed_over = name in self._handed_over and part.flags.c_contiguous and part.nbytes >= _WORTH_HANDING_OVER
         return part if is_handed_over else part.copy()

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -46,7 +46,6 @@ class RangedModel(Model):
         self.state = {name: output for name, output in self.state.items() if name in self.inputs}
         self._required = self.inputs.keys() - self.state.keys()
         self._varying = {spec.name for spec in interface.inputs if spec.varying}
-        self._lengths: list[int] | None = None  # of the last step
 
     def _spec_for(self, name: str, value: Any) -> TensorSpec:
         spec, shape = self.inputs[name], shape_of(value)
@@ -66,7 +65,7 @@ class RangedModel(Model):
         }
 
     def _run(self, checked: dict[str, Any]) -> None:
-        engine, varying, self._lengths = self._engine, self._varying & checked.keys(), None
+        engine, varying = self._engine, self._varying & checked.keys()
         at_risk = self._interface.state_inputs.keys() & checked.keys() if self._stops_at_checks else ()
         kept = {name: engine.whole_state(name) for name in at_risk}
         try:
@@ -80,13 +79,16 @@ class RangedModel(Model):
                 engine.put(name, array)
             raise Error(f"{self._label}: {error}") from None
 
-    def _output(self, name: str) -> np.ndarray:
-        if not (spec := self.outputs[name]).varying or not spec.size:
-            return super()._output(name)
-        self._lengths, shape = self._lengths or self._engine.get(LENGTHS).tolist(), list(spec.shape)
-        for axis in spec.varying:  # a length may be any after a failed check
-            shape[axis] = min(max(self._lengths[spec.lengths[axis] or 0], 0), shape[axis])
-        return self._engine.get_part(name, tuple(shape))
+    def _results(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        shapes, specs = {}, [spec for name in names if (spec := self.outputs[name]).varying and spec.size]
+        lengths = self._engine.get(LENGTHS).tolist() if specs else []
+        for spec in specs:
+            shape = list(spec.shape)
+            for axis in spec.varying:  # a length may be any after a failed check
+                shape[axis] = min(max(lengths[spec.lengths[axis] or 0], 0), shape[axis])
+            shapes[spec.name] = tuple(shape)
+        parts = self._engine.get_parts(shapes) if shapes else {}
+        return {name: parts[name] if name in parts else self._output(name) for name in names}
 
     def _inside(self, inputs: Mapping[str, np.ndarray]) -> Inside:
         return self._engine.inside(self._checked(inputs, {}))

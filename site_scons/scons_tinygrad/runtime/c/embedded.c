@@ -43,7 +43,7 @@ char *model_memory(long port) { return own_memory(&model.device, port); }
 int model_step(long variant, void *const *given, long options) { return ON_DEVICE(&model, step(&model, variant, given, options)); }
 int model_reset(void) { return ON_DEVICE(&model, clear_state(&model)); }
 int model_copy(void *target, const void *source, long bytes) { return ON_DEVICE(&model, copy_and_wait(&model.device, target, source, bytes)); }
-int model_part(long port, const int64_t *shape, void *dense, long is_written) { return ON_DEVICE(&model, exchange_part(&model, port, shape, dense, is_written)); }
+int model_part(long port, const int64_t *shape, void *dense, long is_written) { return ON_DEVICE(&model, queue_part(&model, port, shape, dense, is_written)); }
 int model_launch(long launch) { return ON_DEVICE(&model, run_alone(&model, launch)); }
 int model_time(long launch, double *seconds) { return ON_DEVICE(&model, time_launch(&model.device, model.program.launches + launch, seconds)); }
 long model_pieces(long launch) { return model.program.launches[launch].pieces; }

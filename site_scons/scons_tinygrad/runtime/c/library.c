@@ -89,14 +89,13 @@ static long shape_of(const Port *port, const int64_t *sizes, int64_t *shape) {
 
 // Copies the caller's inputs whose shapes vary into their padded ports, and checks any indices in them.
 static int take_varying(Model *model, const Variant *variant, const int64_t *sizes, void *const *varying) {
-    if (variant->sizes_port != NONE && write_port(model, variant->sizes_port, sizes)) return FAILED;
     for (long port = 0; port < model->program.input_count; port++) {
         if (!varying[port]) continue;
         int64_t shape[MAX_AXES];
         long count = shape_of(model->program.ports + port, sizes, shape);
-        if (check_index_input(model, port, varying[port], count) || exchange_part(model, port, shape, varying[port], 1)) return FAILED;
+        if (check_index_input(model, port, varying[port], count) || queue_part(model, port, shape, varying[port], 1)) return FAILED;
     }
-    return 0;
+    return write_port(model, variant->sizes_port, sizes);  // which waits for those copies too
 }
 
 static int deliver_varying(Model *model, const int64_t *lengths, void *const *varying) {
@@ -104,9 +103,9 @@ static int deliver_varying(Model *model, const int64_t *lengths, void *const *va
         if (!varying[port]) continue;
         int64_t shape[MAX_AXES];
         shape_of(model->program.ports + port, lengths, shape);
-        if (exchange_part(model, port, shape, varying[port], 0)) return FAILED;
+        if (queue_part(model, port, shape, varying[port], 0)) return FAILED;
     }
-    return 0;
+    return wait_for_copies(&model->device);
 }
 
 static int step_with_structs(Instance *instance, long entry, const void *inputs, const void *outputs) {

@@ -24,7 +24,7 @@ static int write_port(Model *model, long port, const void *source) {
 }
 
 // Copies between the start of each of a port's axes, from `axis` on, and an array that has no padding.
-static int queue_part(Model *model, const Port *port, long axis, const int64_t *shape, char *padded, char *dense, int is_written) {
+static int queue_axes(Model *model, const Port *port, long axis, const int64_t *shape, char *padded, char *dense, int is_written) {
     long rows = 1, width = port->element_bytes, pitch = port->element_bytes, cut = axis + 1, cuts = 0;
     for (long inner = port->axis_count - 1; inner > axis; inner--)
         if (shape[inner] < port->axes[inner].room) cut = cuts++ ? cut : inner;
@@ -35,7 +35,7 @@ static int queue_part(Model *model, const Port *port, long axis, const int64_t *
     if (!rows || !width) return 0;
     if (cuts > 1) {
         for (long row = 0; row < rows; row++)
-            if (queue_part(model, port, axis + 1, shape, padded + row * pitch, dense + row * width, is_written)) return FAILED;
+            if (queue_axes(model, port, axis + 1, shape, padded + row * pitch, dense + row * width, is_written)) return FAILED;
         return 0;
     }
     if (!cuts) width *= rows, rows = 1;
@@ -44,8 +44,8 @@ static int queue_part(Model *model, const Port *port, long axis, const int64_t *
 }
 
 // For a port whose shape varies. No side of `shape` may be larger than its room.
-static int exchange_part(Model *model, long port, const int64_t *shape, void *dense, int is_written) {
-    return queue_part(model, model->program.ports + port, 0, shape, own_memory(&model->device, port), dense, is_written) || wait_for_copies(&model->device);
+static int queue_part(Model *model, long port, const int64_t *shape, void *dense, int is_written) {
+    return queue_axes(model, model->program.ports + port, 0, shape, own_memory(&model->device, port), dense, is_written);
 }
 
 // State that grows is emptied by its size, which is state of its own.

@@ -80,6 +80,10 @@ static int compare(const Port *port, const Expectation *expected, const void *me
     return 0;
 }
 
+static int exchange_part(Model *model, long port, const int64_t *shape, void *dense, int is_written) {
+    return queue_part(model, port, shape, dense, is_written) || wait_for_copies(&model->device);
+}
+
 static int try_vector(Model *model, const Vector *vector, void *const *memory) {
     const Program *program = &model->program;
     const Variant *variant = program->variants + vector->variant;

@@ -1,8 +1,8 @@
 """Runs a Program on an NVIDIA GPU. All work goes to the default stream, as tinygrad's and PyTorch's does."""
 
 import contextlib
-import ctypes
 import functools
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -52,10 +52,6 @@ def _context_for_models() -> int:
     return result_of(cuda.cuDevicePrimaryCtxRetain, 0)
 
 
-def _sides(shape: tuple[int, ...]) -> Any:
-    return (ctypes.c_int64 * len(shape))(*shape)
-
-
 def engines_for(file: ProgramFile, whole: Manifest, threads: int) -> "list[CudaEngine]":
     lock = InContext(context := _context_for_models())
     with lock:
@@ -75,6 +71,7 @@ class CudaEngine(ProgramEngine):
         self._uploads = uploads.Uploads(self.instance, self._inputs, self._input_ports, warp, threads)
         self._held: dict[str, Any] = {}  # the caller's arrays, which the GPU may still be reading
         self._downloads: dict[str, tuple[np.ndarray, int]] = {}
+        self._part_stages: dict[str, np.ndarray] = {}  # of the outputs whose shapes vary
         self._is_downloaded = False
 
     def new_buffer(self, spec: TensorSpec) -> np.ndarray:
@@ -130,15 +127,28 @@ class CudaEngine(ProgramEngine):
         return self._downloads[name][0].copy()
 
     def put_part(self, name: str, value: Any) -> None:
-        """It may be an array on the GPU."""
-        given = np.ascontiguousarray(value) if isinstance(value, np.ndarray) else value
-        address = given.ctypes.data if isinstance(given, np.ndarray) else given.address
-        self.instance.check(self.instance.part(self._input_ports[name], _sides(given.shape), address, True))
+        if not isinstance(value, np.ndarray):
+            self._held[name] = value
+            self.instance.queue_part(self._input_ports[name], value.shape, value.address, is_written=True)
+        elif name in self._interface.state_inputs:  # which is seldom given, and too large to keep pinned memory for
+            dense = np.ascontiguousarray(value)
+            self.instance.queue_part(self._input_ports[name], dense.shape, dense.ctypes.data, is_written=True)
+            self._uploads.wait()
+        else:
+            self._uploads.send_part(name, value)
 
-    def get_part(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        array = np.empty(shape, self._outputs[name].dtype)
-        self.instance.check(self.instance.part(self._output_ports[name], _sides(shape), array.ctypes.data, False))
-        return array
+    def get_parts(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+        found = {}
+        for name, shape in shapes.items():
+            if name in self._interface.variant.hidden:
+                found[name] = np.empty(shape, self._outputs[name].dtype)
+            else:
+                if name not in self._part_stages:
+                    self._part_stages[name] = uploads.pinned_like(self._outputs[name]).reshape(-1)
+                found[name] = self._part_stages[name][: math.prod(shape)].reshape(shape)
+            self.instance.queue_part(self._output_ports[name], shape, found[name].ctypes.data, is_written=False)
+        self._uploads.wait()
+        return {name: array.copy() for name, array in found.items()}
 
     def tensor(self, name: str, part: tuple[slice, ...] = ()) -> Any:
         spec, address, theirs = self._outputs[name], self._addresses[name], _tinygrads()

@@ -88,6 +88,15 @@ class Uploads:
         if reads_the_callers:
             self.wait()
 
+    def send_part(self, name: str, array: np.ndarray) -> None:
+        """For an input whose shape varies."""
+        if name in self._under_way:
+            self.wait()
+        self._under_way.add(name)
+        stage, source = self._stage(name)
+        stage.reshape(-1)[: array.size].reshape(array.shape)[...] = array
+        self._instance.queue_part(self._ports[name], array.shape, source, is_written=True)
+
     def _stage(self, name: str) -> tuple[np.ndarray, int]:
         if name not in self._stages:
             stage = pinned_like(self._specs[name])
