@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 
 import cv2
 import numpy as np
@@ -59,3 +60,12 @@ def test_the_readmes_cpp(project):
     project.scons()
     expected = graphs.reference(project / "models/policy.onnx", {"obs": np.zeros((1, 48), np.float32)})
     assert abs(float(project.run(project / "node").output) - expected["continuous_actions"][0, 0]) < 1e-5
+
+
+def test_whisper_writes_down_what_piper_speaks(project):
+    needs.program("gcc")
+    shutil.copytree(needs.ROOT / "examples/speech", project.path, dirs_exist_ok=True)
+    needs.hub_file("Xenova/whisper-tiny", "vocab.json")
+    project.run(sys.executable, "prepare.py")
+    project.scons("-j2")
+    assert project.run(project / "echo").output.strip() == "The robot is picking up the red cup."

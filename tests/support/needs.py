@@ -50,10 +50,14 @@ def shared_model(name):
 
 
 def minilm():
+    return hub_file("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+def hub_file(repository, name):
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+        return Path(hf_hub_download(repository, name))
     except Exception:
         provided(None, "access to Hugging Face")
 

@@ -14,6 +14,7 @@ from ..request import Request
 
 MAX_LISTED_SIZES = 64
 _GROWTH_ON_A_GPU = 8  # from each part of a range to the next
+_LOWEST_TOP = 8  # a tile has about so many rows anyway
 
 
 class Declared(NamedTuple):
@@ -151,7 +152,9 @@ def in_parts(dimensions: Sequence[Dimension], *, is_for_a_gpu: bool) -> Iterator
             return [dimension]
         tops, low, step = {dimension.high}, dimension.low, dimension.step
         # A GPU's grids and tiles are fixed. Only the first dimension is cut, or the variants would multiply.
-        while is_for_a_gpu and dimension is dimensions[0] and min(tops) // _GROWTH_ON_A_GPU > max(low, 2):
+        while (
+            is_for_a_gpu and dimension is dimensions[0] and min(tops) // _GROWTH_ON_A_GPU >= max(2 * low, _LOWEST_TOP)
+        ):
             tops.add(low + (min(tops) // _GROWTH_ON_A_GPU - low) // step * step)
         ordered = sorted(tops | {1} if is_a_decoder and low == 1 else tops)
         return [replace(dimension, low=after + step, high=top) for after, top in zip([low - step, *ordered], ordered)]
