@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import Error, choices
-from .formats.artifact import Extras, Kind, Variant
+from .formats.artifact import MAX_EMBEDDED_BYTES, Extras, Kind, Variant
 from .formats.fingerprint import Fingerprint
 from .formats.images import Image
 from .formats.onnx_cut import Cut
@@ -34,6 +34,7 @@ class Request:
     constants: dict[str, Any] = field(default_factory=dict)
     capacity: int | None = None
     images: dict[str, Image] = field(default_factory=dict)
+    embedded_bytes: int = MAX_EMBEDDED_BYTES  # the most weights that a library holds. More go in a file beside it
     role: str | None = None  # for one of openpilot's daemons
     warp_device: str | None = None  # from which that daemon gives the frames, if not the model's own
     # For each input in `shapes`, the sizes that are listed for each of its sides. `shapes` has the largest.

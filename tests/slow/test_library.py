@@ -101,6 +101,45 @@ def test_it_is_cached_bundled_and_opened_by_the_commands(project):
     graphs.assert_close(first(x), graphs.reference(other / "m.onnx", x))
 
 
+@pytest.mark.parametrize(("profile", "suffix"), [("cpu", "a"), ("cpu", "so"), ("cuda", "a")])
+def test_a_program_finds_its_file_of_weights_from_any_folder(project, profile, suffix):
+    env = fake_cuda.variables() if profile == "cuda" else {}
+    libraries = f"[env.ModelLibrary('m.onnx', shared={suffix == 'so'}, embedded_bytes=0)]"
+    code = ONE_STEP.replace("m_open(count > 1 ? atoi(arguments[1]) : 0)", "open_elsewhere(arguments[count - 1], count)")
+    opening = """
+        #include <unistd.h>
+        #include "m.h"
+        static m_model *open_elsewhere(const char *path, int count) {
+            char *start = getcwd(NULL, 0);
+            CHECK(!chdir("/"));
+            m_model *model = count > 1 ? m_open_with(path, 0) : m_open(0);
+            CHECK(!chdir(start));
+            return model;
+        }
+    """
+    programs.declare(project, libraries, opening + code, m=convolutions()).scons(f"profile={profile}", env=env)
+    one_step(project, "./main", env=env)
+    (project / f"libm.{suffix}.weights").rename(project / "moved")
+    assert f"é/libm.{suffix}.weights: No such file" in programs.run(project, env=env, status=3)
+    one_step(project, "./main", project / "moved", env=env)
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [
+        "'cross-cuda'",
+        "'cross-arm64'",
+        "'mac', TINYGRAD_PROFILES={'mac': {'base': 'cross-arm64', 'platform': 'arm64-macos'}}",
+    ],
+)
+def test_a_cross_build_is_verified_with_its_file_of_weights(project, profile):
+    body = f"env.Replace(TINYGRAD_PROFILE={profile})\nenv.ModelLibrary('m', 'm.onnx', shared=True, embedded_bytes=0)"
+    project.declare(body, m=graphs.dense()).scons()
+    (weights,) = project.path.glob("libm.*.weights")
+    manifest = project.manifest(weights.stem)
+    assert manifest["verification"]["checked_on_host"] and manifest["weights"]["size"] == weights.stat().st_size
+
+
 def test_the_self_test_finds_damaged_weights(project):
     model = convolutions()
     programs.declare(project, "[env.ModelLibrary('m.onnx')]", ONE_STEP, m=model).scons()

@@ -38,6 +38,16 @@ def assert_survives(project, env, warning):
     return result
 
 
+def test_a_library_is_fetched_with_its_file_of_weights_or_with_none(project, server):
+    body = "env.ModelLibrary('m.onnx', shared=True, embedded_bytes=0); env.ModelLibrary('whole', 'm.onnx', shared=True)"
+    reader = project.declare(body, m=graphs.dense()).sibling("reader")
+    project.scons(env=server.write)
+    assert len(reader.scons(env=server.read).lines("fetch")) == 2
+    assert [path.name for path in reader.path.glob("*.weights")] == ["libm.so.weights"]
+    for name in ("libm.so", "libwhole.so"):
+        graphs.assert_matches(reader.load(name), reader / "m.onnx")
+
+
 def test_one_builds_and_the_rest_fetch(project, server):
     reader = project.declare(f"CacheDir('cache')\n{ALL}", m=graphs.dense()).sibling("reader")
     project.scons("-j2", env=server.read)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..formats.artifact import OPTIONAL_ROLE
 from ..formats.files import copy_hashing, read_state, replacing, sha256_json, write_json
 from . import folder as cache_folder
 
@@ -19,6 +20,8 @@ def fetch(folder: Path, key: str, files: Mapping[str, Path]) -> bool:
     if document.get("checksum") != sha256_json([FORMAT, key, document.get("files")]):
         raise ValueError("its entry is damaged")
     for role, destination in files.items():
+        if role == OPTIONAL_ROLE and role not in document["files"]:
+            continue
         size, digest = document["files"][role]
         blob = folder / "cas" / digest
         try:

@@ -46,6 +46,7 @@ def show(found: dict[str, Any]) -> None:
     if "profile" in found:
         rows += [
             *(("chunk", f"{chunk['name']}, {text.size(chunk['size'])}") for chunk in found["chunks"]),
+            ("weights", found["weights"] and f"{found['weights']['name']}, {text.size(found['weights']['size'])}"),
             ("openpilot", found.get("role")),
             *(("warp", camera) for camera in found.get("warps", ())),
             ("profile", f"{found['profile']}: {' '.join(f'{key}={value}' for key, value in found['flags'].items())}"),

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 REBUILD = "Run scons, or copy the artifact again."
+MAX_EMBEDDED_BYTES = 7 << 28  # of a library's weights. A program's code must reach all its constants with 32 bits
+OPTIONAL_ROLE = "weights"  # the one of an artifact's files that an entry in a cache may lack
 
 
 class Kind(enum.StrEnum):
@@ -60,6 +62,11 @@ class Variant:
 
 def manifest_path(artifact: Path) -> Path:
     return artifact.with_name(artifact.name + ".json")
+
+
+def weights_path(library: Path) -> Path:
+    """Returns where a library's weights lie, if they are too large to be inside it."""
+    return library.with_name(library.name + ".weights")
 
 
 def artifact_of(path: Path) -> Path:

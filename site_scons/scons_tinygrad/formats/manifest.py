@@ -197,6 +197,7 @@ class Manifest:
     file: Piece
     chunks: tuple[Piece, ...] = ()
     index: str | None = None  # the file that lists the chunks
+    weights: Piece | None = None  # of a library that does not hold them
     source: Source | None = None
     checkpoint: str | None = None
     slices: dict[str, list[int | None]] = field(default_factory=dict)
@@ -227,7 +228,7 @@ class Manifest:
     def variants(self) -> list["Manifest"]:
         if not self.others:
             return [self]
-        of_the_file = {key: getattr(self, key) for key in ("file", "chunks", "index", "program", "profile")}
+        of_the_file = {key: getattr(self, key) for key in ("file", "chunks", "index", "weights", "program", "profile")}
         return [replace(own, others=(), **of_the_file) for own in (self, *self.others)]
 
     @staticmethod
@@ -245,7 +246,7 @@ class Manifest:
 
     @property
     def pieces(self) -> tuple[Piece, ...]:
-        return self.chunks or (self.file,)
+        return (self.file, self.weights) if self.weights else self.chunks or (self.file,)
 
     def of_warp(self, camera: str) -> "Manifest":
         return _from_body(self.warps[camera])
@@ -336,6 +337,7 @@ def _from_body(body: dict[str, Any]) -> Manifest:
         outputs=records(TensorSpec, body["outputs"]),
         file=_decoded(Piece, body["file"]),
         chunks=records(Piece, body["chunks"]),
+        weights=body.get("weights") and _decoded(Piece, body["weights"]),
         source=body["source"] and _decoded(Source, body["source"]),
         kernels=records(KernelRecord, body["kernels"]),
         checks=records(Check, body.get("checks", ())),

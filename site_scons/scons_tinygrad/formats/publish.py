@@ -12,6 +12,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from .artifact import weights_path
 from .files import sync
 from .locks import holding_file
 
@@ -71,7 +72,7 @@ def publishing(artifact: Path) -> Iterator[Path]:
             sync(artifact.parent)
             _move_into_place(artifact)
             # An unsplit pickle from another tool would be loaded in place of our parts.
-            for old in (*split_files(artifact), artifact):
+            for old in (*split_files(artifact), artifact, weights_path(artifact)):
                 if writing / old.name not in written:
                     old.unlink(missing_ok=True)
     finally:

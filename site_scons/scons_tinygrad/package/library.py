@@ -1,20 +1,22 @@
 """A Program as the C of a library: the runtime, its public functions, and the files of bytes that it includes."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from dataclasses import replace
 
-from ..errors import Error
+from ..formats.artifact import weights_path
 from ..formats.manifest import GENERATOR, LENGTHS, Manifest
 from ..formats.ports import ports_among
 from ..host import cpu
+from ..job import Job
 from ..library.names import Entry, of_library, string_literal
 from ..program import Program, Role
 from ..program.description import description_of
 from ..program.file import Kernels
 from ..runtime import c
+from . import weights_file
 
-MAX_WEIGHT_BYTES = 7 << 28  # a program's code must reach all its constants with 32 bits
 OWN, TWIN = "own", "twin"  # the stems of their files. A twin has kernels for this machine
 
 
@@ -26,12 +28,8 @@ def record(*fields: object) -> str:
     return f"{{{', '.join(map(str, fields))}}}"
 
 
-def write_sources(folder: Path, manifest: Manifest, program: Program, kernels: Kernels, twin: Kernels | None) -> None:
-    """The C includes vectors.h, which is written once the reference has run."""
-    if program.bytes_of(Role.CONSTANT) > MAX_WEIGHT_BYTES:
-        raise Error(
-            f"its weights take over {MAX_WEIGHT_BYTES / 2**30} GiB, which no linker can reach. Use TinygradModel."
-        )
+def write_sources(job: Job, manifest: Manifest, program: Program, kernels: Kernels, twin: Kernels | None) -> Manifest:
+    """Returns the manifest, with any file of weights. The C includes vectors.h, which awaits the reference."""
     (names, _), ports = of_library(manifest), ports_among([own.interface for own in manifest.variants])
     members = {
         numbers[member.spec.name]: place
@@ -41,16 +39,28 @@ def write_sources(folder: Path, manifest: Manifest, program: Program, kernels: K
         for place, member in enumerate(struct)
         if member.spec.name in numbers
     }
-    folder.mkdir(exist_ok=True)
-    (folder / "weights").write_bytes(program.weights())
+    (folder := job.library_folder).mkdir(exist_ok=True)
+    if (weight_bytes := program.bytes_of(Role.CONSTANT)) > job.request.embedded_bytes:
+        piece, checksum = weights_file.write(weights_path(job.output), program.weights())
+        facts = {
+            "WEIGHTS_FILE": string_literal(os.fsencode(piece.name)),
+            "WEIGHT_BYTES": f"{weight_bytes}L",
+            "WEIGHTS_CHECKSUM": f"{checksum}UL",
+        }
+        manifest = replace(manifest, weights=piece)
+        of_weights = "\n".join(f"#define {name} {value}" for name, value in facts.items())
+    else:
+        (folder / "weights").write_bytes(program.weights())
+        of_weights = 'INCLUDE_BYTES(weights, "weights", READ_ONLY)'
     (folder / "description").write_bytes(description_of(program, members))
     for stem, own in {OWN: kernels, TWIN: twin}.items():
         if own:
             (folder / stem).write_bytes(own.data)
-            (folder / f"{stem}.c").write_text(_source_of(manifest, own, stem), encoding="utf-8")
+            (folder / f"{stem}.c").write_text(_source_of(manifest, own, stem, of_weights), encoding="utf-8")
+    return manifest
 
 
-def _source_of(manifest: Manifest, kernels: Kernels, kernels_file: str) -> str:
+def _source_of(manifest: Manifest, kernels: Kernels, kernels_file: str, of_weights: str) -> str:
     title, (names, seal), variants = manifest.file.name, of_library(manifest), manifest.variants
     ports = ports_among([own.interface for own in variants])
     features = cpu.places_of(kernels.cpu_features, is_macos="macos" in manifest.target.platform)
@@ -66,13 +76,13 @@ def _source_of(manifest: Manifest, kernels: Kernels, kernels_file: str) -> str:
         "GENERATOR_PORT": ports[0].state.get(GENERATOR, "NONE"),
         "LENGTH_COUNT": max((spec.size for own in variants for spec in own.outputs if spec.name == LENGTHS), default=0),
     } | ({"EMULATES": ""} if kernels.emulates else {})
-    files = "vectors.h", *c.core_files(kernels.device), "library.c", "self_test.c"
+    files = "vectors.h", *c.core_files(kernels.device), "weights_file.c", "library.c", "self_test.c"
     parts = [
         *(f"#define {name} {value}" for name, value in definitions.items()),
         '#include "library.h"',
         array("Feature features[]", [*(record(string_literal(name), *place) for name, *place in features), "{0}"]),
         'INCLUDE_BYTES(description, "description", READ_ONLY)',
-        'INCLUDE_BYTES(weights, "weights", READ_ONLY)',
+        of_weights,
         f'INCLUDE_BYTES(kernels, "{kernels_file}", {"EXECUTABLE" if kernels.are_executable else "READ_ONLY"})',
         array("Entry entries[]", map(_entry_record, names.entries)),
         *(f'#include "{file}"' for file in files),

@@ -38,7 +38,8 @@ def _opened(path: Path) -> ctypes.CDLL:
 class Library:
     """An open instance of a shared library's model, with an engine for each of its variants."""
 
-    def __init__(self, path: Path, whole: Manifest, threads: int) -> None:
+    def __init__(self, path: Path, whole: Manifest, threads: int, weights: Path | None = None) -> None:
+        """`weights` is its file of weights, if it has one."""
         (self.names, _), self._file, self._whole, self.lock = (
             of_library(whole),
             _opened(path),
@@ -47,7 +48,10 @@ class Library:
         )
         self._title = f"{whole.file.name[-100:]}: "  # with which its messages start, as the Model's do
         self._error = self._function("error", ctypes.c_char_p)
-        self._model = self._function("open", _POINTER, ctypes.c_int)(threads)
+        if weights:
+            self._model = self._function("open_with", _POINTER, ctypes.c_char_p, ctypes.c_int)(bytes(weights), threads)
+        else:
+            self._model = self._function("open", _POINTER, ctypes.c_int)(threads)
         self.check(not self._model)
         weakref.finalize(self, self.method("close", None)).atexit = False
 

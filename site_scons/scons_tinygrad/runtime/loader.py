@@ -98,7 +98,7 @@ def _engines_for(
 
         if artifact.suffix == ".a":
             raise Error("only a program that links a static library can run it. Build it with shared=True.")
-        return Library(paths[0], manifest, threads).engines()
+        return Library(paths[0], manifest, threads, *paths[1:]).engines()
     if "tinygrad" in sys.modules and manifest.target.device == Device.CPU:
         # The program may go on to make Tensors, on a robot with no compiler.
         with locking.TINYGRAD, contextlib.suppress(Exception):

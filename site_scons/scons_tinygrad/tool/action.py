@@ -13,9 +13,8 @@ import SCons.Script
 
 from ..errors import Error
 from ..formats import locks, publish
-from .task import BuildTask
+from .task import PROGRESS_SECONDS, BuildTask
 
-PROGRESS_SECONDS = 10
 _SILENT_WAIT_SECONDS = 2
 
 

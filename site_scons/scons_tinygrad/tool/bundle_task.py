@@ -70,5 +70,6 @@ class BundleTask(BuildTask):
         self.announce(self.verb, reason)
         files, parts = self._files(), self.recipe_parts()
         hashes = {path: parts["files"][name] for name, path in files.items()}
-        bundle.write(self.artifact, files, self.signing_key, hashes.__getitem__)
+        with self.showing_progress("packing"):
+            bundle.write(self.artifact, files, self.signing_key, hashes.__getitem__)
         return Built([self.artifact], recipe=parts)  # that of what was packed, whatever has changed since

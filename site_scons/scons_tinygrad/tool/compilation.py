@@ -12,7 +12,7 @@ from ..cache import local as local_cache
 from ..errors import Error
 from ..formats import manifest as manifests
 from ..formats import pinned, publish, tuning, verdict
-from ..formats.artifact import manifest_path
+from ..formats.artifact import OPTIONAL_ROLE, Kind, manifest_path, weights_path
 from ..formats.events import Measurements, WorkerEvent
 from ..formats.files import sha256_file, sha256_json, write_json
 from ..formats.manifest import Manifest
@@ -55,18 +55,23 @@ class Compilation:
             output = scratch / "out" / self.task.final.name
             output.parent.mkdir()
             files = {"artifact": output} | ({"manifest": manifest_path(output)} if self.task.has_manifest else {})
+            if self.task.request.kind is Kind.LIBRARY:
+                files[OPTIONAL_ROLE] = weights_path(output)
             if self.task.wants_tuning:
                 self._tune(output, reason)
             fetched = None if self.task.wants_dump else self._fetch(files, reason)
             self.task.event["origin"] = fetched or self._compile(output, reason)
             manifest = manifests.read(output) if self.task.has_manifest else None
+            if not (manifest and manifest.weights):
+                files.pop(OPTIONAL_ROLE, None)
             variants = manifest.variants if manifest else []
             for variant in variants:
                 label = " ".join(filter(None, [self.task.label, variant.variant.label]))
                 for warning in verdict.warnings(variant.verification):
                     self.project.say_once(f"warning: {label}: {warning}", topic=f"{label} {warning}")
             self._share(files, is_checked=not any(verdict.why_unchecked(own.verification) for own in variants))
-            published = self._publish(output, manifest)
+            with self.task.showing_progress("publishing"):
+                published = self._publish(output, manifest)
         write_json(self.task.folder / TINYGRAD_FILES, self.task.recipe.tinygrad_files)
         return Built(published)
 
@@ -82,7 +87,8 @@ class Compilation:
     def _fetch(self, files: dict[str, Path], reason: str) -> Origin | None:
         if folder := self._cache_folder():
             try:
-                found = local_cache.fetch(folder, self.task.recipe.local_key, files)
+                with self.task.showing_progress("fetching from CacheDir"):
+                    found = local_cache.fetch(folder, self.task.recipe.local_key, files)
             except ValueError as damage:
                 self.project.say_once(f"{self.task.label}: not taken from CacheDir, because {damage}.")
                 found = False
@@ -106,20 +112,24 @@ class Compilation:
             manifest = manifests.read(output) if self.task.has_manifest else None
         except Error:
             return False
-        return manifest is None or (manifest.key, manifest.file.sha256) == (
-            self.task.recipe.shared_key,
-            sha256_file(output),
-        )
+        if manifest is None:
+            return True
+        pieces = list(zip((output, weights_path(output)), manifest.pieces))
+        with self.task.showing_progress("checking the download"):
+            return manifest.key == self.task.recipe.shared_key and all(
+                path.exists() and sha256_file(path) == piece.sha256 for path, piece in pieces
+            )
 
     def _share(self, files: dict[str, Path], *, is_checked: bool) -> None:
         """A cross-build's remote key leaves out the libraries, so an unchecked entry would reach everyone."""
         origin, folder = self.task.event["origin"], self._cache_folder()
         to_local = folder is not None and origin != "local" and not self.task.env.get_CacheDir().is_readonly()
         to_remote = self.settings.remote and self.settings.remote_write and origin != "remote" and is_checked
-        digests = {role: sha256_file(path) for role, path in files.items()} if to_local or to_remote else {}
-        if folder and to_local:
-            local_cache.store(folder, self.task.recipe.local_key, files, digests)
-            self.project.cache_limits[folder] = self.settings.cache_bytes
+        with self.task.showing_progress("storing in the caches"):
+            digests = {role: sha256_file(path) for role, path in files.items()} if to_local or to_remote else {}
+            if folder and to_local:
+                local_cache.store(folder, self.task.recipe.local_key, files, digests)
+                self.project.cache_limits[folder] = self.settings.cache_bytes
         if to_remote and self._remote().store(
             self.task.recipe.shared_key, files, digests, self.task.label, replace=origin == "compiled"
         ):
@@ -133,10 +143,9 @@ class Compilation:
             is_shared = self._cache_folder() is not None or self.settings.remote_write
             self.project.digests.forget(onnx, even_of_this_run=is_shared)
         # A file saved during the compile would leave new content under the old key, in every cache.
-        if (
-            recipe.make(self.project, self.task.request, self.task.profile, self.settings, fresh=True).parts
-            != self.task.recipe.parts
-        ):
+        with self.task.showing_progress("hashing its sources again"):
+            now = recipe.make(self.project, self.task.request, self.task.profile, self.settings, fresh=True)
+        if now.parts != self.task.recipe.parts:
             raise Error("its sources changed during the compile. Run scons again.")
         sent = dict(events)
         self.task.event.update(
@@ -218,7 +227,11 @@ class Compilation:
                     variants.append(replace(own, profile=facts["profile"], source=source))
                 Manifest.joined(variants).write(folder / output.name)
             shutil.move(output, folder)
+            if manifest and manifest.weights:
+                shutil.move(weights_path(output), folder)
             published = [self.task.artifact.with_name(path.name) for path in sorted(folder.iterdir())]
-        if manifest:
-            self.project.digests.note(self.task.artifact, manifest.file.sha256)
+        for path, piece in zip(
+            (self.task.artifact, weights_path(self.task.artifact)), manifest.pieces if manifest else ()
+        ):
+            self.project.digests.note(path, piece.sha256)
         return published

@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error
+from ..errors import Error, whole_number
 from ..formats import manifest as manifests
-from ..formats.artifact import Device, Kind
+from ..formats.artifact import MAX_EMBEDDED_BYTES, Device, Kind, weights_path
 from ..library import header, names, packages, targets
 from . import action, arguments, declaring, settings
 from . import project as projects
 from .compile_task import CompileTask
+from .install_task import InstallTask
 from .text_task import TextTask
 
 
@@ -24,6 +25,7 @@ def library(
     shared: Any = False,
     install: Any = None,
     entries: Any = None,
+    embedded_bytes: Any = MAX_EMBEDDED_BYTES,
     **keywords: Any,
 ) -> list[Any]:
     chosen = targets.for_a_library(declaring.profile_of(env, profile))
@@ -38,7 +40,10 @@ def library(
     for name in filter(names.is_taken, entries or ()):
         raise Error(f"in C, the name {name!r} is taken. Give that entry another.")
     request = declaring.model_request(env, Kind.LIBRARY, final, onnx, **keywords)
+    request = replace(request, embedded_bytes=whole_number("embedded_bytes", embedded_bytes, 0, MAX_EMBEDDED_BYTES))
     task = declaring.declare(env, request, chosen, Path(final.abspath), nodes)
+    # Only the compile tells whether there is a file of weights, so it is no target. The task's record watches it.
+    env.Clean(final, str(weights_path(task.artifact)))
     final.attributes.shared = 1  # its code is position-independent, so SCons may link it into a shared library
     header_node = _header(env, task, named.dir.File(f"./{stem}.h"))
     if install is not None:
@@ -76,7 +81,10 @@ def _install(env: Any, task: CompileTask, header_node: Any, prefix: Path) -> Non
     if not re.fullmatch(r"[\w.+-]+", file, re.ASCII):
         raise Error(f"CMake and pkg-config cannot take the name {file}. Name a target of letters, digits, _ and -.")
     folders = {name: env.fs.Dir(str(prefix / name)) for name in ("lib", "include")}
-    installed = env.Install(folders["lib"], task.targets) + env.Install(folders["include"], header_node)
+    installed = env.Install(folders["lib"], task.targets[0]) + env.Install(folders["include"], header_node)
+    companions = InstallTask(task, prefix)
+    installed += action.declare(companions, [companions.artifact], task.targets, uses_tinygrad=False)
+    env.Clean(companions.targets, str(weights_path(prefix / "lib" / file)))
     is_gpu = task.profile is not None and task.profile.device == Device.CUDA
     for name, content in packages.files_for(file, opens_a_driver=is_gpu).items():
         text = TextTask(projects.of(env), env, prefix / name, name, content.__str__)

@@ -17,8 +17,9 @@ from ..errors import Error
 from ..formats.events import WorkerEvent
 from ..host import toolchain
 from ..job import EVENT_PREFIX, Job
-from .action import PROGRESS_SECONDS, check_interrupt
+from .action import check_interrupt
 from .project import PACKAGE, Project
+from .task import PROGRESS_SECONDS
 
 # These say where things are. Any other variable, such as a stray BEAM or IMAGE, could shape an artifact unseen.
 _PASSED_ON = (

@@ -20,9 +20,10 @@ import urllib3
 
 from ..errors import Error
 from ..formats import signing
-from .action import PROGRESS_SECONDS
+from ..formats.artifact import OPTIONAL_ROLE
 from .project import Project
 from .settings import Settings
+from .task import PROGRESS_SECONDS
 
 MAX_ENTRY_BYTES = 1 << 20
 MAX_BLOB_BYTES = 16 << 30
@@ -210,6 +211,7 @@ class RemoteCache:
         if response is None:
             return False
         listing = _listing_in(response, transfer)
+        files = {role: path for role, path in files.items() if role in listing or role != OPTIONAL_ROLE}
         if listing.keys() - {_SIGNATURE} != files.keys():
             raise _Unusable("holds a damaged entry")
         if trusted := self.settings.trusted_key:

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from ..formats.files import read_state, write_json
 from ..formats.locks import locked
 from .project import Project
 
+PROGRESS_SECONDS = 10
 Origin = Literal["compiled", "local", "remote"]
 
 
@@ -136,6 +138,21 @@ class BuildTask:
         if self.env.get(self.command_string):
             return self.env.subst(f"${self.command_string}", target=self.targets, source=self.sources)
         return f"{verb} {self.label}: {reason}"
+
+    @contextlib.contextmanager
+    def showing_progress(self, activity: str) -> Iterator[None]:
+        """Prints a line now and then while this process hashes or copies files, which may have many gigabytes."""
+        ended, started = threading.Event(), time.monotonic()
+
+        def report() -> None:
+            while not ended.wait(PROGRESS_SECONDS):
+                self.project.say(f"  {self.name}: {activity}, {time.monotonic() - started:.0f} s")
+
+        threading.Thread(target=report, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:

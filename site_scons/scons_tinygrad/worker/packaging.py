@@ -40,8 +40,7 @@ class Packager:
         if job.request.kind is Kind.LIBRARY:
             from ..package import library
 
-            library.write_sources(job.library_folder, manifest, program, code, twin)
-            return manifest, None
+            return library.write_sources(job, manifest, program, code, twin), None
         if self._runtimes:
             from ..package import program_pickle
 

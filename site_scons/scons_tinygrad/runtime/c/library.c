@@ -5,6 +5,7 @@ enum { DEFAULT_THREADS = 4 };
 
 typedef struct {
     Model model;
+    WeightsFile file;
     int is_busy;
     _Atomic int is_state_lost;
     uint64_t seed;
@@ -74,8 +75,8 @@ static int step_with_structs(Instance *instance, long entry, const void *inputs,
         const Port *own = model->program.ports + port;
         if (members && own->member != NONE && own->variant == variant) memcpy(given + port, members + own->member * sizeof(void *), sizeof(void *));
     }
-    int status = check_places(&model->program, variant, given) ?: step(model, variant, given, STOPS_AT_CHECKS | CARRIES_STATE);
-    if (status == FAILED) return FAILED;
+    int status = check_places(&model->program, variant, given) ?: check_unwritten(&instance->file) ?: step(model, variant, given, STOPS_AT_CHECKS | CARRIES_STATE);
+    if (status == FAILED || check_unwritten(&instance->file)) return FAILED;
     instance->last_variants[entry] = chosen;
     return lengths_port != NONE && read_port(model, lengths_port, instance->lengths[entry]) ? FAILED : status;
 }
@@ -98,15 +99,24 @@ static long default_threads(void) {
 }
 
 static void close_instance(Instance *instance) {
-    if (instance) close_model(&instance->model);
+    if (instance) close_model(&instance->model), close_weights_file(&instance->file);
     free(instance);
 }
 
-static Instance *open_instance(int threads) {
+static int start_instance(Instance *instance, const char *weights_path, long threads) {
+    if (check_features() || open_weights_file(&instance->file, weights_path)) return FAILED;
+    if (open_model(&instance->model, description, kernels, instance->file.weights, threads) || check_unwritten(&instance->file)) return FAILED;
+#ifdef DRIVES_NVIDIA
+    close_weights_file(&instance->file);  // the GPU has its own copy
+#endif
+    return 0;
+}
+
+static Instance *open_instance(const char *weights_path, int threads) {
     if (threads < 0 || threads > MOST_THREADS) return fail("threads is %d. Give 1 to %d, or 0 for the default.", threads, MOST_THREADS), NULL;
     Instance *instance = calloc(1, sizeof *instance);
     if (!instance) return fail_for_memory(), NULL;
-    if (!check_features() && !open_model(&instance->model, description, kernels, weights, threads ?: default_threads())) return instance;
+    if (!start_instance(instance, weights_path, threads ?: default_threads())) return instance;
     close_instance(instance);
     return NULL;
 }
@@ -141,7 +151,10 @@ static int exchange_state(Model *model, void *const *members, int is_written) {
 #define ENTRY(name, number) \
     PUBLIC(int, name, (Instance *it, const void *inputs, const void *outputs), EXCLUSIVELY(it, step_with_structs(it, number, inputs, outputs)))
 
-PUBLIC(Instance *, open, (int threads), open_instance(threads))
+PUBLIC(Instance *, open, (int threads), open_instance(NULL, threads))
+#ifdef WEIGHTS_FILE
+PUBLIC(Instance *, open_with, (const char *weights_path, int threads), open_instance(weights_path, threads))
+#endif
 PUBLIC(void, close, (Instance *it), close_instance(it))
 PUBLIC(void, reset, (Instance *it), reset_instance(it))
 PUBLIC(int, seed, (Instance *it, uint64_t seed), EXCLUSIVELY(it, start_generator(it, seed)))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ...formats import manifest as manifests
+from ...formats.artifact import weights_path
 from ...formats.manifest import Piece
 from ...host import cores
 from ...job import Job
@@ -20,7 +21,8 @@ def run(job: Job, board: Board) -> None:
     with cores.borrow(job.lock_folder, cores.count()) as spare:
         # On two threads at least, so that the sharing of tasks is always checked.
         threads = min(max(spare + 1, 2), loader.MAX_THREADS)
-        library = Library(link.runnable_of(job), manifest, threads)
+        weights = weights_path(job.output) if manifest.weights else None
+        library = Library(link.runnable_of(job), manifest, threads, weights)
         models = [Model._of(job.request.name, *own)._padded() for own in zip(manifest.variants, library.engines())]
         on_target = not link.has_twin(job)
         cases, have_changed = checking.verify(job, board, manifest, models, [None] * len(models), on_target=on_target)
@@ -28,4 +30,4 @@ def run(job: Job, board: Board) -> None:
             link.with_vectors(job, cases)
             replace(manifests.read(job.output), file=Piece.of(job.output)).write(job.output)
         if any(map(library_vectors.cases_among, cases)):
-            (Library(link.runnable_of(job), manifest, threads) if have_changed else library).self_test()
+            (Library(link.runnable_of(job), manifest, threads, weights) if have_changed else library).self_test()

@@ -1,0 +1,50 @@
+"""Writes a library's weights as a file of their own, which runtime/c/weights_file.c maps.
+
+The header has four little-endian words: the format's name, its version, the count of the weights' bytes, and their
+checksum. Zeros fill the rest of its page. The weights follow, with zeros after them, into which a kernel's widest load
+may reach. The library holds the same count and checksum, and so knows its own file from any other.
+"""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+from .. import events
+from ..formats.manifest import Piece
+
+MAGIC, FORMAT = b"STGWGHT\0", 1
+_HEADER_BYTES, _SPARE_BYTES, _WORD_BYTES = 4096, 64, 8
+_BLOCK_WORDS = 1 << 14  # which stay in the processor's cache between numpy's passes over them
+_REPORTED_BYTES = 256 << 20
+# The constants of SplitMix64, whose mixing function this is.
+_STEP, _ROUNDS, _LAST_SHIFT = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)), 31
+
+
+def write(path: Path, weights: memoryview) -> tuple[Piece, int]:
+    """Returns the file as the manifest lists it, and the checksum."""
+    checksum, digest = _checksum_of(weights), hashlib.sha256()
+    header = MAGIC + np.array([FORMAT, weights.nbytes, checksum], "<u8").tobytes()
+    runs: list[bytes | memoryview] = [header.ljust(_HEADER_BYTES, b"\0")]
+    runs += (weights[start : start + _REPORTED_BYTES] for start in range(0, weights.nbytes, _REPORTED_BYTES))
+    runs.append(bytes(-weights.nbytes % _WORD_BYTES + _SPARE_BYTES))
+    with path.open("wb") as file:
+        for run in runs:
+            events.send(progress=f"writing the weights, {file.tell() >> 20} of {weights.nbytes >> 20} MiB")
+            file.write(run)
+            digest.update(run)
+        return Piece(path.name, file.tell(), digest.hexdigest()), checksum
+
+
+def _checksum_of(weights: memoryview) -> int:
+    """Sums the words, each mixed with its place. A program works that out as fast as it reads them, unlike SHA-256."""
+    steps, total = np.arange(1, _BLOCK_WORDS + 1, dtype=np.uint64) * np.uint64(_STEP), 0
+    for first in range(0, -(-weights.nbytes // _WORD_BYTES), _BLOCK_WORDS):
+        block = bytes(weights[first * _WORD_BYTES : (first + _BLOCK_WORDS) * _WORD_BYTES])
+        words = np.frombuffer(block + bytes(-len(block) % _WORD_BYTES), "<u8")
+        mixed = words + steps[: len(words)] + np.uint64(first * _STEP % 2**64)
+        for shift, factor in _ROUNDS:
+            mixed ^= mixed >> np.uint64(shift)
+            mixed *= np.uint64(factor)
+        total += int((mixed ^ mixed >> np.uint64(_LAST_SHIFT)).sum())
+    return total % 2**64
