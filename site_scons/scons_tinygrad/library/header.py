@@ -39,6 +39,10 @@ int ${x}_set_state(${x}_model *model, const ${x}_state *state);"""
 _FOR_RANDOM_OPERATORS = """\
 /* Starts the random numbers of this seed, as each later reset does too. It is 0 until then. Gives 0 on success. */
 int ${x}_seed(${x}_model *model, uint64_t seed);"""
+_FOR_A_FILE_OF_WEIGHTS = """\
+/* The weights are in a file, whose name is the library's with .weights added. ${x}_open looks for it beside the shared
+ * library or the program that holds this model. This function takes its path instead. */
+${x}_model *${x}_open_with(const char *weights_path, int threads);"""
 _OF_EVERY_LIBRARY = ("open", "self_test", "reset", "close", "error")
 _CPU_THREADS = "0 threads is up to four; a small model uses one"
 _GPU_THREADS = "It uses this thread's CUDA context, or else the first GPU's, and ignores `threads`"
@@ -59,6 +63,9 @@ def text_of(manifest: Manifest) -> str:
     if any(member.spec.name == GENERATOR for member in names.state):
         functions.append(Template(_FOR_RANDOM_OPERATORS).substitute(x=x))
     declared = [f"{x}_{name}" for name in _OF_EVERY_LIBRARY]
+    if manifest.weights:
+        functions.append(Template(_FOR_A_FILE_OF_WEIGHTS).substitute(x=x))
+        declared.append(f"{x}_open_with")
     declared += re.findall(r"^(?:int|void) (\w+)\(", "\n".join([*steps, *functions]), re.MULTILINE)
     files = dict.fromkeys(PurePath(own.source.path).name for own in variants if own.source)
     text = Template(Path(__file__).with_name("header.h").read_text(encoding="utf-8")).substitute(
