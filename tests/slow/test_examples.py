@@ -9,10 +9,10 @@ import numpy as np
 from support import cameras, graphs, needs
 
 
-def build(project, name, model):
+def build(project, name, model=None):
     needs.program("g++")
     shutil.copytree(needs.ROOT / "examples" / name, project.path, dirs_exist_ok=True)
-    project.scons("-j2", f"model={needs.shared_model(model)}")
+    project.scons("-j2", *([f"model={needs.shared_model(model)}"] if model else []))
 
 
 def test_the_detector_finds_a_person_and_a_cat(project):
@@ -47,6 +47,23 @@ def test_the_locomotion_loop_follows_onnxruntime(project):
         angles = angles + speeds / 500
     np.testing.assert_allclose(np.float32(targets.split()), actions / 2, atol=1e-3)
     assert times.startswith("20 steps: median")
+
+
+def test_the_diffusion_policy_passes_the_obstacle_on_either_side_as_onnxruntime_does(project):
+    build(project, "diffusion")
+    sides = set()
+    for seed in range(8):
+        path = np.loadtxt(project.run(project / "steer", seed, "log").output.splitlines())
+        assert np.hypot(*path.T).min() > 0.4 and np.hypot(*(path[-1] - [0, 1])) < 0.1
+        sides.add(np.sign(path[len(path) // 2, 0]))
+    assert sides == {-1, 1}
+    for record in np.fromfile(project / "log", np.float32).reshape(7, 1, -1):
+        position, sample, plan = np.split(record, [2, 34], axis=1)
+        context = graphs.reference(project / "encoder.onnx", {"position": position})["features"]
+        for time in np.float32(np.arange(10)[:, None] / 10):
+            inputs = {"sample": sample, "time": time, "context": context}
+            sample = graphs.reference(project / "denoiser.onnx", inputs)["denoised"]
+        np.testing.assert_allclose(plan, sample, atol=1e-4)
 
 
 def test_the_readmes_cpp(project):
