@@ -20,7 +20,7 @@ from .base import Optimised
 from .choice import FIRST_NVIDIA_GENERATION
 from .cpu.linking import kernel_code
 from .gpu import compile_variants, tile_search
-from .gpu.compilers import Compilers, emulating_objects
+from .gpu.compilers import Compilers, emulating_objects, heavy_sources
 from .gpu.gpu import Gpu, usual_size
 
 
@@ -66,7 +66,7 @@ class Backend:
     def emulate(self, program: Program) -> Kernels | None:
         if not self._profile.cross:
             return None
-        objects = emulating_objects(program.sources, self._gpu, self._host_clang)
+        objects = emulating_objects(program.sources, self._gpu, self._host_clang, heavy_sources(program))
         return Kernels(kernel_code(list(objects.values())), Device.CPU, emulates=True)
 
     def tune(self, variants: Sequence[Optimised]) -> None:

@@ -2,12 +2,14 @@
 
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...compiler.codegen.c_text import TYPES
 from ...errors import Error
+from ...program import Program
 from ..compiling import Workshop, clang_output, largest_batch_for, output_of
 from ..cpu.clang import Clang
 from ..cpu.linking import laid_out
@@ -25,6 +27,7 @@ _FLAGS = ("--target=nvptx64-nvidia-cuda", *_ANY_GPU)
 _AMD_FLAGS = ("--target=amdgcn-amd-amdhsa", "-mcumode", "-nogpulib", "-fno-jump-tables", *_ANY_GPU)
 # Else clang joins neighbouring halves into a word that may not be aligned, which tinygrad's emulator stores wrongly.
 _ALIGNED_ONLY = ("-Xclang", "-target-feature", "-Xclang", "-unaligned-access-mode")
+_HEAVY_FLOPS = 200_000_000
 _NVIDIA_REMEDY = "Check that TINYGRAD_CC is clang 17 or later."
 _AMD_REMEDY = "Check that TINYGRAD_CC is clang 19 or later, or build with optimize=0."
 # A driver compiles PTX for any later GPU. JetPack 5's reads versions up to 7.4, and overlapping came with 7.8.
@@ -97,8 +100,17 @@ def emulations(sources: Iterable[str], gpu: Gpu, clang: Clang) -> dict[str, byte
     return {source: laid_out([elf])[0] for source, elf in emulating_objects(sources, gpu, clang).items()}
 
 
-def emulating_objects(sources: Iterable[str], gpu: Gpu, clang: Clang) -> dict[str, bytes]:
+def heavy_sources(program: Program) -> set[str]:
+    """Returns the kernels that do so much arithmetic in a step that their emulations are worth unrolling."""
+    flops = Counter[str]()
+    for variant in program.variants:
+        for launch in (variant.launches[number] for number in variant.run_order):
+            flops[launch.source or ""] += launch.flops
+    return {source for source, total in flops.items() if total >= _HEAVY_FLOPS}
+
+
+def emulating_objects(sources: Iterable[str], gpu: Gpu, clang: Clang, heavy: Container[str] = ()) -> dict[str, bytes]:
     """Returns object files that emulate the kernels. Each starts with `run_blocks` of host.h."""
-    whole = {source: _with_prelude(source, gpu, _HOST) for source in sources}
+    whole = {source: _with_prelude(source, gpu, "#define IS_HEAVY\n" * (source in heavy) + _HOST) for source in sources}
     code = clang.objects(list(whole.values()), *_LANGUAGE)
     return {source: code[text] for source, text in whole.items()}

@@ -87,7 +87,13 @@ static void start_thread(void **from, void **to, Machine *machine) {
     INLINE void kernel(Thread *self, __VA_ARGS__)
 #define BLOCK (self->block)
 #define THREAD (self->number)
+#define ROLLED(index, count) _Pragma("nounroll") for (int index = 0; index < (count); index++)
+// Unrolled, a float32 product keeps its sums in registers and runs five times as fast. Light kernels would only compile slower.
+#ifdef IS_HEAVY
+#define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
+#else
 #define EACH(index, count) for (int index = 0; index < (count); index++)
+#endif
 #define ALIGNED(address, bytes) ({ __auto_type checked = address; if ((u64)checked % (bytes)) __builtin_trap(); checked; })
 #define SHARED ((void *)self->machine->shared)
 #define BARRIER() hand_over(self, (THREAD + 1) % THREADS)
@@ -120,12 +126,12 @@ static __attribute__((noinline)) void matrix_step(
 ) {
     Exchange *exchange = next_exchange(self);
     unsigned line = LANE % 16, half = LANE / 16;
-    _Pragma("nounroll") EACH(i, 2 * m)
+    ROLLED(i, 2 * m)
         exchange->rows[i / 2 * 16 + line][2 * half + i % 2] = __builtin_convertvector((Halves)left[i], Floats);
-    _Pragma("nounroll") EACH(j, n)
+    ROLLED(j, n)
         exchange->columns[j / 2 * 16 + line][2 * half + j % 2] = __builtin_convertvector((Halves)right[j], Floats);
     await_warp(self);
-    _Pragma("nounroll") EACH(i, m) _Pragma("nounroll") EACH(j, n) {
+    ROLLED(i, m) ROLLED(j, n) {
         const Floats *row = exchange->rows[16 * i + line];
         Floats terms[4];
         EACH(place, 4) {
@@ -144,10 +150,10 @@ static __attribute__((noinline)) void matrix_step(
 ) {
     Exchange *exchange = next_exchange(self);
     unsigned g = LANE / 4, q = LANE % 4;
-    _Pragma("nounroll") EACH(i, 2 * m) exchange->rows[8 * i + g][q] = __builtin_convertvector((Halves)left[i], Floats);
-    _Pragma("nounroll") EACH(j, n) exchange->columns[n * g + j][q] = __builtin_convertvector((Halves)right[j], Floats);
+    ROLLED(i, 2 * m) exchange->rows[8 * i + g][q] = __builtin_convertvector((Halves)left[i], Floats);
+    ROLLED(j, n) exchange->columns[n * g + j][q] = __builtin_convertvector((Halves)right[j], Floats);
     await_warp(self);
-    _Pragma("nounroll") EACH(i, m) _Pragma("nounroll") EACH(j, n) {
+    ROLLED(i, m) ROLLED(j, n) {
         const Floats *upper = exchange->rows[16 * i + g], *lower = exchange->rows[16 * i + 8 + g];
         const Floats *even = exchange->columns[n * 2 * q + j], *odd = exchange->columns[n * (2 * q + 1) + j];
         Floats halves = in_pairs(in_pairs(terms_of(upper, even), terms_of(upper, odd)),
@@ -165,10 +171,10 @@ INLINE f32 quotient_of(f32 dividend, f32 divisor) { return dividend / divisor; }
 // The compiler may call these for an array, and there is no C library.
 #define BY_BYTES __attribute__((visibility("hidden"), no_builtin, optnone, noinline))
 BY_BYTES void *memset(void *to, int byte, u64 count) {
-    EACH(place, count) ((char *)to)[place] = byte;
+    ROLLED(place, count) ((char *)to)[place] = byte;
     return to;
 }
 BY_BYTES void *memcpy(void *to, const void *from, u64 count) {
-    EACH(place, count) ((char *)to)[place] = ((const char *)from)[place];
+    ROLLED(place, count) ((char *)to)[place] = ((const char *)from)[place];
     return to;
 }
