@@ -3,11 +3,12 @@
 import contextlib
 import enum
 import io
+import itertools
 import pickle
 import shutil
 import struct
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -55,9 +56,11 @@ def writing(path: Path, container: Container) -> Iterator[tuple[IO[bytes], Calla
         file.write(_LENGTH.pack(length))
 
 
-def write_around(path: Path, container: Container, before: bytes, data: Sequence[Any], after: bytes) -> int:
+def write_around(
+    path: Path, container: Container, before: bytes, data: Iterable[Any], data_bytes: int, after: bytes
+) -> int:
     """Writes opcodes that push one buffer between them, and returns its aligned place. `data` is its parts."""
-    size = _LENGTH.pack(sum(map(len, data)))
+    size = _LENGTH.pack(data_bytes)
     if container is Container.OUT_OF_BAND:
         opcodes = _padded(_PROTOCOL_5 + before + pickle.NEXT_BUFFER + after, 2 * _LENGTH.size + 1) + pickle.STOP
         start, end = _LENGTH.pack(len(opcodes)) + opcodes + size, b""
@@ -66,9 +69,9 @@ def write_around(path: Path, container: Container, before: bytes, data: Sequence
         start = _padded(_PROTOCOL_5 + before, _LENGTH.size * (1 + is_arena) + 1) + pickle.BYTEARRAY8 + size
         end = after + pickle.STOP
         if is_arena:
-            start, end = _LENGTH.pack(len(start) + sum(map(len, data)) + len(end)) + start, end + _EMPTY_ARENA
+            start, end = _LENGTH.pack(len(start) + data_bytes + len(end)) + start, end + _EMPTY_ARENA
     with path.open("wb") as file:
-        file.writelines([start, *data, end])
+        file.writelines(itertools.chain([start], data, [end]))
     return len(start)
 
 

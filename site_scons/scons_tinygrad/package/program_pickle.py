@@ -4,6 +4,7 @@ The pickle holds the Program's file whole, where `load` finds it without unpickl
 modules, which make of it an object that is called like a TinyJit.
 """
 
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from ..openpilot import containers
 from ..openpilot.containers import Container
+from .progress import reported_runs
 
 _EMBEDDED = ("adapter/open_cpu.py", "runtime/binding.py", "runtime/tensor_bridge.py", "runtime/program_jit.py")
 _PLACEHOLDER = b"\0the Program's file\0"
@@ -32,5 +34,5 @@ def write(
     `described` puts the JIT into whatever the pickle holds.
     """
     before, _, after = containers.pushing(described(_Opening())).partition(containers.pushing(_PLACEHOLDER)[2:])
-    place = containers.write_around(path, container, before, [start, weights], after)
-    return place, len(start) + weights.nbytes
+    data, size = itertools.chain([start], reported_runs(weights)), len(start) + weights.nbytes
+    return containers.write_around(path, container, before, data, size, after), size

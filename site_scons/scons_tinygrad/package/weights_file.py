@@ -6,17 +6,17 @@ may reach. The library holds the same count and checksum, and so knows its own f
 """
 
 import hashlib
+import itertools
 from pathlib import Path
 
 import numpy as np
 
-from .. import events
 from ..formats.manifest import Piece
+from .progress import reported_runs
 
 MAGIC, FORMAT = b"STGWGHT\0", 1
 _HEADER_BYTES, _SPARE_BYTES, _WORD_BYTES = 4096, 64, 8
 _BLOCK_WORDS = 1 << 14  # which stay in the processor's cache between numpy's passes over them
-_REPORTED_BYTES = 256 << 20
 # The constants of SplitMix64, whose mixing function this is.
 _STEP, _ROUNDS, _LAST_SHIFT = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)), 31
 
@@ -25,12 +25,9 @@ def write(path: Path, weights: memoryview) -> tuple[Piece, int]:
     """Returns the file as the manifest lists it, and the checksum."""
     checksum, digest = _checksum_of(weights), hashlib.sha256()
     header = MAGIC + np.array([FORMAT, weights.nbytes, checksum], "<u8").tobytes()
-    runs: list[bytes | memoryview] = [header.ljust(_HEADER_BYTES, b"\0")]
-    runs += (weights[start : start + _REPORTED_BYTES] for start in range(0, weights.nbytes, _REPORTED_BYTES))
-    runs.append(bytes(-weights.nbytes % _WORD_BYTES + _SPARE_BYTES))
+    start, end = header.ljust(_HEADER_BYTES, b"\0"), bytes(-weights.nbytes % _WORD_BYTES + _SPARE_BYTES)
     with path.open("wb") as file:
-        for run in runs:
-            events.send(progress=f"writing the weights, {file.tell() >> 20} of {weights.nbytes >> 20} MiB")
+        for run in itertools.chain([memoryview(start)], reported_runs(weights), [memoryview(end)]):
             file.write(run)
             digest.update(run)
         return Piece(path.name, file.tell(), digest.hexdigest()), checksum

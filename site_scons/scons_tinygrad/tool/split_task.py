@@ -47,7 +47,7 @@ class SplitTask(BuildTask):
     def build(self, reason: str) -> Built:
         self.announce(self.verb, reason)
         self.artifact.parent.mkdir(parents=True, exist_ok=True)
-        with self.whole_file() as (path, manifest):
+        with self.whole_file() as (path, manifest), self.showing_progress("splitting"):
             chunks = parts.split(path, manifest, self.artifact, self.chunk_bytes, self.style).chunks
         for chunk in chunks:
             self.project.digests.note(self.artifact.with_name(chunk.name), chunk.sha256)

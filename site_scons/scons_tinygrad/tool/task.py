@@ -108,7 +108,8 @@ class BuildTask:
             self.forget()
         if self._is_stale is None:
             try:
-                self._is_stale = self.reason() is not None
+                with self.showing_progress("hashing its files"):
+                    self._is_stale = self.reason() is not None
             except (Error, OSError):
                 self._is_stale = True  # `run` meets the same fault, and can report it
         return self._is_stale

@@ -103,11 +103,14 @@ def run(
     _refuse_stray_indices(calls, checks)
     whole = next((case for case, _ in passed if case.sample), None)
     if first_call and whole:
+        announce("a call without the loader")
         judge.findings(whole, _called(first_call, whole))
+    announce("sample 1 again")
     model.reset()
     for name, again in _called(model, cases[0]).items():
         if changed := np.count_nonzero(compare.distance(again, first[name])):
             raise Mismatch(cases[0], f"output {name!r} keeps earlier calls: {changed} elements differ the second time")
+    announce("last checks")
     judge.examine(passed)
     model.reset()
     return findings

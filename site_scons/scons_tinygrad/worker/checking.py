@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from .. import events
 from ..errors import Error
 from ..formats.manifest import Manifest, Piece
 from ..formats.model_file import ModelFile
@@ -52,6 +53,7 @@ def verify(
             manifest, kept = _verified(own, board, number, manifest, models[number], direct_calls[number], on_target)
         verified.append(manifest)
         vector_cases.append(kept)
+    events.send(progress="verify, the variants in order" if len(models) > 1 else "hashing the artifact")
     across_variants.check(models, [own.interface for own in verified])
     replace(Manifest.joined(verified), file=piece.result()).write(job.output)
     return vector_cases, any(own.verification["tipped"] for own in verified)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import events
 from ..backends import tools
 from ..formats.artifact import Device, Kind
 from ..formats.manifest import Manifest, Piece
@@ -45,6 +46,7 @@ class Packager:
             from ..package import program_pickle
 
             start = all_but_the_weights(program, code, self._runtimes.result(), self._forms)
+            events.send(progress="writing the artifact")  # the runtime's compile has reported since
             place = program_pickle.write(job.output, start, program.weights(), self._described, container)
             manifest, twin = replace(manifest, program=place), twin and self._file_of(program, twin)
         else:

@@ -76,6 +76,7 @@ def _jit(job: Job, board: Board, manifest: Manifest, twins: Any, threads: int) -
 def _report(job: Job, manifest: Manifest, model: Model, *, timed: bool) -> None:
     """This is for `scons report`. Times vary, so they stay out of the manifest."""
     if timed:
+        events.send(progress="timing the kernels")
         peaks = costs.peaks_for(manifest) if job.is_reported else costs.Peaks()
         # Other jobs run beside this one, so for a report the faster of two runs counts.
         kernels = costs.of_a_step(model._engine, manifest, peaks, 1 + job.is_reported, min)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ... import events
 from ..ir.graph import Graph, Value
 from ..ir.primitives import Concat, Reshape
 from .calls import KernelCall
@@ -42,6 +43,7 @@ class Layout:
         for view in (view for call in calls for view in call.operands):
             view.storage.intern()  # now, so that a weight which is packed for each of its uses is held only once
         self.calls += [replace(call, origins=self.origins) for call in calls]
+        events.now_and_then(f"planning the kernels, {len(self.calls)} so far")
 
     def write(self, target: View, formula: Formula) -> None:
         """Has a kernel compute each element of the target."""

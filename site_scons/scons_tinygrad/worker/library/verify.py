@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ... import events
 from ...formats import manifest as manifests
 from ...formats.artifact import weights_path
 from ...formats.manifest import Piece
@@ -30,4 +31,5 @@ def run(job: Job, board: Board) -> None:
             link.with_vectors(job, cases)
             replace(manifests.read(job.output), file=Piece.of(job.output)).write(job.output)
         if any(map(library_vectors.cases_among, cases)):
+            events.send(progress="verify, the self-test")
             (Library(link.runnable_of(job), manifest, threads, weights) if have_changed else library).self_test()
