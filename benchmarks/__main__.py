@@ -1,8 +1,8 @@
 """Runs us beside the baselines, and prints the tables of docs/benchmarks.md.
 
 Usage: python -m benchmarks [SUITE]...
-The suites are cpu, peers, arm64, bump, release, operators, library, sizes, scale, nodes, adreno, opencl, cross and
-qcom.
+The suites are cpu, peers, arm64, bump, release, operators, library, sizes, policies, large, scale, nodes, adreno,
+opencl, cross and qcom.
 It needs ../shared/models, libLLVM, llvm-mca 17 or later, nginx and an OpenCL driver.
 """
 
@@ -18,11 +18,13 @@ from . import (
     bump,
     cross_cuda,
     cross_qcom,
+    large,
     library,
     nodes,
     opencl,
     operators,
     peers,
+    policies,
     release,
     scale,
     sizes,
@@ -38,6 +40,8 @@ SUITES = {
     "operators": operators,
     "library": library,
     "sizes": sizes,
+    "policies": policies,
+    "large": large,
     "scale": scale,
     "nodes": nodes,
     "adreno": adreno,
