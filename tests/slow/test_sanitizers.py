@@ -181,7 +181,7 @@ def test_the_runtime_and_the_memory_plan_on_three_threads(tmp_path, sanitizer, s
     program = cpu.compile_graph(graph, interface.of_model(Imported(graph), {}, "CPU"), Machine("x86_64", ("avx",)))
     assert max(launch.grid[0] for launch in program.launches) > 3
     x = np.random.default_rng(0).normal(0, 0.1, (1, 12, side, side)).astype(np.float32)
-    files = {"x": x.tobytes(), "description": description_of(program), "weights": program.weights()}
+    files = {"x": x.tobytes(), "description": description_of(program), "weights": b"".join(program.weight_runs())}
     numbers = range(len(program.sources))
     main = THREADED.format(
         declarations="".join(f"void kernel{number}(char **, long);" for number in numbers),

@@ -16,6 +16,7 @@ from ..program.description import description_of
 from ..program.file import Kernels
 from ..runtime import c
 from . import weights_file
+from .progress import reported_weights
 
 OWN, TWIN = "own", "twin"  # the stems of their files. A twin has kernels for this machine
 
@@ -41,7 +42,7 @@ def write_sources(job: Job, manifest: Manifest, program: Program, kernels: Kerne
     }
     (folder := job.library_folder).mkdir(exist_ok=True)
     if (weight_bytes := program.bytes_of(Role.CONSTANT)) > job.request.embedded_bytes:
-        piece, checksum = weights_file.write(weights_path(job.output), program.weights())
+        piece, checksum = weights_file.write(weights_path(job.output), program)
         facts = {
             "WEIGHTS_FILE": string_literal(os.fsencode(piece.name)),
             "WEIGHT_BYTES": f"{weight_bytes}L",
@@ -50,7 +51,8 @@ def write_sources(job: Job, manifest: Manifest, program: Program, kernels: Kerne
         manifest = replace(manifest, weights=piece)
         of_weights = "\n".join(f"#define {name} {value}" for name, value in facts.items())
     else:
-        (folder / "weights").write_bytes(program.weights())
+        with (folder / "weights").open("wb") as file:
+            file.writelines(reported_weights(program))
         of_weights = 'INCLUDE_BYTES(weights, "weights", READ_ONLY)'
     (folder / "description").write_bytes(description_of(program, members))
     for stem, own in {OWN: kernels, TWIN: twin}.items():

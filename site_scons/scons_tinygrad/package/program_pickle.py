@@ -12,7 +12,8 @@ from typing import Any
 
 from ..openpilot import containers
 from ..openpilot.containers import Container
-from .progress import reported_runs
+from ..program import Program, Role
+from .progress import reported_weights
 
 _EMBEDDED = ("adapter/open_cpu.py", "runtime/binding.py", "runtime/tensor_bridge.py", "runtime/program_jit.py")
 _PLACEHOLDER = b"\0the Program's file\0"
@@ -27,12 +28,12 @@ class _Opening:
 
 
 def write(
-    path: Path, start: bytes, weights: memoryview, described: Callable[[Any], Any], container: Container
+    path: Path, start: bytes, program: Program, described: Callable[[Any], Any], container: Container
 ) -> tuple[int, int]:
     """Returns the place and the size of the Program's file, which is `start` and then the weights.
 
     `described` puts the JIT into whatever the pickle holds.
     """
     before, _, after = containers.pushing(described(_Opening())).partition(containers.pushing(_PLACEHOLDER)[2:])
-    data, size = itertools.chain([start], reported_runs(weights)), len(start) + weights.nbytes
+    data, size = itertools.chain([start], reported_weights(program)), len(start) + program.bytes_of(Role.CONSTANT)
     return containers.write_around(path, container, before, data, size, after), size

@@ -19,10 +19,10 @@ _COPY = (
 def write(path: Path, program: Program) -> None:
     ids = {buffer: thneed.object_id(number) for number, buffer in enumerate(program.buffers, start=1)}
     objects: list[thneed.MemoryObject] = [
-        {"id": name, "arg_type": "float*", "size": buffer.size, "needs_load": buffer.fill is not None}
+        {"id": name, "arg_type": "float*", "size": buffer.size, "needs_load": buffer.runs is not None}
         for buffer, name in ids.items()
     ]
-    weights = {name: buffer.contents() for buffer, name in ids.items() if buffer.fill}
+    weights = {name: buffer.contents() for buffer, name in ids.items() if buffer.runs}
     programs: dict[str, str] = {}
     kernels: list[thneed.Kernel] = []
     for launch in program.launches:

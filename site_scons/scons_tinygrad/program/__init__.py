@@ -1,10 +1,8 @@
 """A Program is what a back end makes of a graph: buffers, weights and launches. Nothing here knows of tinygrad."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from ..formats.manifest import Interface, Layer, run_order
 
@@ -20,13 +18,11 @@ class Role(enum.Enum):
 class Buffer:
     role: Role
     size: int  # in bytes
-    fill: Callable[[np.ndarray], None] | None = None  # writes a constant's bytes, so that nobody holds a spare copy
+    runs: Callable[[], Iterable[memoryview]] | None = None  # a constant's bytes in order, so that nobody holds a copy
 
     def contents(self) -> memoryview:
-        assert self.fill is not None
-        memory = np.empty(self.size, np.uint8)
-        self.fill(memory)
-        return memory.data
+        assert self.runs is not None
+        return memoryview(bytearray().join(self.runs()))
 
 
 @dataclass(frozen=True)
@@ -113,7 +109,7 @@ class Program:
     def bytes_of(self, role: Role) -> int:
         return sum(buffer.size for buffer in self.buffers if buffer.role is role)
 
-    def weights(self) -> memoryview:
-        """Our own back ends put them all in one buffer."""
+    def weight_runs(self) -> Iterable[memoryview]:
+        """Our own back ends put them all in one buffer, each run of which is a multiple of 64 bytes."""
         found = next((buffer for buffer in self.buffers if buffer.role is Role.CONSTANT), None)
-        return found.contents() if found else memoryview(b"")
+        return found.runs() if found and found.runs else ()

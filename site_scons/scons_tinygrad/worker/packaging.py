@@ -47,7 +47,7 @@ class Packager:
 
             start = all_but_the_weights(program, code, self._runtimes.result(), self._forms)
             events.send(progress="writing the artifact")  # the runtime's compile has reported since
-            place = program_pickle.write(job.output, start, program.weights(), self._described, container)
+            place = program_pickle.write(job.output, start, program, self._described, container)
             manifest, twin = replace(manifest, program=place), twin and self._file_of(program, twin)
         else:
             from ..package import jit_pickle

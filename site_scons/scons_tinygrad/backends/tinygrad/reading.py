@@ -13,8 +13,8 @@ from ...runtime.plain_engine import results_of
 from .tracing import Traced
 
 
-def _read_into(base: Any, memory: np.ndarray) -> None:
-    memory[:] = tensors.read(base, (base.nbytes,), np.uint8)
+def _as_one_run(base: Any) -> list[memoryview]:
+    return [tensors.read(base, (base.nbytes,), np.uint8).data]
 
 
 def program_of(
@@ -31,8 +31,8 @@ def program_of(
         if id(base) not in buffers:
             # Only weights, and what was computed from them alone, have memory before the first run.
             is_known = role is not Role.INPUT and base.is_allocated()
-            fill = functools.partial(_read_into, base) if is_known else None
-            buffers[id(base)] = Buffer(role or (Role.CONSTANT if is_known else Role.SCRATCH), base.nbytes, fill)
+            runs = functools.partial(_as_one_run, base) if is_known else None
+            buffers[id(base)] = Buffer(role or (Role.CONSTANT if is_known else Role.SCRATCH), base.nbytes, runs)
         return buffers[id(base)]
 
     def ports(role: Role, held: dict[str, Any]) -> dict[str, Buffer]:

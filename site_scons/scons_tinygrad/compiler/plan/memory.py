@@ -1,6 +1,6 @@
 """Gives every storage an address: the weights in one buffer, and all the intermediate values in another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -84,12 +84,15 @@ def _weights_in_a_row(storages: Sequence[Storage]) -> dict[Storage, Place]:
         first, offsets[storage] = placed_arrays.setdefault(id(storage.data), (storage, end))
         end = aligned(end + storage.nbytes) if first is storage else end
 
-    def fill(memory: np.ndarray) -> None:
-        for storage, start in placed_arrays.values():
-            memory[start : start + storage.nbytes].view(storage.dtype)[:] = storage.data
-            memory[start + storage.nbytes : aligned(start + storage.nbytes)] = 0
+    def runs() -> Iterator[memoryview]:
+        for storage, _ in placed_arrays.values():
+            data = np.ascontiguousarray(storage.data, storage.dtype).view(np.uint8).data
+            assert len(data) == storage.nbytes
+            whole = len(data) - len(data) % ALIGNMENT
+            yield data[:whole]
+            yield memoryview(bytes(data[whole:]) + bytes(-len(data) % ALIGNMENT))
 
-    buffer = Buffer(Role.CONSTANT, end, fill=fill)
+    buffer = Buffer(Role.CONSTANT, end, runs)
     return {storage: Place(buffer, offset) for storage, offset in offsets.items()}
 
 

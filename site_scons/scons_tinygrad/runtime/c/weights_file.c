@@ -15,7 +15,7 @@ static void close_weights_file(WeightsFile *file) {}
 #include <sys/stat.h>
 
 enum { WEIGHTS_FORMAT = 1, HEADER_BYTES = 4096, SPARE_BYTES = 64 };
-static const long WEIGHT_WORDS = (WEIGHT_BYTES + 7) / 8, FILE_BYTES = HEADER_BYTES + (WEIGHT_BYTES + 7) / 8 * 8 + SPARE_BYTES;
+static const long WEIGHT_WORDS = WEIGHT_BYTES / 8, FILE_BYTES = HEADER_BYTES + WEIGHT_BYTES + SPARE_BYTES;
 
 typedef struct { char magic[8]; uint64_t format, weight_bytes, checksum; } WeightsHeader;
 typedef struct { const char *weights; int is_open, descriptor; struct stat status; } WeightsFile;
