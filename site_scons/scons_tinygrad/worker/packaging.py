@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import events
 from ..backends import tools
 from ..formats.artifact import Device, Kind
 from ..formats.manifest import Manifest, Piece
@@ -40,13 +41,13 @@ class Packager:
         if job.request.kind is Kind.LIBRARY:
             from ..package import library
 
-            library.write_sources(job.library_folder, manifest, program, code, twin)
-            return manifest, None
+            return library.write_sources(job, manifest, program, code, twin), None
         if self._runtimes:
             from ..package import program_pickle
 
             start = all_but_the_weights(program, code, self._runtimes.result(), self._forms)
-            place = program_pickle.write(job.output, start, program.weights(), self._described, container)
+            events.send(progress="writing the artifact")  # the runtime's compile has reported since
+            place = program_pickle.write(job.output, start, program, self._described, container)
             manifest, twin = replace(manifest, program=place), twin and self._file_of(program, twin)
         else:
             from ..package import jit_pickle
