@@ -117,6 +117,32 @@ def test_a_program_feeds_a_decoder_until_it_is_full_and_rewinds_it(project):
         pickle.loads(next(project.path.glob("m_tinygrad.pkl.data*")).read_bytes())
 
 
+def test_outputs_may_lie_end_to_end_and_are_refused_where_they_overlap(project):
+    model = model_of("""(float[n] x, float[1] total) => (minus, sums, next_total) {
+        minus = Neg(x)  sums = Add(x, total)  next_total = Add(total, ReduceSum(x)) }""")
+    code = """
+        #include "m.h"
+        int main(void) {
+            m_model *model = m_open(0);
+            float all[9] = {1, 2, 4};
+            m_inputs inputs = {.x = all, .x_dim0 = 3};
+            CHECK(m_run(model, &inputs, &(m_outputs){.minus = all + 3, .sums = all + 5}) && puts(m_error()));
+            CHECK(m_run(model, &inputs, &(m_outputs){.minus = all + 2, .sums = all + 6}) && puts(m_error()));
+            CHECK(!m_run(model, &inputs, &(m_outputs){.minus = all + 3, .sums = all + 6}));
+            CHECK(!memcmp(all, (float[]){1, 2, 4, -1, -2, -4, 1, 2, 4}, sizeof all));
+            CHECK(!m_run(model, &inputs, &(m_outputs){.minus = all + 3, .sums = all + 6}) && all[8] == 11);
+            inputs.x_dim0 = 0;
+            CHECK(!m_run(model, &inputs, &(m_outputs){.minus = all, .sums = all}));
+            m_close(model);
+            return 0;
+        }
+    """
+    line = "[env.ModelLibrary('m.onnx', shapes={'x': (range(20),)}, state={'*': 'next_*'})]"
+    programs.declare(project, line, code, m=model).scons()
+    first, second = programs.run(project).splitlines()
+    assert "'sums' overlaps output 'minus'. Give it 3 elements" in first and "'minus' overlaps input 'x'" in second
+
+
 @pytest.mark.parametrize("profile", ["cpu", "cross-cuda"])
 def test_one_entry_sets_the_length_of_the_state_that_another_reads(project, profile):
     see = with_weights("(float[n,8] x) => (features) { features = Tanh(MatMul(x, w)) }", w=(8, 24))

@@ -33,19 +33,12 @@ static int vacate(Instance *instance, int status) { return __atomic_store_n(&ins
 
 #define EXCLUSIVELY(instance, work) (occupy(instance) ? FAILED : vacate(instance, ON_DEVICE(&(instance)->model, work)))
 
-// The caller's array for a port whose shape varies need not have all its room.
-static long least_bytes(const Port *port) { return port->axis_count ? 1 : port->bytes; }
-
-// An output that shared memory with anything else would be written while that is still being read.
 static int check_places(const Program *program, long variant, void *const *given) {
     for (long port = 0; port < program->port_count; port++) {
         const Port *own = program->ports + port;
         if (own->member == NONE || own->variant != variant) continue;
         if (!given[port]) return fail("%s is NULL. Point it at %ld elements.", own->title, own->size);
         if ((uintptr_t)given[port] % own->element_bytes) return fail("%s is not aligned to its elements. Align it.", own->title);
-        for (long other = 0; port >= program->input_count && other < port; other++)
-            if (given[other] && overlap(given[port], least_bytes(own), given[other], least_bytes(program->ports + other)))
-                return fail("%s overlaps %s. Give it %ld elements of its own.", own->title, program->ports[other].title, own->size);
     }
     return 0;
 }
@@ -88,23 +81,42 @@ static long shape_of(const Port *port, const int64_t *sizes, int64_t *shape) {
     return count;
 }
 
+// The caller's array for a port whose shape varies has only the step's elements. With no `sizes` yet, it counts as empty.
+static long bytes_of(const Port *port, const int64_t *sizes) {
+    int64_t shape[MAX_AXES];
+    return !port->axis_count ? port->bytes : sizes ? shape_of(port, sizes, shape) * port->element_bytes : 0;
+}
+
+// An output that shared memory with anything else would be written while that is still being read.
+static int check_overlaps(const Program *program, void *const *given, const int64_t *sizes, const int64_t *lengths) {
+    long bytes[PORT_COUNT];
+    for (long port = 0; port < PORT_COUNT; port++) {
+        const Port *own = program->ports + port;
+        bytes[port] = given[port] ? bytes_of(own, port < program->input_count ? sizes : lengths) : 0;
+        for (long other = 0; port >= program->input_count && bytes[port] && other < port; other++)
+            if (bytes[other] && overlap(given[port], bytes[port], given[other], bytes[other]))
+                return fail("%s overlaps %s. Give it %ld elements of its own.", own->title, program->ports[other].title, bytes[port] / own->element_bytes);
+    }
+    return 0;
+}
+
 // Copies the caller's inputs whose shapes vary into their padded ports, and checks any indices in them.
-static int take_varying(Model *model, const Variant *variant, const int64_t *sizes, void *const *varying) {
+static int take_varying(Model *model, const Variant *variant, const int64_t *sizes, void *const *given) {
     for (long port = 0; port < model->program.input_count; port++) {
-        if (!varying[port]) continue;
+        if (!given[port] || !model->program.ports[port].axis_count) continue;
         int64_t shape[MAX_AXES];
         long count = shape_of(model->program.ports + port, sizes, shape);
-        if (check_index_input(model, port, varying[port], count) || queue_part(model, port, shape, varying[port], 1)) return FAILED;
+        if (check_index_input(model, port, given[port], count) || queue_part(model, port, shape, given[port], 1)) return FAILED;
     }
     return write_port(model, variant->sizes_port, sizes);  // which waits for those copies too
 }
 
-static int deliver_varying(Model *model, const int64_t *lengths, void *const *varying) {
+static int deliver_varying(Model *model, const int64_t *lengths, void *const *given) {
     for (long port = model->program.input_count; port < PORT_COUNT; port++) {
-        if (!varying[port]) continue;
+        if (!given[port] || !model->program.ports[port].axis_count) continue;
         int64_t shape[MAX_AXES];
         shape_of(model->program.ports + port, lengths, shape);
-        if (queue_part(model, port, shape, varying[port], 0)) return FAILED;
+        if (queue_part(model, port, shape, given[port], 0)) return FAILED;
     }
     return wait_for_copies(&model->device);
 }
@@ -121,18 +133,22 @@ static int step_with_structs(Instance *instance, long entry, const void *inputs,
         const Port *own = model->program.ports + port;
         if (members && own->member != NONE && own->variant == variant) memcpy(given + port, members + own->member * sizeof(void *), sizeof(void *));
     }
-    if (check_places(&model->program, variant, given) || check_unwritten(&instance->file)) return FAILED;
-    void *varying[PORT_COUNT] = {0};
-    for (long port = 0; port < PORT_COUNT; port++)
-        if (model->program.ports[port].axis_count) varying[port] = given[port], given[port] = NULL;
+    const Program *program = &model->program;
     const Entry *own = entries + entry;
-    if (own->ranged_count && take_varying(model, model->program.variants + variant, sizes_in(own, inputs) + own->side_count - own->ranged_count, varying))
-        return FAILED;
-    int status = step(model, variant, given, STOPS_AT_CHECKS | CARRIES_STATE);
+    const int64_t *sizes = own->ranged_count ? sizes_in(own, inputs) + own->side_count - own->ranged_count : NULL;
+    if (check_places(program, variant, given) || check_overlaps(program, given, sizes, NULL) || check_unwritten(&instance->file)) return FAILED;
+    if (sizes && take_varying(model, program->variants + variant, sizes, given)) return FAILED;
+    void *fixed[PORT_COUNT];
+    for (long port = 0; port < PORT_COUNT; port++) fixed[port] = program->ports[port].axis_count ? NULL : given[port];
+    int status = step(model, variant, fixed, STOPS_AT_CHECKS | (lengths_port == NONE ? CARRIES_STATE : 0));
     if (status == FAILED || check_unwritten(&instance->file)) return FAILED;
     instance->last_variants[entry] = chosen;
     if (lengths_port == NONE) return status;
-    return read_port(model, lengths_port, instance->lengths[entry]) || deliver_varying(model, instance->lengths[entry], varying) ? FAILED : status;
+    // Only now is it known how large the outputs are. They may still be refused, so the state is carried last.
+    int64_t *lengths = instance->lengths[entry];
+    if (read_port(model, lengths_port, lengths) || (!status && check_overlaps(program, given, sizes, lengths))) return FAILED;
+    if (deliver_varying(model, lengths, given)) return FAILED;
+    return status ?: carry_state(model, program->variants + variant) || finish_step(&model->device);
 }
 
 // `shapes` has one for each of the entry's variants. A side below zero is the place of a length, counted from -1.
