@@ -70,6 +70,28 @@ def test_a_sliding_window_keeps_its_last_rows(builder):
     assert totals == [3, 7, 127, 252, 504]
 
 
+@pytest.mark.parametrize("second", ["next_h", "copy"])
+def test_what_was_appended_may_also_be_a_result_and_feed_other_state(builder, second):
+    text = """(float[n] x, float[kept] h, float[kept] g) => (y, totals, next_h, copy) { next_h = Concat<axis=0>(h, x)
+        y = Identity(next_h)  copy = Identity(next_h)  totals = Concat<axis=0>(ReduceSum(h), ReduceSum(g)) }"""
+    shapes, state = {"x": (range(2, 5),), "h": (range(9),)}, {"h": "next_h", "g": second}
+    model = builder.build(model_of(text), shapes=shapes, state=state)
+    *_, last = (model(x=x) for x in ([1, 2], [4, 8, 16], [32, 64]))
+    assert last["y"].tolist() == [1, 2, 4, 8, 16, 32, 64] and last["totals"].tolist() == [31, 31]
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        ("next_h = Add(h, x)", "axis 1 of state 'h', which starts empty and which no call makes longer"),
+        ("next_h = Compress<axis=1>(h, Greater(ReduceSum<keepdims=0>(x, [0]), 0.0))", "the data. Name the others"),
+    ],
+)
+def test_state_that_cannot_grow_with_the_calls_sizes_is_refused(builder, body, complaint):
+    model = model_of(f"(float[2,b] x, float[2,b] h) => (y, next_h) {{ {body}  y = Neg(next_h) }}")
+    assert complaint in builder.refusal(model, shapes={"x": (2, range(1, 5))})
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

@@ -86,6 +86,7 @@ def test_the_commands_and_the_users_files_take_true_sizes(builder):
         (NEGATED, {"x": (range(1 << 40), 4)}, "a size in the range of 'x'"),
         (NEGATED, {"z": (range(9), 4)}, "shapes names 'z', which is not an input"),
         ("(float[n,4] x) => (y) { y = Det(MatMul(x, Transpose(x))) }", {"x": (range(1, 4), 4)}, "give a list of sizes"),
+        ("(float[n,4] x) => (y) { y = ReduceSum(x, Sub(Shape<end=1>(x), 1)) }", {"x": (range(1, 3), 4)}, "give a list"),
         ("(float[n] x) => (y) { y = Reshape(x, [2, -1]) }", {"x": (range(2, 10),)}, "that size cannot be checked"),
     ],
 )

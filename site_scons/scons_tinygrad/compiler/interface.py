@@ -41,9 +41,7 @@ def of_model(
     varying = _varying_inputs(variant)
     for name, output in {**state, **variant.writes}.items():
         _check_lengths_of_state(imported, output, name, varying.get(name, ()))
-    appended = {name: graph.outputs[output] for name, output in state.items() if graph.outputs[output].made_by(Append)}
-    in_place = (state[name] for name, value in appended.items() if value.operands[0] is graph.inputs[name])
-    variant = replace(variant, in_place=tuple(in_place))
+    variant = replace(variant, in_place=_in_place(graph, state, variant.writes))
     matrices = {matrix_name(name) for name, image in imported.images.items() if image.fit == Fit.WARP}
     on_device = {name for name in graph.inputs if "img" in name} - matrices | {*state, *variant.reads, *imported.images}
     inputs = tuple(
@@ -61,6 +59,15 @@ def of_model(
         for name, value in graph.outputs.items()
     )
     return Interface(inputs, outputs, state, imported.checks, variant)
+
+
+def _in_place(graph: Graph, state: Mapping[str, str], writes: Mapping[str, str]) -> tuple[str, ...]:
+    """Returns the outputs that append to the state that they feed. One that feeds two needs its own memory."""
+    feeding = [*state.values(), *writes.values()]
+    appended = {name: graph.outputs[own] for name, own in state.items() if feeding.count(own) == 1}
+    return tuple(
+        state[name] for name, x in appended.items() if x.made_by(Append) and x.operands[0] is graph.inputs[name]
+    )
 
 
 def _varying_inputs(variant: Variant) -> dict[str, tuple[int, ...]]:

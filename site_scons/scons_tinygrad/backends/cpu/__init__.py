@@ -45,7 +45,7 @@ def _planned(graph: Graph, interface: Interface, machine: Machine) -> CpuLayout:
     if any(map(loop_of, compared_exactly(graph))):  # a loop's body is lowered alone, and cannot see what follows it
         machine = replace(machine, may_use_winograd=False)
     lower = partial(lowered, machine=machine, has_ranges=bool(interface.variant.dimensions))
-    return planner.plan(in_loops_too(lower, graph), machine)
+    return planner.plan(in_loops_too(lower, graph), machine, in_place=interface.variant.in_place)
 
 
 def lowered(graph: Graph, machine: Machine, *, has_ranges: bool = False) -> Graph:

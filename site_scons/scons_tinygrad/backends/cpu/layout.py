@@ -1,6 +1,6 @@
 """Tracks where each value of a graph lives on a CPU, and adds the kernels that copy it to another layout."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -19,8 +19,10 @@ from .transpose import is_transposition, transpose
 
 
 class CpuLayout(Layout):
-    def __init__(self, graph: Graph, machine: Machine, inputs: Mapping[str, View] | None = None) -> None:
-        super().__init__(graph, inputs)
+    def __init__(
+        self, graph: Graph, machine: Machine, inputs: Mapping[str, View] | None = None, in_place: Sequence[str] = ()
+    ) -> None:
+        super().__init__(graph, inputs, in_place)
         self.machine, self.readers = machine, graph.readers()
         self._unpacked: dict[tuple[object, ...], View] = {}
         self._padded: dict[tuple[Value, Number], tuple[View, Window]] = {}

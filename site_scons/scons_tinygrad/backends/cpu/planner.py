@@ -1,6 +1,6 @@
 """Gives each node of a fused graph its kernel, or a view that needs none."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...compiler.ir import primitives
@@ -24,8 +24,10 @@ _SHORTEST_VECTOR = 8
 _MOST_POINTERS = 32  # of one kernel. More would not stay in registers
 
 
-def plan(graph: Graph, machine: Machine, inputs: Mapping[str, View] | None = None) -> CpuLayout:
-    layout = CpuLayout(graph, machine, inputs)
+def plan(
+    graph: Graph, machine: Machine, inputs: Mapping[str, View] | None = None, in_place: Sequence[str] = ()
+) -> CpuLayout:
+    layout = CpuLayout(graph, machine, inputs, in_place)
     for value in graph.computed():
         assert value.producer is not None
         layout.origins, primitive = value.producer.origins, value.producer.primitive

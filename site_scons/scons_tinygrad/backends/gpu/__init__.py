@@ -34,7 +34,8 @@ def compile_variants(graphs: Sequence[Graph], interfaces: Sequence[Interface], g
     shared = share_weights([pipeline.run([spell_out_pictures, control], graph) for graph in graphs], GpuPacking(gpu))
     gathering = (gather_small_weights(graph, Panels.only_one) for graph in shared)
     fused = (_lowered(graph, has_ranges=bool(own.variant.dimensions)) for graph, own in zip(gathering, interfaces))
-    return memory.placed([planner.plan(graph, gpu) for graph in fused], interfaces)
+    layouts = [planner.plan(graph, gpu, in_place=own.variant.in_place) for graph, own in zip(fused, interfaces)]
+    return memory.placed(layouts, interfaces)
 
 
 def _lowered(graph: Graph, *, has_ranges: bool) -> Graph:

@@ -4,7 +4,7 @@ So a value that is only an expression is not computed until it must be: a kernel
 Those that are computed wait for each other, to share a launch.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -28,8 +28,10 @@ _MOST_MAPS = 8
 
 
 class GpuLayout(Layout):
-    def __init__(self, graph: Graph, gpu: Gpu, inputs: Mapping[str, View] | None = None) -> None:
-        super().__init__(graph, inputs)
+    def __init__(
+        self, graph: Graph, gpu: Gpu, inputs: Mapping[str, View] | None = None, in_place: Sequence[str] = ()
+    ) -> None:
+        super().__init__(graph, inputs, in_place)
         self.gpu, self.readers, self._exported = gpu, graph.readers(), set(graph.roots)
         self._deferred: dict[Value, tuple[Formula, tuple[str, ...]]] = {}
         self._waiting: list[tuple[Map, tuple[str, ...]]] = []

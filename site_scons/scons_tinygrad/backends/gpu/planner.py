@@ -1,6 +1,6 @@
 """Gives each node of a fused graph its kernel, or a view or a formula that needs none."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...compiler.ir import primitives
@@ -21,8 +21,8 @@ from .layout import CHEAP, GpuLayout
 from .rows import rows
 
 
-def plan(graph: Graph, gpu: Gpu, inputs: Mapping[str, View] | None = None) -> GpuLayout:
-    layout = GpuLayout(graph, gpu, inputs)
+def plan(graph: Graph, gpu: Gpu, inputs: Mapping[str, View] | None = None, in_place: Sequence[str] = ()) -> GpuLayout:
+    layout = GpuLayout(graph, gpu, inputs, in_place)
     attentions = {value: found for value in graph.computed() if (found := attending.find(layout, value))}
     within = {part for found in attentions.values() for part in (found.scores, found.weights)}
     for value in graph.computed():

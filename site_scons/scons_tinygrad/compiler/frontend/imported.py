@@ -63,8 +63,9 @@ class Imported:
     dimensions: tuple[Dimension, ...] = ()
 
     def how_to_fix_sizes(self) -> str:
-        outputs = self.graph.outputs
-        return how_to_pin((outputs[name] for name in (LENGTHS, CHECKS) if name in outputs), self.graph.inputs)
+        """With ranges it returns nothing, since no constant can stand for the size of a dimension."""
+        sizes = [self.graph.outputs[name] for name in (LENGTHS, CHECKS) if name in self.graph.outputs]
+        return "" if self.dimensions else how_to_pin(sizes, self.graph.inputs)
 
     @staticmethod
     def of(

@@ -178,7 +178,12 @@ class _Importer:
         varying = setting.lengths.values() if isinstance(setting, Ragged) else []
         remedy = how_to_pin([ragged.as_ragged(setting).padded, *varying], self._inputs)
         remedy = f"{way_out} {remedy.replace('Pin', 'Or pin', 1)}".strip() if way_out else remedy
-        return f"{_label(node)} {cause}. {remedy or 'Export the model with a constant there.'}"
+        usual = "Export the model with a constant there."
+        if ragged.has_ranges():
+            usual = (
+                "If a range in `shapes` decides that, give a list of sizes there. Otherwise export it with a constant."
+            )
+        return f"{_label(node)} {cause}. {remedy or usual}"
 
     def _results(self, node: onnx.NodeProto, inputs: Items, scope: _Scope) -> Items:
         domain, given = domain_of(node), dict(self._attributes(node.attribute, scope))

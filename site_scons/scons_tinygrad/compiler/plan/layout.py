@@ -9,7 +9,7 @@ import numpy as np
 from ... import events
 from ..ir.extents import Extent, Extents
 from ..ir.graph import Graph, Value
-from ..ir.primitives import Append, Concat, Reshape
+from ..ir.primitives import Concat, Reshape
 from .calls import KernelCall
 from .formula import Formula
 from .views import View
@@ -20,8 +20,11 @@ def channels_last(rank: int) -> list[int]:
 
 
 class Layout:
-    def __init__(self, graph: Graph, inputs: Mapping[str, View] | None = None) -> None:
-        """If the graph is a loop's body, `inputs` says where its inputs are."""
+    def __init__(self, graph: Graph, inputs: Mapping[str, View] | None = None, in_place: Sequence[str] = ()) -> None:
+        """If the graph is a loop's body, `inputs` says where its inputs are.
+
+        The outputs that are `in_place` share the memory of the input that they append to.
+        """
         self.graph = graph
         self.calls: list[KernelCall] = []
         self.origins: tuple[str, ...] = ()  # of the node that is being planned
@@ -30,9 +33,7 @@ class Layout:
             view.storage.is_input = True
         self.outputs = {name: View.new(value.shape, value.dtype) for name, value in graph.outputs.items()}
         self.views = {value: self.inputs[name] for name, value in graph.inputs.items()}
-        for name, value in () if inputs else graph.outputs.items():
-            if value.made_by(Append) and value.operands[0] in self.views:
-                self.outputs[name] = self.views[value.operands[0]]
+        self.outputs |= {name: self.views[graph.outputs[name].operands[0]] for name in in_place}
         # Where a value will have to end up, so that its kernel can write it there at once.
         self._homes = {value: self.outputs[name] for name, value in graph.outputs.items()}
         self.results: dict[Value, dict[str, View]] = {}  # of each loop

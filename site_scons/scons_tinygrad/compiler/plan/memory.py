@@ -52,8 +52,6 @@ def _program_of(layout: Layout, interface: Interface, places: dict[Storage, Plac
             condition=place_of(call.condition) if call.condition else None,
         )
 
-    sharing = {name for name, view in layout.outputs.items() if view.storage.is_input}
-    assert sharing == set(interface.variant.in_place)
     inputs, outputs = (
         {name: places[view.storage].buffer for name, view in views.items()} for views in (layout.inputs, layout.outputs)
     )
