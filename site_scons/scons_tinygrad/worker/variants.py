@@ -115,6 +115,18 @@ def check_state(interfaces: Sequence[Interface]) -> None:
             first, form = forms.setdefault(name, (title, (spec.shape, spec.dtype)))
             if form != (spec.shape, spec.dtype):
                 raise Error(f"{first} and {title} cannot be one state. Make them alike, or leave it out of `state`.")
+    _check_that_it_grows(interfaces)
+
+
+def _check_that_it_grows(interfaces: Sequence[Interface]) -> None:
+    """Refuses state that would stay empty, as a recurrent layer's would if its batch had a range."""
+    fed = [own for interface in interfaces for own in interface.variant.growing if own.sides[0][0] in interface.feeds]
+    changed = {own.name for own in fed if own.next_size != (("", 0), (own.name, 1))}
+    for name, axis in (own.sides[0] for own in fed if own.name not in changed):
+        raise Error(
+            f"shapes gives a range for axis {axis} of state {name!r}, which starts empty and which no call makes "
+            "longer. Give that side one size, or leave it out of `state`."
+        )
 
 
 def _for_entry(job: Job, name: str) -> Job:

@@ -63,14 +63,7 @@ class Ranges:
                 known = integers.one(size)
                 dimension = replace(dimension, next_size=known.by_name * (known.is_of_dimensions or not known.terms))
             dimensions.append(dimension)
-        constant_sizes = {own.name: own for own in dimensions if own.next_size == (("", 0), (own.name, 1))}
         for dimension in (own for own in dimensions if own.follows):
-            if dimension.follows in constant_sizes and not self.variant.entry:
-                state, axis = constant_sizes[dimension.follows].sides[0]
-                raise Error(
-                    f"shapes gives a range for axis {axis} of state {state!r}, which starts empty and which no call "
-                    "makes longer. Give that side one size, or leave it out of `state`."
-                )
             wanted = (after if dimension.is_after_call else self._sizes)[dimension.follows]
             with coming_from([name := dimension.sides[0][0]]):
                 checks.fail_for(name, self._sizes[dimension.name].differs(wanted), Trouble.SIDE)
