@@ -32,6 +32,25 @@ def test_a_size_outside_the_range_is_named(builder, is_library):
             model(x=np.ones(shapes[0], "f"), gain=np.ones(shapes[1], "f"))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = LayerNormalization(x, Unsqueeze(each, [1, 2]))",
+        "y = DequantizeLinear<axis=0>(Cast<to=3>(x), each)",
+        "y = com.microsoft.MultiHeadAttention<num_heads=1>(x, x, x, , Cast<to=6>(Add(Abs(each), 1.0)))",
+        """y, k, v = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>(x, x, x, , ,
+            Cast<to=6>(Expand(2, Shape(each))), Cast<to=6>(3))""",
+    ],
+)
+def test_a_setting_that_is_too_short_for_the_batch_is_not_read_past_its_end(builder, body):
+    model = model_of(f"(float[n,3,8] x, float[m] each) => (y) {{ {body} }}")
+    loaded = builder.build(model, shapes={"x": (range(2, 6), 3, 8), "each": (range(2, 6),)})
+    inputs = {"x": np.random.default_rng(0).random((3, 3, 8), "f") * 9, "each": np.array([1, 2, 1], "f")}
+    graphs.assert_close(loaded(inputs), graphs.reference(builder / "m.onnx", inputs))
+    with pytest.raises(Error, match="a size that it cannot have"):
+        loaded(inputs | {"each": inputs["each"][:2]})
+
+
 @pytest.mark.parametrize("size", [2, 17, 99])
 def test_both_ends_and_a_size_between_are_verified(builder, size):
     def scaling(gain):

@@ -44,7 +44,7 @@ def test_a_decoder_on_nvidia(project, artifact, form, precision):
     assert fake_cuda.run(project, code) == ""
 
 
-@pytest.mark.parametrize("name", ["layers", "pictures", "selection"])
+@pytest.mark.parametrize("name", ["layers", "pictures", "masked", "selection"])
 def test_a_library_takes_and_gives_dense_arrays(builder, name):
     model, shapes = ranged_cases.model_and_shapes(name)
     loaded = builder.build(model, shapes=shapes, is_library=True)

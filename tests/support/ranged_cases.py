@@ -59,6 +59,13 @@ CASES = {
             own = {_MS}SkipLayerNormalization({_MS}BiasGelu(h, s), x, s) }}""",
         {"w": (16, 48), "bias": (48,), "s": (16,)},
     ),
+    "masked": (
+        f"""(float[b,n,16] x, float[b,n,n] links) => (y) {{
+            starts = Where(Greater(ReduceSum<keepdims=0>(x, [1, 2]), 0.0), 1, 0)
+            bounds = Cast<to=6>(Concat<axis=0>(Add(starts, 2), starts))
+            y = MatMul(links, {_MS}Attention<num_heads=4>(x, w, bias, bounds)) }}""",
+        {"w": (16, 48), "bias": (48,)},
+    ),
     "selection": (
         """(float[n,4] x) => (rows, top) { rows = Compress<axis=0>(x, Greater(Gather<axis=1>(x, 0), 0.0))
             top, places = TopK<axis=0>(x, [2]) }""",

@@ -73,7 +73,8 @@ def _in_place(graph: Graph, state: Mapping[str, str], writes: Mapping[str, str])
 def _varying_inputs(variant: Variant) -> dict[str, tuple[int, ...]]:
     found: dict[str, tuple[int, ...]] = {}
     for dimension in (own for own in variant.dimensions if own.grows or own.low < own.high):
-        found |= {name: tuple(sorted((*found.get(name, ()), axis))) for name, axis in dimension.sides}
+        for name, axis in dimension.sides:
+            found[name] = tuple(sorted((*found.get(name, ()), axis)))
     return found
 
 

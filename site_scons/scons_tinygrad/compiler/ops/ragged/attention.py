@@ -65,10 +65,21 @@ def _places(scores: Ragged) -> tuple[Value, Value]:
     return tensors.count_up(scores.shape, 3, INT64), tensors.count_up(scores.shape, 2, INT64) + earlier
 
 
+def _ends_and_starts(mask: Ragged, scores: Ragged) -> Value:
+    """Returns a list mask for the batch's whole room. In the mask itself, any starts follow the last true end."""
+    size, batch, room = mask.size_along(0), scores.size_along(0), scores.shape[0]
+    ends = mask.with_room(0, room).padded
+    if integers.are_same(size, batch):
+        return ends
+    checks.fail_if(size.differs(batch) & size.differs(batch * 2))
+    starts = tensors.take(mask.with_room(0, 2 * room).padded, {0: tensors.count_up([room], 0, INT64) + batch})
+    return tensors.concat([ends, size.equals(batch).select(0, starts)], 0)
+
+
 def _masked(scores: Ragged, mask: Tensor | None, bias: Tensor | None, filter_value: float, causal: int) -> Value:
     found = scores.padded + _beside(scores, _wide(bias)) if bias else scores.padded
     if mask and mask.rank == 1:
-        counts = attended_keys(as_ragged(mask).padded, scores.shape[0], scores.shape[3])
+        counts = attended_keys(_ends_and_starts(as_ragged(mask), scores), scores.shape[0], scores.shape[3])
         found = counts.select(found, found + filter_value)
     elif mask and mask.shape[1:] != (1,):
         own = as_ragged(mask)
@@ -187,6 +198,8 @@ def group_query_attention(
     start = as_ragged(past_keys).size_along(2) if past_keys else Value.literal(0, INT64)
     total = integers.simplified(start + queries.size_along(2))
     ends = _applied(lambda own: tensors.along(own, 0, 4).convert(INT64) + 1, last_places)
+    checks.fail_if(ends.size_along(0).differs(queries.size_along(0)))
+    ends = ends.with_room(0, queries.shape[0])
     checks.fail_if(new[0].size_along(2).differs(queries.size_along(2)))
     checks.fail_if(tensors.reshape(longest, ()).convert(INT64).differs(total))
     is_valid = ends.padded.equals(total) | (start.equals(0) & (ends.padded > 0) & (ends.padded < total))

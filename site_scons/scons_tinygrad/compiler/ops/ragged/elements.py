@@ -32,14 +32,25 @@ def refuse_lengths(x: Tensor | None, axes: Sequence[int]) -> None:
 
 
 @ragged_rule("arithmetic", "unary", "BiasAdd")
-def each_element(plain: Plain, *inputs: Tensor | None) -> Tensor:
+def each_element(plain: Plain, *inputs: Tensor | None) -> Any:
     padded, lengths = ragged.broadcast_together([as_ragged(x) for x in inputs if x])
     return with_lengths(plain(*(x and padded.pop(0) for x in inputs)), lengths)
 
 
-@ragged_rule("CastLike", "Dropout", "QuantizeLinear", "DequantizeLinear", "Trilu")
+@ragged_rule("CastLike", "Dropout", "Trilu")
 def like_the_first(plain: Plain, x: Tensor, *others: Tensor | None) -> Any:
     return with_lengths(plain(*padded_of([x, *others])), dict(as_ragged(x).lengths))
+
+
+@ragged_rule("QuantizeLinear", "DequantizeLinear")
+def by_scales(plain: Plain, x: Tensor, *others: Tensor | None, axis: int = 1) -> Any:
+    """Scales or zero points whose lengths vary must be as long as what they are for."""
+    for other in (other for other in others if isinstance(other, Ragged)):
+        if other.rank > 1:  # it has one for each block along the axis
+            refuse_lengths(other, [axis])
+        for own, length in other.lengths.items():
+            checks.fail_if(length.differs(as_ragged(x).size_along(own if other.rank > 1 else axis % x.rank)))
+    return like_the_first(plain, x, *others)
 
 
 @ragged_rule("windows", "FusedConv", "ConvInteger", "QLinearConv", "SpaceToDepth", "LRN")
@@ -85,7 +96,7 @@ def quantised_by_range(plain: Plain, x: Ragged) -> list[Tensor]:
 @ragged_rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def each_row(plain: Plain, x: Tensor, *others: Tensor | None, axis: int = -1) -> Any:
     refuse_lengths(x, range(axis % x.rank, x.rank))
-    return with_lengths(plain(*padded_of([x, *others])), dict(as_ragged(x).lengths))
+    return each_element(plain, x, *others)
 
 
 @ragged_rule("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
