@@ -69,6 +69,13 @@ def test_a_range_may_have_a_step(builder, is_library):
         loaded(x=[1, 2, 3, 4])
 
 
+def test_a_reshape_that_keeps_some_lengths_gives_the_rest_only_their_own_room(builder):
+    model = model_of("(float[b,4,n,m] x) => (y) { y = Reshape(Neg(x), Concat<axis=0>([-1], Shape<start=2>(x))) }")
+    loaded = builder.build(model, shapes={"x": (range(1, 4), 4, range(1, 30), range(1, 20))})
+    x = np.random.default_rng(0).random((2, 4, 7, 5), "f")
+    assert loaded.outputs["y"].shape == (12, 29, 19) and np.array_equal(loaded(x=x)["y"], -x.reshape(8, 7, 5))
+
+
 def test_lists_and_ranges_go_together(builder):
     model = builder.build(model_of("(float[a,b] x) => (y) { y = Softmax(x) }"), shapes={"x": ([1, 3], range(1, 90))})
     for shape in ((3, 89), (1, 1), (3, 17)):

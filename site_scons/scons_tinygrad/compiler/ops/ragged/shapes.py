@@ -68,8 +68,9 @@ def reshaped(x: Ragged, sizes: Sequence[Value]) -> Tensor:
     fixed = math.prod(size for size in exact if size is not None and size >= 0)
     most = x.padded.size // max(fixed, 1)
     if -1 in exact:
-        others = _product([size for size, number in zip(sizes, exact) if number != -1])
-        sizes[exact.index(-1)] = integers.promise(count / functions.at_least(others, 1), 0, most)
+        others = [size for size, number in zip(sizes, exact) if number != -1]
+        left = count / functions.at_least(_product(others), 1)
+        sizes[exact.index(-1)] = integers.promise(left, 0, _room_for_the_rest(x, others))
     checks.fail_if(_product(sizes).differs(count))
     room = [min(ragged.most_of(size), most) if number in (None, -1) else number for size, number in zip(sizes, exact)]
     varying = [axis for axis, number in enumerate(exact) if number in (None, -1)]
@@ -81,6 +82,18 @@ def reshaped(x: Ragged, sizes: Sequence[Value]) -> Tensor:
         blocks = tensors.reshape(x.padded, (math.prod(room[: varying[0]]), -1))
         return ragged.of(tensors.reshape(tensors.cut(blocks, 1, 0, math.prod(room[varying[0] :])), room), lengths)
     return ragged.of(_gathered(x, sizes, room), lengths)
+
+
+def _room_for_the_rest(x: Ragged, others: Sequence[Value]) -> int:
+    """Returns the most that a -1 can stand for. A length that is also among the other sizes adds nothing to it."""
+    rooms, divisor = dict(enumerate(x.shape)), 1
+    for size in others:
+        same = (axis for axis, length in x.lengths.items() if axis in rooms and integers.are_same(length, size))
+        if (axis := next(same, None)) is None:
+            divisor *= max(integers.one(size).low, 1)
+        else:
+            del rooms[axis]
+    return math.prod(rooms.values()) // divisor
 
 
 def _gathered(x: Ragged, sizes: Sequence[Value], room: Sequence[int]) -> Value:
