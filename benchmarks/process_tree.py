@@ -16,12 +16,19 @@ class Usage:
     peak_bytes: int = 0  # resident in all of them at once. Pages that they share count for each
 
 
+def _mapped_and_resident_pages(process):
+    return [int(count) for count in Path(f"/proc/{process}/statm").read_text().split()[:2]]
+
+
 def _resident_bytes_below(process):
     total = 0
     with contextlib.suppress(OSError):  # it may end at any moment
         for listing in list(Path(f"/proc/{process}/task").glob("*/children")):
             for child in listing.read_text().split():
-                total += int(Path(f"/proc/{child}/statm").read_text().split()[1]) * resource.getpagesize()
+                mapped, resident = _mapped_and_resident_pages(child)
+                # Until it starts its program, a child runs in its parent's memory, and shows all that as its own.
+                if mapped != _mapped_and_resident_pages(process)[0]:
+                    total += resident * resource.getpagesize()
                 total += _resident_bytes_below(child)
     return total
 

@@ -445,9 +445,12 @@ def test_cmake_and_pkg_config_find_an_installed_library_that_has_moved(project, 
     one_step(project, project / "found", env={"LD_LIBRARY_PATH": prefix / "lib"})
 
 
-def test_a_cross_built_program_runs_under_qemu_and_refuses_an_older_cpu(project):
+@pytest.mark.parametrize("arguments", ["", "embedded_bytes=0"])
+def test_a_cross_built_program_runs_under_qemu_and_refuses_an_older_cpu(project, arguments):
     settings, command = programs.for_arm64()
-    programs.declare(project, "[env.ModelLibrary('m.onnx')]", ONE_STEP, settings=settings, m=convolutions())
+    programs.declare(
+        project, f"[env.ModelLibrary('m.onnx', {arguments})]", ONE_STEP, settings=settings, m=convolutions()
+    )
     project.scons("profile=cross-arm64:cortex-a76")
     assert project.manifest("libm.a")["verification"]["checked_on_host"]
     one_step(project, *command, "cortex-a76", "main", 3)
