@@ -27,6 +27,7 @@ def test_a_size_outside_the_range_is_named(builder, is_library):
         (((100, 4), 100), "'x' has the size 100 along axis 0, and it was built for 0 to 99"),
         (((5, 4), 6), "'gain' has the size 6 along axis 0, and 'x' has 5 for the same dimension"),
         (((5, 3), 5), r"'x' has shape \(5, 3\), and should have \(5, 4\)"),
+        (((4,), 5), r"'x' has shape \(4,\), and should have 2 axes"),
     ):
         with pytest.raises(Error, match=complaint):
             model(x=np.ones(shapes[0], "f"), gain=np.ones(shapes[1], "f"))

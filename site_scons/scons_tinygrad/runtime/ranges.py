@@ -49,6 +49,11 @@ class RangedModel(Model):
 
     def _spec_for(self, name: str, value: Any) -> TensorSpec:
         spec, shape = self.inputs[name], shape_of(value)
+        if spec.varying and shape and len(shape) != len(spec.shape):
+            raise Error(
+                f"input {name!r} has shape {shape}, and should have {len(spec.shape)} axes, which can be as large as "
+                f"{spec.shape}. Reshape it."
+            )
         return _in_shape(spec, shape) if spec.varying and len(shape) == len(spec.shape) else spec
 
     def _checked(self, inputs: Mapping[str, Any] | None, named: dict[str, Any]) -> dict[str, Any]:

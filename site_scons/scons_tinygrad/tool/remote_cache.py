@@ -109,6 +109,8 @@ class RemoteCache:
         if not (self.reads and self.writes):
             return False
         listing = {role: (path.stat().st_size, digests[role]) for role, path in files.items()}
+        if any(size > MAX_BLOB_BYTES for size, _ in listing.values()):  # no build would fetch it
+            return False
         signature = (
             signing.sign(self.settings.signing_key, _statement(key, listing)) if self.settings.signing_key else None
         )
