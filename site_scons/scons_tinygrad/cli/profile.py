@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -44,6 +45,24 @@ def run(options: argparse.Namespace) -> Result:
     }
 
 
+def _grouped(kernels: Sequence[KernelCost]) -> list[KernelCost]:
+    """Joins the kernels of one name and size, such as those of a network's equal layers. The slowest come first."""
+    groups = defaultdict[str, list[KernelCost]](list)
+    for kernel in kernels:
+        groups[f"{kernel['name']} {kernel['global_size']} {kernel['local_size']}"].append(kernel)
+    return sorted(map(_joined, groups.values()), key=lambda kernel: -kernel["ms"])
+
+
+def _joined(kernels: Sequence[KernelCost]) -> KernelCost:
+    """It has the nodes of the first, and rates that are averaged over the time of them all."""
+    whole = kernels[0].copy()
+    whole["runs"], whole["share"] = sum(own["runs"] for own in kernels), sum(own["share"] for own in kernels)
+    whole["ms"] = sum(own["ms"] for own in kernels)
+    for rate in ("gflops", "gigabytes_per_second", "share_of_arithmetic", "share_of_bandwidth"):
+        whole[rate] = sum((own[rate] or 0) * own["ms"] for own in kernels) / (whole["ms"] or 1) or None
+    return whole
+
+
 def show(result: Result) -> None:
     def sizes(values: Sequence[int] | None) -> str:
         return "x".join(map(str, values or "-"))
@@ -61,7 +80,7 @@ def show(result: Result) -> None:
             *map(rate, (kernel["gflops"], kernel["gigabytes_per_second"])),
             *shares_of_machine(kernel),
         )
-        for kernel in result["kernels"]
+        for kernel in _grouped(result["kernels"])
     ]
     peaks = [rate(result["peak_gflops"]), rate(result["peak_gigabytes_per_second"])]
     text.table(
