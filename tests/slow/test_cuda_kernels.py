@@ -73,7 +73,7 @@ def test_a_sample_of_all_tiles(project, dtype):
     assert threads == {name: tile.threads for name, tile in record.items()}
 
 
-def test_a_transformer_block_takes_seven_launches(project):
+def test_a_transformer_block_takes_five_launches(project):
     def write(net):
         x = net.op("Add", net.input((1, 20, 32), dtype=net.dtype), net.w(20, 32))
 
@@ -83,14 +83,14 @@ def test_a_transformer_block_takes_seven_launches(project):
         def norm(x):
             return net.op("LayerNormalization", x, net.w(32), net.w(32))
 
-        joined = net.op("Reshape", linear(norm(x), 32, 96), net.constant([1, 20, 3, 2, 16]))
+        joined = net.op("Reshape", linear(norm(x), 32, 192), net.constant([1, 20, 3, 2, 32]))
         q, k, v = (
             net.op("Gather", net.op("Transpose", joined, perm=[2, 0, 3, 1, 4]), net.constant(i)) for i in range(3)
         )
         weights = net.op("Softmax", net.op("MatMul", q, net.op("Transpose", k, perm=[0, 1, 3, 2])))
         heads = net.op("Transpose", net.op("MatMul", weights, v), perm=[0, 2, 1, 3])
-        x = net.op("Add", x, linear(net.op("Reshape", heads, net.constant([1, 20, 32])), 32, 32))
-        net.output(net.op("Add", x, linear(net.op("Gelu", linear(norm(x), 32, 64)), 64, 32)))
+        x = net.op("Add", x, linear(net.op("Reshape", heads, net.constant([1, 20, 64])), 64, 32))
+        net.output(net.op("Add", x, linear(net.op("Gelu", linear(norm(x), 32, 128)), 128, 32)))
 
     graphs.assert_close(*built(project, write, HALF), 4e-3)
-    assert kernels(project) == ["map", "rows", "matmul", "attention", "matmul", "rows", "matmul", "matmul"]
+    assert kernels(project) == ["map", "matmul", "attention", "matmul", "matmul", "matmul"]

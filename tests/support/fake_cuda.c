@@ -8,7 +8,7 @@
 #include <time.h>
 
 enum { INVALID_VALUE = 1, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, MOST_ARGUMENTS = 512, MOST_ALLOCATIONS = 4096 };
-typedef struct { void (*run)(void *, void **, unsigned, unsigned); int arguments; } Function;
+typedef struct { void (*run)(void *, void **, unsigned, unsigned); int arguments, most_shared_bytes; } Function;
 typedef struct { Function *function; unsigned blocks[3], threads[3], shared; void **arguments, **extra; } Parameters;
 typedef struct { size_t x, y; int memory; char *host, *device, *array; size_t pitch; } Side;
 typedef struct { Side source, target; size_t width, height; } Rectangle;
@@ -45,7 +45,7 @@ static int enqueue(Work work) { return current ? !append(&stream, work) : INVALI
 
 int cuCtxSynchronize(void) {
     static void *machine;
-    machine = machine ?: aligned_alloc(4096, 20 << 20);
+    machine = machine ?: aligned_alloc(4096, 40 << 20);
     static double modelled_milliseconds;
     for (Work *work; (work = stream.first); stream.first = work->next, free(work)) {
         if (work->function) work->function->run(machine, work->arguments, 0, work->blocks);
@@ -140,6 +140,9 @@ int cuModuleLoadData(Function **module, const char *ptx) {
     return 0;
 }
 int cuModuleGetFunction(Function **function, Function *module) { return *function = module, 0; }
+int cuFuncSetAttribute(Function *function, int attribute, int bytes) {
+    return attribute == 8 && bytes <= 227 << 10 ? function->most_shared_bytes = bytes, 0 : INVALID_VALUE;
+}
 int cuModuleUnload(void) { return 0; }
 
 static Work launch_of(Parameters *given) {
@@ -155,6 +158,7 @@ int cuLaunchKernel(Function *function, unsigned blocks, int y, int z, int thread
 
 int cuGraphCreate(Queue **graph) { return !(*graph = calloc(1, sizeof(Queue))); }
 int cuGraphAddKernelNode(Work **node, Queue *graph, void *needs, size_t count, Parameters *given) {
+    if (given->shared > given->function->most_shared_bytes) return INVALID_VALUE;
     return !(*node = append(graph, launch_of(given)));
 }
 int cuGraphAddDependencies(void) { return 0; }

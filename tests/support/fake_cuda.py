@@ -21,7 +21,9 @@ if not any("nvptx" in word for word in command):
 source = sys.stdin.read()
 ptx = subprocess.run(command, input=source, text=True, stdout=subprocess.PIPE, check=True).stdout
 name = hashlib.md5(source.encode()).hexdigest()
-for_the_host = source.replace(*(pathlib.Path({sources!r}, name).read_text() for name in ("nvidia.h", "host.h")))
+for_the_host = source
+for names in (("nvidia.h", "host.h"), ("nvidia_staging.h", "host_staging.h")):
+    for_the_host = for_the_host.replace(*(pathlib.Path({sources!r}, own).read_text() for own in names))
 flags = "-x c - -O1 -march=native -w -fwrapv -fno-strict-aliasing -fno-math-errno -ffreestanding -fPIC -shared"
 command = [{linking!r}, *flags.split(), "-nostdlib", "-o", f"{folder}/{{name}}.so"]
 subprocess.run(command, input=for_the_host, text=True, check=True)

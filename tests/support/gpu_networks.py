@@ -10,8 +10,8 @@ HALF = np.float16
 class Halves(Graph):
     """Builds the same network, with weights that halves hold exactly, in either type."""
 
-    def __init__(self, dtype):
-        super().__init__(opset=20)
+    def __init__(self, dtype, seed=0):
+        super().__init__(seed, opset=20)
         self.dtype = dtype
 
     def x(self, *shape):

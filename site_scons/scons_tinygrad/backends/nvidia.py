@@ -58,7 +58,10 @@ class Backend:
         ptx = compilers.ptx(program.sources)
         machine_code = compilers.machine_code(toolset.ptxas, ptx.values()) if toolset.ptxas else {}
         records = (
-            words(launch.threads) + block(launch.name) + block(ptx[source]) + block(machine_code.get(ptx[source], b""))
+            words(launch.threads, launch.shared_bytes)
+            + block(launch.name)
+            + block(ptx[source])
+            + block(machine_code.get(ptx[source], b""))
             for source, launch in program.sources.items()
         )
         return Kernels(b"".join([words(self._gpu.generation, self._gpu.overlaps), *records]), Device.CUDA)

@@ -46,6 +46,7 @@ class Launch:
     tuning_id: str | None = None
     # Of our own kernels:
     threads: int = 1  # in each piece
+    shared_bytes: int = 0  # likewise
     written: tuple[int, ...] = ()  # places among the operands
     traffic: int = 0
     loop: tuple[int, ...] = ()  # as a KernelRecord has it

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from ...compiler import pipeline
+from ...compiler.ir.dtypes import HALF
+from ...compiler.ir.encoded import EncodedMatMul
 from ...compiler.ir.graph import Graph
-from ...compiler.ir.loops import in_loops_too
+from ...compiler.ir.loops import computed_in_loops_too, in_loops_too
+from ...compiler.passes.find_attention import find_attention
+from ...compiler.passes.fold_norms import fold_norms
 from ...compiler.passes.fuse import fuse
 from ...compiler.passes.pads import dissolve_pads
 from ...compiler.passes.pictures import spell_out_pictures
@@ -14,12 +18,15 @@ from ...compiler.passes.sink_views import sink_views
 from ...compiler.passes.skip_padding import skip_padding
 from ...compiler.passes.skip_untaken import skip_untaken
 from ...compiler.passes.small_tables import gather_small_weights
+from ...compiler.passes.split_rotations import split_rotations
 from ...compiler.passes.unroll import run_every_iteration
 from ...compiler.plan import memory
 from ...compiler.plan.panels import Panels
 from ...formats.manifest import Interface
 from ...program import Program
 from . import planner
+from .attention_tiles import DEEPEST_HEAD
+from .codes import FragmentPanels
 from .gpu import Gpu
 from .packing import GpuPacking
 from .rows import LONGEST_FUSED_ROW
@@ -31,16 +38,25 @@ def compile_graph(graph: Graph, interface: Interface, gpu: Gpu) -> Program:
 
 def compile_variants(graphs: Sequence[Graph], interfaces: Sequence[Interface], gpu: Gpu) -> Program:
     control = run_every_iteration if gpu.is_amd else skip_untaken  # on AMD, tinygrad runs a fixed list of launches
-    shared = share_weights([pipeline.run([spell_out_pictures, control], graph) for graph in graphs], GpuPacking(gpu))
-    gathering = (gather_small_weights(graph, Panels.only_one) for graph in shared)
-    fused = (_lowered(graph, has_ranges=bool(own.variant.dimensions)) for graph, own in zip(gathering, interfaces))
+    graphs = [pipeline.run([spell_out_pictures, control], graph) for graph in graphs]
+    shared = share_weights(graphs if gpu.is_amd else fold_norms(graphs), GpuPacking(gpu))
+    # A table is laid out as the products' weights are, in case it is one of them.
+    panels_of = FragmentPanels.for_matrix if not gpu.is_amd and any(map(_unpacks_halves, shared)) else Panels.only_one
+    gathering = (gather_small_weights(graph, panels_of) for graph in shared)
+    fused = (_lowered(graph, gpu, has_ranges=bool(own.variant.dimensions)) for graph, own in zip(gathering, interfaces))
     layouts = [planner.plan(graph, gpu, in_place=own.variant.in_place) for graph, own in zip(fused, interfaces)]
     return memory.placed(layouts, interfaces)
 
 
-def _lowered(graph: Graph, *, has_ranges: bool) -> Graph:
+def _unpacks_halves(graph: Graph) -> bool:
+    return any(x.made_by(EncodedMatMul) and x.operands[0].dtype == HALF for x in computed_in_loops_too(graph))
+
+
+def _lowered(graph: Graph, gpu: Gpu, *, has_ranges: bool) -> Graph:
+    for_nvidia: list[pipeline.Pass] = [partial(find_attention, deepest_head=DEEPEST_HEAD), split_rotations]
     passes: list[pipeline.Pass] = [
         dissolve_pads,
+        *for_nvidia * (not gpu.is_amd),
         partial(sink_views, keeps_fills=has_ranges),
         *[skip_padding] * has_ranges,
         partial(fuse, longest_row=LONGEST_FUSED_ROW),

@@ -14,11 +14,9 @@ from ..compiling import Workshop, clang_output, largest_batch_for, output_of
 from ..cpu.clang import Clang
 from ..cpu.linking import laid_out
 from .gpu import Gpu
-from .kernel import PRELUDE_GOES_HERE
+from .kernel import PRELUDE_GOES_HERE, STAGING_GOES_HERE
 
-_PRELUDE, _NVIDIA, _AMD, _HOST = (
-    Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("prelude.h", "nvidia.h", "amd.h", "host.h")
-)
+_HEADERS = {path.stem: path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("*.h")}
 _LANGUAGE = ("-fwrapv", "-fno-strict-aliasing")
 # An older clang does not assume that a warp must reach our inline assembly together, and may copy it into branches.
 _ANY_GPU = ("-x", "c", "-O2", "-fconvergent-functions", "-nostdinc", "-fno-math-errno", "-fno-ident", "-w", *_LANGUAGE)
@@ -28,10 +26,11 @@ _AMD_FLAGS = ("--target=amdgcn-amd-amdhsa", "-mcumode", "-nogpulib", "-fno-jump-
 # Else clang joins neighbouring halves into a word that may not be aligned, which tinygrad's emulator stores wrongly.
 _ALIGNED_ONLY = ("-Xclang", "-target-feature", "-Xclang", "-unaligned-access-mode")
 _HEAVY_FLOPS = 200_000_000
-_NVIDIA_REMEDY = "Check that TINYGRAD_CC is clang 17 or later."
+_NVIDIA_REMEDY = "Check that TINYGRAD_CC is clang 17 or later, or 18 for sm_90."
 _AMD_REMEDY = "Check that TINYGRAD_CC is clang 19 or later, or build with optimize=0."
-# A driver compiles PTX for any later GPU. JetPack 5's reads versions up to 7.4, and overlapping came with 7.8.
-_PLAIN, _OVERLAPPING = ("-march=sm_80", "--cuda-feature=+ptx71"), ("-march=sm_90", "--cuda-feature=+ptx78")
+# A driver compiles PTX for any later GPU. JetPack 5's reads versions up to 7.4, and what the later GPUs add needs 8.0.
+_PLAIN, _OVERLAPPING = ("-march=sm_80", "--cuda-feature=+ptx71"), ("-march=sm_90", "--cuda-feature=+ptx80")
+_WITH_WARPGROUPS = ("-march=sm_90a", "--cuda-feature=+ptx80")  # which no other generation runs
 
 
 @dataclass(frozen=True)
@@ -41,11 +40,11 @@ class Compilers:
     workshop: Workshop
 
     def ptx(self, sources: Iterable[str]) -> dict[str, bytes]:
-        target = _OVERLAPPING if self.gpu.overlaps else _PLAIN
+        target = _WITH_WARPGROUPS if self.gpu.has_warpgroups else _OVERLAPPING if self.gpu.overlaps else _PLAIN
         command = [*self.clang, *_FLAGS, *target, f"-DOVERLAPS={int(self.gpu.overlaps)}", "-S"]
 
         def compiled(batch: list[str]) -> list[bytes]:
-            whole = [_with_prelude(source, self.gpu, _NVIDIA) for source in batch]
+            whole = [_with_prelude(source, self.gpu, "nvidia") for source in batch]
             joined = re.sub(r"[ \t]*//.*", "", clang_output(command, whole, "NVIDIA's GPUs", _NVIDIA_REMEDY).decode())
             texts = [text.rstrip() + "\n" for text in re.split(r"(?m)^(?=\.version )", joined)[1:]]
             return [_with_thread_limit(text).encode() for text in texts]
@@ -54,7 +53,8 @@ class Compilers:
 
     def machine_code(self, ptxas: Path, texts: Iterable[bytes]) -> dict[bytes, bytes]:
         """Returns nothing for a GPU that this assembler does not know. Its driver then compiles the PTX."""
-        arch, remedy = f"sm_{self.gpu.generation}", "Upgrade nvidia-cuda-nvcc-cu12, or uninstall it."
+        arch = f"sm_{self.gpu.generation}{'a' * self.gpu.has_warpgroups}"
+        remedy = "Upgrade nvidia-cuda-nvcc-cu12, or uninstall it."
         if f"'{arch}'".encode() not in output_of([str(ptxas), "--help"], "", arch, remedy):
             return {}
 
@@ -76,7 +76,7 @@ class Compilers:
         command = [*self.clang, *_AMD_FLAGS, *_ALIGNED_ONLY, f"-mcpu={arch}", "-c"]
 
         def compiled(batch: list[str]) -> list[bytes]:
-            return [clang_output(command, [_with_prelude(batch[0], self.gpu, _AMD)], arch, _AMD_REMEDY)]
+            return [clang_output(command, [_with_prelude(batch[0], self.gpu, "amd")], arch, _AMD_REMEDY)]
 
         made = self.workshop.make_all(arch, sources, compiled)
         for lacking in filter(None, map(amd.what_tinygrad_lacks, made.values())):
@@ -84,10 +84,10 @@ class Compilers:
         return made
 
 
-def _with_prelude(source: str, gpu: Gpu, for_the_machine: str) -> str:
-    return source.replace(
-        PRELUDE_GOES_HERE, f"#define GFX {gpu.generation}\n" * gpu.is_amd + TYPES + _PRELUDE + for_the_machine
-    )
+def _with_prelude(source: str, gpu: Gpu, machine: str) -> str:
+    prelude = f"#define GFX {gpu.generation}\n" * gpu.is_amd + TYPES + _HEADERS["prelude"] + _HEADERS[machine]
+    staging = _HEADERS["staging"] + _HEADERS.get(f"{machine}_staging", "")
+    return source.replace(PRELUDE_GOES_HERE, prelude).replace(STAGING_GOES_HERE, staging)
 
 
 def _with_thread_limit(ptx: str) -> str:
@@ -111,6 +111,8 @@ def heavy_sources(program: Program) -> set[str]:
 
 def emulating_objects(sources: Iterable[str], gpu: Gpu, clang: Clang, heavy: Container[str] = ()) -> dict[str, bytes]:
     """Returns object files that emulate the kernels. Each starts with `run_blocks` of host.h."""
-    whole = {source: _with_prelude(source, gpu, "#define IS_HEAVY\n" * (source in heavy) + _HOST) for source in sources}
+    whole = {
+        source: "#define IS_HEAVY\n" * (source in heavy) + _with_prelude(source, gpu, "host") for source in sources
+    }
     code = clang.objects(list(whole.values()), *_LANGUAGE)
     return {source: code[text] for source, text in whole.items()}

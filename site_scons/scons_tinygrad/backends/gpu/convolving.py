@@ -15,7 +15,7 @@ from ...compiler.plan.views import View
 from .layout import GpuLayout
 from .matrices import Margin, Matrix
 from .operands import is_cheap, left_source, weights_of
-from .product import product
+from .product import Columns, Product
 from .results import Results
 from .weights import Weights
 from .window import Slide, slide
@@ -48,7 +48,7 @@ def plan_conv(layout: GpuLayout, conv: Conv, result: Value, formula: Formula, im
         return view.regroup((batch, groups, filters, *extent)).permute([1, 0, *range(3, result.rank + 1), 2])
 
     results = Results(by_group(output), formula.arranged(by_group), 1)
-    layout.add(product("conv", results, patches(source), right, image.dtype, layout.gpu))
+    layout.plan(Product("conv", patches(source), (Columns(right),), (results,), image.dtype))
 
 
 def _depth_order(conv: Conv, image: Value, source: Formula) -> list[int]:

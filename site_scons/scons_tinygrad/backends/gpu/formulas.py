@@ -1,7 +1,5 @@
 """The formula of a fused node, with those of its operands inside it as far as that pays."""
 
-from collections.abc import Mapping
-
 from ...compiler.ir.expression import Entry
 from ...compiler.ir.graph import Value
 from ...compiler.ir.primitives import Fused
@@ -10,8 +8,8 @@ from ...compiler.plan.formula import Formula
 from .layout import CHEAP, GpuLayout
 
 
-def formula_of(layout: GpuLayout, result: Value, given: Mapping[Value, Formula] | None = None) -> Formula:
-    """Returns a formula whose views have the result's shape. `given` covers operands that the same kernel computes."""
+def formula_of(layout: GpuLayout, result: Value) -> Formula:
+    """Returns a formula whose views have the result's shape."""
     fused = result.producer and result.producer.primitive
     assert isinstance(fused, Fused)
     parts = [Formula.reading(None, fused.head.result(*result.operands[: fused.head_operands])[1])] if fused.head else []
@@ -27,7 +25,7 @@ def formula_of(layout: GpuLayout, result: Value, given: Mapping[Value, Formula] 
         if len(parts) in tables:
             parts.append(Formula.reading(layout.view(operand), operand.dtype))
             continue
-        formula = given[operand] if given and operand in given else layout.formula(operand, if_only=has_room)
+        formula = layout.formula(operand, if_only=has_room)
         spare_work, spare_views = spare_work - formula.work, spare_views - len(formula.views) + 1
         parts.append(formula.arranged(lambda view: view.broadcast(result.shape)))
     return Formula.of(fused.expression, parts)

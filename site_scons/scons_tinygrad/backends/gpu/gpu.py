@@ -12,7 +12,9 @@ from .fragments import FLOAT_UNITS, MMA, WMMA_OF_GFX11, WMMA_OF_GFX12, MatrixUni
 Choice = tuple[int, ...]  # the numbers of a tile, as in a tuning record
 
 MOST_THREADS = 512  # which leaves each thread of a block 128 registers
-_FIRST_THAT_OVERLAPS = 90
+MOST_IN_A_CLUSTER = 1024  # threads, for each of which an emulation needs a stack
+_HOPPER = 90
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 101: 227, 103: 227, 110: 227}  # for a block. The others allow 99
 _LAYOUTS_OF_AMD = {11: WMMA_OF_GFX11, 12: WMMA_OF_GFX12}
 
 
@@ -33,7 +35,22 @@ class Gpu:
     @property
     def overlaps(self) -> bool:
         """Returns whether a kernel can start, and fetch its weights, while the one before it still runs."""
-        return not self.is_amd and self.generation >= _FIRST_THAT_OVERLAPS
+        return not self.is_amd and self.generation >= _HOPPER
+
+    @property
+    def has_clusters(self) -> bool:
+        """Returns whether several blocks can read each other's shared memory."""
+        return not self.is_amd and self.generation >= _HOPPER
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Returns whether it has wgmma, with which four warps multiply operands straight from shared memory."""
+        return not self.is_amd and self.generation == _HOPPER
+
+    @property
+    def shared_bytes(self) -> int:
+        """Returns the most shared memory that an NVIDIA GPU gives a block. A multiprocessor has 1 KiB more."""
+        return _SHARED_KIB.get(self.generation, 99) << 10
 
     def choose(self, kernel_id: str, candidates: Sequence[Any]) -> Any:
         """Returns the first candidate, unless tuning has found a better. Each is a named tuple of integers."""

@@ -11,16 +11,22 @@ from ...compiler.ir.encoded import EncodedMatMul
 from ...compiler.ir.expression import Operand, Total
 from ...compiler.ir.extents import Extent
 from ...compiler.ir.graph import Value
+from ...compiler.ir.layers import Attention, Standardise
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.panels import Panels
 from ...compiler.plan.views import View
+from .attending import plan_attention
+from .codes import FragmentPanels
 from .convolving import plan_conv, plan_pool
+from .fragments import MMA
 from .layout import GpuLayout
 from .matrices import Matrix
+from .norms import standardised_sums
 from .operands import columns_of, is_cheap, left_source, rows_of, weights_of
-from .product import product
+from .product import Columns, Product
 from .results import Results
 from .rows import rows
+from .steps import joined_origins
 from .weights import Weights
 
 _MOST_REDUCED_ROWS = 4
@@ -68,17 +74,28 @@ def _matmul(
         whole = source.arranged(lambda view: view.broadcast((*stacks, *left.shape[-2:])))
         return Matrix(whole, (stack_axes, result.rank - 1 - stack_axes, 1))
 
-    lines = as_rows(left_source(layout, left, range(left.rank), result.shape[-1], as_rows))
+    norm = None
+    if left in layout.folded_norms:
+        assert left.producer and isinstance(left.producer.primitive, Standardise) and isinstance(columns, Weights)
+        norm, layout.origins = left.producer.primitive, joined_origins([left.producer.origins, layout.origins])
+        lines = as_rows(layout.formula(left.operands[0]))
+        formula = formula.after(standardised_sums(norm, columns.array[0].T, result.shape))
+    else:
+        lines = as_rows(left_source(layout, left, range(left.rank), result.shape[-1], as_rows))
     results = Results(output, formula, stack_axes)
-    layout.add(product("matmul", results, lines, columns, left.dtype, layout.gpu, layout.depth(result)))
+    layout.plan(Product("matmul", lines, (Columns(columns),), (results,), left.dtype, layout.depth(result), norm))
 
 
 def _encoded_matmul(layout: GpuLayout, matmul: EncodedMatMul, result: Value, formula: Formula, left: Value) -> None:
     """The weights are a formula, which each lane applies to the codes that it has loaded."""
-    output, weights = layout.place_rows(result), Panels.only_one(matmul.matrix).formula(left.dtype)
+    output = layout.place_rows(result)
+    if left.dtype == HALF and not layout.gpu.is_amd and FragmentPanels.suit(matmul.matrix):
+        weights = FragmentPanels(matmul.matrix, MMA.groups).as_matrix()
+    else:
+        weights = Matrix(Panels.only_one(matmul.matrix).formula(left.dtype), (0, 1, 3))
     has_whole_blocks = matmul.matrix.blocks * matmul.matrix.encoding.block == matmul.matrix.depth
     if left.dtype == FLOAT and math.prod(left.shape[:-1]) <= _MOST_REDUCED_ROWS and has_whole_blocks:
-        _as_reduction(layout, output, formula, layout.formula(left, if_only=is_cheap), weights)
+        _as_reduction(layout, output, formula, layout.formula(left, if_only=is_cheap), weights.formula)
         return
 
     def as_rows(source: Formula) -> Matrix:
@@ -86,7 +103,7 @@ def _encoded_matmul(layout: GpuLayout, matmul: EncodedMatMul, result: Value, for
 
     lines = as_rows(left_source(layout, left, range(left.rank), result.shape[-1], as_rows))
     kind, results = f"{matmul.matrix.encoding.code.name}_matmul", Results(output, formula, 0)
-    layout.add(product(kind, results, lines, Matrix(weights, (0, 1, 3)), left.dtype, layout.gpu))
+    layout.plan(Product(kind, lines, (Columns(weights),), (results,), left.dtype))
 
 
 def _as_reduction(layout: GpuLayout, output: View, formula: Formula, left: Formula, weights: Formula) -> None:
@@ -133,6 +150,7 @@ PLANS: dict[Any, Callable[..., None]] = {
     primitives.Reduce: _reduction,
     primitives.MatMul: _matmul,
     EncodedMatMul: _encoded_matmul,
+    Attention: plan_attention,
     primitives.Conv: plan_conv,
     primitives.Pool: plan_pool,
 }

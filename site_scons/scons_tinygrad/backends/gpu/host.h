@@ -1,7 +1,7 @@
 // What prelude.h describes, on this machine's CPU, so that a kernel's own source can be checked with no GPU.
-// The threads of a block are coroutines. One runs until it needs the others, and then hands over to the next.
+// The threads of a cluster are coroutines. One runs until it needs the others, and then hands over to the next.
 
-enum { STACK_BYTES = (32 << 10) + 192, LARGEST_TILE = 64 };
+enum { STACK_BYTES = (32 << 10) + 192, LARGEST_TILE = 64, MOST_COPIES = 256, ALL_THREADS = CLUSTER * THREADS };
 typedef VECTOR_OF(f32, 8) Floats;
 
 // A lane may put down its next share while others still read the last, so there are two of these, used alternately.
@@ -12,16 +12,20 @@ typedef struct {
 
 typedef struct {
     Exchange exchanges[2];
-    Floats shared[(48 << 10) / sizeof(Floats)];
+    Floats shared[CLUSTER][SHARED_BYTES / sizeof(Floats) + 1];
     void **operands;
     unsigned first_block, end_block, starting;
-    void *paused[THREADS + 1];  // each thread's stack pointer, and the caller's
-    _Alignas(16) char stacks[THREADS][STACK_BYTES];
+    void *paused[ALL_THREADS + 1];  // each thread's stack pointer, and the caller's
+    _Alignas(16) char stacks[ALL_THREADS][STACK_BYTES];
 } Machine;
+
+typedef struct { const void *source; u32 place, group; } Copy;
 
 typedef struct {
     Machine *machine;
     unsigned block, number, exchanges;
+    unsigned started, landed, groups;  // of copies to shared memory, which host_staging.h makes
+    Copy *copies;
 } Thread;
 
 static void run_kernel(Thread *self, void **operands);
@@ -35,20 +39,23 @@ enum { SAVED_WORDS = 20, RETURN_ADDRESS = 11 };
 #endif
 
 // The first thing in the code. The caller gives memory for a Machine, aligned to a page.
+// A cluster belongs to the call that has its first block.
 void run_blocks(Machine *machine, void **operands, unsigned first_block, unsigned end_block) {
     if (!COOPERATES) {
         for (Thread self = {machine, first_block}; self.block < end_block; self.block++)
             for (self.number = 0; self.number < THREADS; self.number++) run_kernel(&self, operands);
         return;
     }
-    machine->operands = operands, machine->first_block = first_block, machine->end_block = end_block;
-    machine->starting = 0;
-    for (int thread = 0; thread < THREADS; thread++) {
+    machine->operands = operands, machine->starting = 0;
+    machine->first_block = (first_block + CLUSTER - 1) / CLUSTER * CLUSTER;
+    machine->end_block = (end_block + CLUSTER - 1) / CLUSTER * CLUSTER;
+    if (machine->first_block == machine->end_block) return;
+    for (int thread = 0; thread < ALL_THREADS; thread++) {
         void **saved = (void **)(machine->stacks[thread] + STACK_BYTES) - SAVED_WORDS;
         saved[RETURN_ADDRESS] = start_thread;
         machine->paused[thread] = saved;
     }
-    switch_stacks(&machine->paused[THREADS], &machine->paused[0], machine);
+    switch_stacks(&machine->paused[ALL_THREADS], &machine->paused[0], machine);
 }
 
 // Saves the registers that a function must keep, and takes up those of another stack. The third argument passes through.
@@ -67,17 +74,26 @@ static __attribute__((naked, noinline)) void switch_stacks(void **from, void **t
 #endif
 }
 
+INLINE unsigned place_in_cluster(Thread *self) { return self->block % CLUSTER * THREADS + self->number; }
+
 INLINE void hand_over(Thread *self, unsigned next) {
-    switch_stacks(&self->machine->paused[self->number], &self->machine->paused[next], self->machine);
+    switch_stacks(&self->machine->paused[place_in_cluster(self)], &self->machine->paused[next], self->machine);
+}
+
+// Returns when all of a run of `count` threads have come as far. The first of them is the first to return.
+INLINE void await_others(Thread *self, unsigned count) {
+    unsigned place = place_in_cluster(self);
+    hand_over(self, place / count * count + (place + 1) % count);
 }
 
 static void start_thread(void **from, void **to, Machine *machine) {
-    Thread self = {machine, machine->first_block, machine->starting++};
-    for (; self.block < machine->end_block; self.block++) {
-        self.exchanges = 0;
+    Copy copies[MOST_COPIES];
+    unsigned place = machine->starting++;
+    for (unsigned block = machine->first_block + place / THREADS; block < machine->end_block; block += CLUSTER) {
+        Thread self = {machine, block, place % THREADS, .copies = copies};
         run_kernel(&self, machine->operands);
-        flag is_last = self.block + 1 == machine->end_block && self.number + 1 == THREADS;
-        hand_over(&self, is_last ? THREADS : (self.number + 1) % THREADS);
+        flag is_last = block + 1 == machine->end_block && self.number + 1 == THREADS;
+        hand_over(&self, is_last ? ALL_THREADS : (place + 1) % ALL_THREADS);
     }
 }
 
@@ -95,12 +111,15 @@ static void start_thread(void **from, void **to, Machine *machine) {
 #define EACH(index, count) for (int index = 0; index < (count); index++)
 #endif
 #define ALIGNED(address, bytes) ({ __auto_type checked = address; if ((u64)checked % (bytes)) __builtin_trap(); checked; })
-#define SHARED ((void *)self->machine->shared)
-#define BARRIER() hand_over(self, (THREAD + 1) % THREADS)
+#define SHARED ((void *)self->machine->shared[BLOCK % CLUSTER])
+#define BARRIER() await_others(self, THREADS)
+#define CLUSTER_BARRIER() await_others(self, ALL_THREADS)
+#define IN_BLOCK(rank, address) ((__typeof__(address))((char *)self->machine->shared[rank] + ((char *)(address) - (char *)SHARED)))
 #define AWAIT_OPERANDS()
+#define FETCH_TO_CACHE(address, bytes) ALIGNED(address, 16)
 
 INLINE Exchange *next_exchange(Thread *self) { return &self->machine->exchanges[self->exchanges++ % 2]; }
-INLINE void await_warp(Thread *self) { hand_over(self, WARP * 32 + (LANE + 1) % 32); }
+INLINE void await_warp(Thread *self) { await_others(self, 32); }
 
 #define SHUFFLE(x, mask) ({ \
     Exchange *exchange = next_exchange(self); \
@@ -166,6 +185,8 @@ static __attribute__((noinline)) void matrix_step(
 
 INLINE f32 quick_quotient(f32 dividend, f32 divisor) { return dividend / divisor; }
 INLINE f32 quotient_of(f32 dividend, f32 divisor) { return dividend / divisor; }
+INLINE f32 reciprocal_root(f32 x) { return 1 / __builtin_sqrtf(x); }
+#define POWER_OF_TWO(x, by_formula) (by_formula)
 #define EXPONENTIAL(x, by_formula) (by_formula)
 
 // The compiler may call these for an array, and there is no C library.

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -35,21 +36,26 @@ from ...compiler.plan.views import Storage, View
 from .addresses import VECTOR_LANE, Run
 from .scalar_text import ScalarFunctions, computed_type, widened
 
-PRELUDE_GOES_HERE = "#pragma prelude\n"
+PRELUDE_GOES_HERE, STAGING_GOES_HERE = "#pragma prelude\n", "#pragma staging\n"
 PLAIN_THREADS = 128  # of a block whose threads do not work together
 WARP = 32  # threads
-MOST_SHARED_BYTES = 48 << 10  # more must be asked for at the launch, which tinygrad does not do
+MOST_SHARED_BYTES = 48 << 10  # of a kernel that any GPU can run
 BLOCK, THREAD, THREADS, WARP_NUMBER, LANE = map(Name, ("BLOCK", "THREAD", "THREADS", "WARP", "LANE"))  # see prelude.h
 
 
 class Kernel(Builder):
-    def __init__(self, threads: int, included: str = "") -> None:
-        """`included` is C that the kernel calls."""
+    def __init__(self, threads: int, included: str = "", *, cluster: int = 1, resident: int = 1) -> None:
+        """`included` is C that the kernel calls. A multiprocessor must have the registers for `resident` blocks."""
         super().__init__("int")
         self.threads, self.functions, self._included = threads, ScalarFunctions(), included
+        self.cluster, self._resident = cluster, resident
         self._operands: dict[tuple[Storage, int], View] = {}
         self._written: set[tuple[Storage, int]] = set()
-        self._shared_bytes, self._size_count = 0, 0
+        self._shared_bytes, self._names = 0, Counter[str]()
+
+    def new_name(self, stem: str) -> str:
+        self._names[stem] += 1
+        return f"{stem}{self._names[stem]}_"
 
     def unrolled(self, name: str | Name, count: int, by: int) -> Inside[Name]:
         return self.each(name, count) if by >= count else self.loop(name, count, unroll=by)
@@ -83,8 +89,7 @@ class Kernel(Builder):
 
     def needed(self, extent: Extent, room: int) -> Name:
         """Declares how much of an axis a call needs. This reads memory, and so must follow `await_operands`."""
-        self._size_count += 1
-        return declare_size(self, f"needed{self._size_count}", extent, room, lambda view: pointee(self.pointer(view)))
+        return declare_size(self, self.new_name("needed"), extent, room, lambda view: pointee(self.pointer(view)))
 
     def skip_if_padding(self, view: View, axes: range, first: Expr, count: int) -> None:
         """Ends the thread if a call needs none of `count` elements, from a flat index over some of a view's axes."""
@@ -152,9 +157,11 @@ class Kernel(Builder):
             with self.when(is_inside) if length % run.lanes else contextlib.nullcontext():
                 self.assign(self.element(view, run, written=True), value)
 
+    def reserve_shared(self, size: int) -> None:
+        self._shared_bytes = max(self._shared_bytes, size)
+
     def shared_array(self, name: str, dtype: np.dtype, *shape: int) -> Name:
-        self._shared_bytes = max(self._shared_bytes, math.prod(shape) * widened(dtype).itemsize)
-        assert self._shared_bytes <= MOST_SHARED_BYTES
+        self.reserve_shared(math.prod(shape) * widened(dtype).itemsize)
         self.add(DeclareShared(computed_type(dtype), name, shape))
         return Name(name)
 
@@ -174,6 +181,8 @@ class Kernel(Builder):
         )
         sizes = {
             "THREADS": self.threads,
+            "CLUSTER": self.cluster,
+            "RESIDENT_BLOCKS": self._resident,
             "SHARED_BYTES": self._shared_bytes,
             "COOPERATES": int(cooperates(self.body)),
             "EACH_OF(list)": ", ".join(f"list[{place}]" for place in range(len(operands))),
@@ -181,7 +190,8 @@ class Kernel(Builder):
         source = "".join(f"#define {word} {size}\n" for word, size in sizes.items()) + PRELUDE_GOES_HERE
         source += f"{self._included}{self.functions}\n\nKERNEL({name}, {', '.join(parameters)}) {{\n{body}}}\n"
         written = tuple(place for place, key in enumerate(self._operands) if key in self._written)
-        return KernelCall(name, source, operands, blocks, flops, (), self.threads, written, tuning_id)
+        settings = self.threads, written, tuning_id
+        return KernelCall(name, source, operands, blocks, flops, (), *settings, shared_bytes=self._shared_bytes)
 
 
 def or_zero(inside: Expr | None, value: Expr, zero: ExprLike = 0) -> Expr:

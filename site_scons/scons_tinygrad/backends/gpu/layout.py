@@ -1,7 +1,7 @@
 """The layout of a graph on a GPU, where a launch costs more than most arithmetic.
 
 So a value that is only an expression is not computed until it must be: a kernel that reads it may take its formula.
-Those that are computed wait for each other, to share a launch.
+Kernels are written last, when steps that can share a launch have been merged.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -9,22 +9,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...compiler.ir.dtypes import HALF
-from ...compiler.ir.extents import Need
+from ... import events
+from ...compiler.ir.dtypes import FLOAT, HALF
+from ...compiler.ir.expression import Operand
 from ...compiler.ir.graph import Graph, Value
 from ...compiler.ir.primitives import Concat, Reshape, Slice, Take, Transpose
 from ...compiler.ir.scalars import apply
 from ...compiler.plan.calls import KernelCall
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.layout import Layout
-from ...compiler.plan.views import Storage, View
+from ...compiler.plan.views import View
 from .gpu import Gpu
-from .maps import Map, map_elements
+from .maps import Map
+from .merging import merged_steps
 from .ordered import scatter
 from .scalar_text import AS_STORED
+from .steps import Step, Work, calls_of, joined_origins
 
 CHEAP = 8  # the work of a formula that may be computed several times over
-_MOST_MAPS = 8
 
 
 class GpuLayout(Layout):
@@ -34,7 +36,8 @@ class GpuLayout(Layout):
         super().__init__(graph, inputs, in_place)
         self.gpu, self.readers, self._exported = gpu, graph.readers(), set(graph.roots)
         self._deferred: dict[Value, tuple[Formula, tuple[str, ...]]] = {}
-        self._waiting: list[tuple[Map, tuple[str, ...]]] = []
+        self._steps: list[Step] = []
+        self.folded_norms: set[Value] = set()  # which the products that read them compute
         self._stored: dict[Hashable, View] = {}
 
     def is_private(self, value: Value) -> bool:
@@ -42,9 +45,14 @@ class GpuLayout(Layout):
 
     def place_rows(self, value: Value) -> View:
         """Places a product's result. One that is only transposed, as attention's heads are, is laid out for that."""
-        first = self.readers[value][0].producer if self.readers[value] and self.is_private(value) else None
-        axes = first.primitive.axes if first and isinstance(first.primitive, Transpose) else ()
-        return self.place(value, axes if axes[-1:] == (value.rank - 1,) else range(value.rank))
+        last = value
+        while self.readers[last] and self.is_private(last) and (last := self.readers[last][0]).made_by(Reshape):
+            pass
+        if last is not value and last.producer and isinstance(transpose := last.producer.primitive, Transpose):
+            wanted = View.new(last.operands[0].shape, value.dtype, transpose.axes).reshape(value.shape)
+            if wanted and transpose.axes[-1] == last.rank - 1:
+                return self.place(value, wanted.order if last.operands[0] is not value else transpose.axes)
+        return self.place(value, range(value.rank))
 
     def defer(self, value: Value, formula: Formula) -> None:
         if formula.only_reads and not formula.operands[0].picks and formula.operands[0].dtype == value.dtype:
@@ -55,7 +63,7 @@ class GpuLayout(Layout):
             formula = replace(formula, expression=apply(AS_STORED, formula.expression))
         self._deferred[value] = formula, self.origins
         in_parts = formula.work <= CHEAP and all(reader.made_by((Slice, Take)) for reader in self.readers[value])
-        if not (self.is_private(value) or in_parts or formula.only_reads):
+        if not (self.is_private(value) or in_parts or formula.only_reads or _only_widens(formula)):
             self.view(value)
 
     def _uses(self, value: Value) -> int:
@@ -70,7 +78,7 @@ class GpuLayout(Layout):
         if value in self._deferred and not if_only(self.peek(value)):
             self.view(value)
         if value in self._deferred:
-            self.origins = _joined([self._deferred[value][1], self.origins])
+            self.origins = joined_origins([self._deferred[value][1], self.origins])
         return self.peek(value)
 
     def view(self, value: Value, order: Iterable[int] | None = None) -> View:
@@ -97,29 +105,33 @@ class GpuLayout(Layout):
             self._stored[key] = View.of(np.ascontiguousarray(arrange()))
         return self._stored[key]
 
+    def plan(self, *work: Work) -> None:
+        self._steps.append(Step(work, self.origins))
+        for storage in self._steps[-1].read:
+            storage.intern()  # now, so that a weight which is packed for each of its uses is held only once
+
     def write(self, target: View, formula: Formula) -> None:
-        read = (view.storage for whole in formula.views if whole for view in (whole, *(p.indices for p in whole.picks)))
-        lengths = (length.storage for length in Need(target.extents).lengths)
-        if len(self._waiting) == _MOST_MAPS or self._awaits([*read, *lengths]):
-            self.flush()
-        self._waiting.append(((target, formula), self.origins))
+        self.plan(Map(target, formula))
 
     def add(self, *calls: KernelCall) -> None:
-        if self._awaits(view.storage for call in calls for view in call.operands):
-            self.flush()
-        super().add(*calls)
+        for call in calls:
+            self.plan(replace(call, origins=self.origins))
+
+    def add_loop(self, calls: Sequence[KernelCall]) -> None:
+        self.plan(*calls)
 
     def put_row(self, rows: View, number: View, row: View) -> None:
         self.add(*scatter(rows, number, row, None))
 
     def flush(self) -> None:
-        if self._waiting:
-            maps, origins = zip(*self._waiting)
-            self.calls.append(replace(map_elements(maps, self.gpu), origins=_joined(origins)))
-            self._waiting = []
-
-    def _awaits(self, storages: Iterable[Storage]) -> bool:
-        return not {target.storage for (target, _), _ in self._waiting}.isdisjoint(storages)
+        kept = {view.storage for view in (*self.inputs.values(), *self.outputs.values())}
+        steps = self._steps if self.gpu.is_amd else merged_steps(self._steps, kept)
+        for call in calls_of(steps, self.gpu):
+            for view in call.operands:
+                view.storage.intern()
+            self.calls.append(call)
+            events.now_and_then(f"planning the kernels, {len(self.calls)} so far")
+        self._steps = []
 
     def _suits(self, home: View, value: Value, inner_axes: list[int]) -> bool:
         """Scattered stores to an output cost less than a launch that would only put them in order."""
@@ -128,5 +140,7 @@ class GpuLayout(Layout):
         return (is_final and only_moves) or super()._suits(home, value, inner_axes)
 
 
-def _joined(origins: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for names in origins for name in names))
+def _only_widens(formula: Formula) -> bool:
+    steps = formula.expression.steps()
+    is_widening = len(steps) == 2 and (steps[0].dtype, steps[1].dtype) == (HALF, FLOAT)
+    return is_widening and isinstance(steps[0], Operand) and not formula.operands[0].picks

@@ -33,6 +33,13 @@ class Margin(NamedTuple):
     side: int
 
 
+class Codes(NamedTuple):
+    """Says that a matrix's views are scales, words with a fragment's codes each, and any zero points."""
+
+    bits: int
+    zero: int  # if there is no view of zero points
+
+
 class Matrix(NamedTuple):
     """Views an operand as a stack of lines along the depth: the rows of a left operand, or the columns of a right."""
 
@@ -40,6 +47,8 @@ class Matrix(NamedTuple):
     axes: tuple[int, int, int]  # how many of its views' axes count the stack, the lines and the depth
     margins: tuple[Margin, ...] = ()
     depth: Expr | None = None  # past which it counts as zeros, if only a call can tell
+    lines: Expr | int | None = None  # past which its lines count as zeros. Otherwise the last one is repeated
+    codes: Codes | None = None
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -61,9 +70,18 @@ class Matrix(NamedTuple):
         return run.lanes > 1 and all(run.is_one_access(view) or run.step(view) == 0 for view in self.formula.operands)
 
     @property
+    def is_constant(self) -> bool:
+        return all(view.storage.data is not None and not view.picks for view in self.formula.operands)
+
+    @property
     def is_plain(self) -> bool:
         """Returns whether a fragment is a single load, with nothing to compute."""
-        if not self.formula.only_reads or self.depth is not None or self.lanes_along_depth(FRAGMENT) < FRAGMENT:
+        if (
+            self.codes
+            or not self.formula.only_reads
+            or self.depth is not None
+            or self.lanes_along_depth(FRAGMENT) < FRAGMENT
+        ):
             return False
         (view,) = self.formula.operands
         return view.dtype == HALF and self.run(FRAGMENT).is_one_access(view)
@@ -85,6 +103,7 @@ class MatrixReader(NamedTuple):
         self.kernel.let(_DEPTH, depth)
         tests = [_DEPTH < whole_depth] if self.reach > whole_depth else []
         tests = tests if matrix.depth is None else [_DEPTH < matrix.depth]
+        tests += [] if matrix.lines is None else [line < matrix.lines]
         for places, side in matrix.margins:
             tests.append(cast("unsigned", sum_of(places.offset, *matrix.run(1).strided_terms(places))) < side)
         return self.kernel.let("inside", joined("&", *tests), "flag") if tests else None
@@ -97,7 +116,7 @@ class MatrixReader(NamedTuple):
                 inside = _DEPTH + lane < self.matrix.depth
             self.kernel.assign(target, or_zero(inside, reader.value()))
 
-    def along_depth(self, array: Expr, count: int, line: Expr, depth: Expr = FIRST_DEPTH) -> None:
+    def along_depth(self, array: Expr, count: int, line: Expr, depth: Expr | int = FIRST_DEPTH) -> None:
         """Fills an array with `count` elements of a line."""
         lanes = self.matrix.lanes_along_depth(count)
         with self.kernel.each("part", count // lanes) as part:
@@ -114,8 +133,14 @@ class MatrixReader(NamedTuple):
         inside = self._locate(line, depth)
         return self.kernel.address(self.matrix.formula.operands[0], self.matrix.run(FRAGMENT), inside), inside
 
-    def _fragment(self, target: Expr, line: Expr, depth: Expr) -> None:
-        if self.matrix.is_plain:
+    def fragment(self, target: Expr, line: Expr, depth: Expr) -> None:
+        if codes := self.matrix.codes:
+            inside, run = self._locate(line, depth), self.matrix.run(1)
+            scale, word, *zero = (self.kernel.element(view, run, inside) for view in self.matrix.formula.operands)
+            scale = self.kernel.let("scale", scale, "f32")
+            unpacked = Call("unpacked", codes.bits, word, zero[0] if zero else codes.zero, or_zero(inside, scale))
+            self.kernel.assign(target, unpacked)
+        elif self.matrix.is_plain:
             address, inside = self._fragment_address(line, depth)
             loaded = self.kernel.let("loaded", Call("LOAD_FRAGMENT", address), "Fragment")
             self.kernel.assign(target, or_zero(inside, loaded, NO_FRAGMENT))
@@ -124,6 +149,14 @@ class MatrixReader(NamedTuple):
             self.along_depth(elements, FRAGMENT, line, depth)
             self.kernel.assign(target, Call("FRAGMENT_OF", elements))
 
+    def stage(self, place: Expr, line: Expr, depth: Expr) -> None:
+        """Puts a fragment in shared memory. That of a plain matrix only starts to be copied."""
+        if self.matrix.is_plain:
+            address, inside = self._fragment_address(line, depth)
+            self.kernel.call("COPY_AHEAD", place, address, 1 if inside is None else inside)
+        else:
+            self.fragment(Call("STAGED_FRAGMENT", place), line, depth)
+
     def _row_and_depth(self, first_row: Expr, fragment: Expr) -> tuple[Expr, Expr]:
         line, depth = self.layout.line_and_depth(fragment, FIRST_DEPTH)
         return first_row + self.layout.groups * line + self.layout.group, depth
@@ -131,7 +164,7 @@ class MatrixReader(NamedTuple):
     def left_fragments(self, array: Expr, m: int, first_row: Expr) -> None:
         """Reads a lane's share of the left operand of a matrix step."""
         with self.kernel.each("i", 2 * m) as i:
-            self._fragment(array[i], *self._row_and_depth(first_row, i))
+            self.fragment(array[i], *self._row_and_depth(first_row, i))
 
     def locate_left_fragments(self, addresses: Expr, are_inside: Expr, m: int, first_row: Expr) -> None:
         """Only finds where those fragments are in a plain matrix, which touches no memory."""
@@ -147,7 +180,7 @@ class MatrixReader(NamedTuple):
         own_column = first_column + lines * self.layout.group
         if self.matrix.runs_along_depth:
             with kernel.each(j, n):
-                self._fragment(array[j], own_column + line, depth)
+                self.fragment(array[j], own_column + line, depth)
             return
         with kernel.block():
             elements = kernel.array("f16", "elements", lines, FRAGMENT * fragments)

@@ -3,8 +3,13 @@
 // Has the assembler use the registers that one block may have, and no more. Only CUDA's own C can put these directives
 // on a kernel, so compilers.py moves them there.
 #define QUOTED(text) #text
-#define THREAD_LIMIT(threads) ".maxntid " QUOTED(threads) ", 1, 1\n.minnctapersm 1"
-asm(THREAD_LIMIT(THREADS));
+#if CLUSTER > 1
+#define IN_CLUSTERS(blocks) " .explicitcluster .reqnctapercluster " QUOTED(blocks) ", 1, 1"
+#else
+#define IN_CLUSTERS(blocks)
+#endif
+#define DIRECTIVES(threads, resident, blocks) ".maxntid " QUOTED(threads) ", 1, 1\n.minnctapersm " QUOTED(resident) IN_CLUSTERS(blocks)
+asm(DIRECTIVES(THREADS, RESIDENT_BLOCKS, CLUSTER));
 
 #define KERNEL(name, ...) __attribute__((nvptx_kernel)) void name(__VA_ARGS__)
 #define BLOCK ((unsigned)__nvvm_read_ptx_sreg_ctaid_x())
@@ -12,11 +17,16 @@ asm(THREAD_LIMIT(THREADS));
 #define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
 #define ALIGNED(address, bytes) (address)
 
-#if SHARED_BYTES
-static __attribute__((address_space(3), loader_uninitialized, aligned(16))) char shared_memory[SHARED_BYTES];
+// The launch gives its size, since a kernel can declare no more than 48 KiB.
+extern __attribute__((address_space(3), aligned(1024))) char shared_memory[];
 #define SHARED ((void *)shared_memory)
-#endif
 #define BARRIER() __syncthreads()
+#define CLUSTER_BARRIER() asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory")
+#define IN_BLOCK(rank, address) ({ \
+    __auto_type mapped = address; \
+    asm("mapa.u64 %0, %0, %1;" : "+l"(mapped) : "r"(rank)); \
+    mapped; \
+})
 
 INLINE u32 shuffle_word(u32 word, int mask) { return __nvvm_shfl_sync_bfly_i32(-1, word, mask, 31); }
 #define SHUFFLE(x, mask) SHUFFLE_BY_WORDS(x, mask)
@@ -34,6 +44,7 @@ INLINE u32 shuffle_word(u32 word, int mask) { return __nvvm_shfl_sync_bfly_i32(-
 
 #if OVERLAPS
 #define AWAIT_OPERANDS() asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")
+#define FETCH_TO_CACHE(address, bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(address), "r"(bytes))
 #else
 #define AWAIT_OPERANDS()
 #endif
@@ -52,4 +63,6 @@ INLINE f32 quotient_of(f32 dividend, f32 divisor) {
     return remainder != 0 & __builtin_fabsf(corrected) < __builtin_inff() ? corrected : guess;
 }
 
+INLINE f32 reciprocal_root(f32 x) { return __nvvm_rsqrt_approx_f(x); }
+#define POWER_OF_TWO(x, by_formula) __nvvm_ex2_approx_ftz_f(x)
 #define EXPONENTIAL(x, by_formula) __nvvm_ex2_approx_ftz_f((x) * 1.442695041f)

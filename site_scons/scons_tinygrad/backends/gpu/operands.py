@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from ...compiler.ir.dtypes import HALF
 from ...compiler.ir.graph import Value
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
@@ -14,6 +15,7 @@ from .weights import Weights
 
 # On each multiprocessor. With more elements than this to read slowly, a launch that puts them in order pays.
 _WORTH_A_LAUNCH = 16_000
+_WORTH_STAGING = 100_000  # likewise, for a copy that a pipeline can fetch ahead
 _USUAL_COLUMNS = 32  # of a block, all of which read the left operand
 
 
@@ -42,6 +44,8 @@ def left_source(
     matrix, ordered = arrange(layout.peek(x)), Formula.reading(copy, x.dtype)
     is_quick = matrix.runs_along_depth and (matrix.formula.only_reads or not matrix.margins)
     reads = math.prod(matrix.sizes) * max(columns // _USUAL_COLUMNS, 1)
+    if x.dtype == HALF and not layout.gpu.is_amd and reads > _WORTH_STAGING * layout.gpu.multiprocessors:
+        is_quick = matrix.is_plain or (is_quick and not arrange(ordered).is_plain)
     if is_quick or reads <= _WORTH_A_LAUNCH * layout.gpu.multiprocessors or not arrange(ordered).runs_along_depth:
         return layout.formula(x)
     layout.move(x, copy.needing(layout.extents(x)))

@@ -21,6 +21,8 @@ class GpuPacking(NamedTuple):
     gpu: Gpu
 
     def panel_width(self, uses: Sequence[Use]) -> int:
+        if not self.gpu.is_amd:  # there, weights are laid out alike for every tile
+            return 1
         least_cycles = []
         for use in uses:
             problem = tiles.Problem(*use[:4], self.gpu.unit_for(use.dtype), _USUAL_COST, _USUAL_COST)

@@ -6,36 +6,34 @@ from typing import Any
 from ...compiler.ir import primitives
 from ...compiler.ir.detection import PoolRegions, Suppress
 from ...compiler.ir.encoded import Decoded
-from ...compiler.ir.extents import Extent
 from ...compiler.ir.graph import Graph, Value
+from ...compiler.ir.layers import Standardise
 from ...compiler.ir.loops import Loop, Result
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.layout import starts_in
 from ...compiler.plan.looping import plan_loop
 from ...compiler.plan.panels import Panels, unpacked_whole
 from ...compiler.plan.views import View
-from . import attending, detection, heads, maps, ordered, ranking
+from . import detection, heads, maps, ordered, ranking
 from .formulas import formula_of
 from .gpu import Gpu
 from .layout import CHEAP, GpuLayout
 from .rows import rows
+from .standardising import plan_standardise
 
 
 def plan(graph: Graph, gpu: Gpu, inputs: Mapping[str, View] | None = None, in_place: Sequence[str] = ()) -> GpuLayout:
+    """If the graph is a loop's body, `inputs` says where its inputs are, and `plan_loop` flushes the layout."""
     layout = GpuLayout(graph, gpu, inputs, in_place)
-    attentions = {value: found for value in graph.computed() if (found := attending.find(layout, value))}
-    within = {part for found in attentions.values() for part in (found.scores, found.weights)}
     for value in graph.computed():
         assert value.producer is not None
         layout.origins, primitive = value.producer.origins, value.producer.primitive
-        if value in attentions and value not in within:
-            attending.plan(layout, attentions[value])
-        elif value not in within:
-            _PLANS[type(primitive)](layout, primitive, value, *value.operands)
+        _PLANS[type(primitive)](layout, primitive, value, *value.operands)
     for name, value in graph.outputs.items():
         layout.origins = value.producer.origins if value.producer else (name,)
         layout.move(value, layout.outputs[name].needing(layout.extents(value)))
-    layout.flush()
+    if inputs is None:
+        layout.flush()
     return layout
 
 
@@ -95,9 +93,13 @@ def _concat(layout: GpuLayout, _: primitives.Concat, result: Value, *parts: Valu
 
 
 def _append(layout: GpuLayout, append: primitives.Append, result: Value, _: Value, part: Value, *sizes: Value) -> None:
-    cache, (start, count) = layout.appended(result), (Extent.of(layout.view(size)) for size in sizes)
-    layout.views[result] = cache
-    layout.add(maps.append(cache, layout.formula(part, if_only=lambda own: own.operands), append.axis, start, count))
+    layout.views[result], (start, count) = layout.appended(result), map(layout.unpacked, sizes)
+    formula = layout.formula(part, if_only=lambda own: own.operands)
+    appending = maps.appending(layout.views[result], formula, append.axis, start, count)
+    if layout.views[result].storage.is_input:
+        layout.plan(appending)
+    else:  # it writes over a copy, which another map must have finished
+        layout.add(maps.map_elements([appending], layout.gpu))
 
 
 def _scatter(
@@ -149,6 +151,7 @@ _PLANS: dict[Any, Callable[..., None]] = {
     primitives.Scatter: _scatter,
     primitives.Accumulate: _accumulate,
     primitives.Rank: _rank,
+    Standardise: plan_standardise,
     Decoded: _decoded,
     Suppress: _suppress,
     PoolRegions: _pool_regions,

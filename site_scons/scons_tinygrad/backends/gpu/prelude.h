@@ -5,9 +5,13 @@
 //   EACH(index, count)     a loop that a GPU unrolls in full
 //   SHARED                 SHARED_BYTES of memory that belong to the block
 //   BARRIER()              waits for all the threads of the block
+//   CLUSTER_BARRIER()      waits for all the threads of a cluster, which is CLUSTER blocks in a row. Only NVIDIA has them
+//   IN_BLOCK(rank, address)   the same place in the shared memory of another block of the cluster
 //   SHUFFLE(x, mask)       the x of the lane whose number differs from this one's by the bits of the mask
 //   MATRIX_STEP(m, n, sums, left, right)   see below
 //   AWAIT_OPERANDS()       comes before any memory but the weights is touched: a kernel may start before the last has ended
+//   FETCH_TO_CACHE(address, bytes)   starts to bring weights into the GPU's cache. Only NVIDIA's have it
+//   reciprocal_root, POWER_OF_TWO   for float32, within two units of the last place. Likewise
 //   quotient_of, quick_quotient, EXPONENTIAL   for float32
 //
 // All the lanes of a warp must reach the same shuffles and matrix steps, and all the threads of a block the same barriers.
@@ -58,3 +62,15 @@ typedef VECTOR_OF(f32, 4) Sums;
 })
 
 INLINE int clamped(i64 index, int count) { return index < 0 ? 0 : index < count ? index : count - 1; }
+
+// Returns (code - zero) * scale for eight codes that lie as codes.py says. With the bits of 1024 above it, a code is the
+// half that is 1024 more, so two at a time are converted by one logical instruction.
+INLINE Fragment unpacked(int bits, u64 codes, int zero, f32 scale) {
+    Fragment pairs;
+    for (int pair = 0; pair < 4; pair++) {
+        int shift = bits == 4 ? 4 * pair : pair / 2 * 32 + pair % 2 * 8;
+        pairs[pair] = (u32)(codes >> shift) & ((1 << bits) - 1) * 0x10001 | 0x64006400;
+    }
+    Halves levels = (Halves)pairs - (Halves)(Fragment)(zero * 0x10001 | 0x64006400);
+    return (Fragment)(levels * (f16)scale);
+}

@@ -8,11 +8,24 @@ from ...compiler.codegen.expr import (
     Call,
     Expr,
 )
+from ...compiler.ir.dtypes import FLOAT
 from ...compiler.ir.expression import Entry, Expression, Operand
 from ...compiler.plan.formula import Formula
+from ...compiler.plan.views import Storage, View
 from .addresses import VECTOR_LANE, Run
 from .kernel import Kernel
 from .scalar_text import computed_type
+
+Produced = dict[Storage | None, Expr]  # what the kernel has computed, for a formula's None and for `in_registers`
+
+
+class _Registers(Storage):
+    pass
+
+
+def in_registers() -> View:
+    """Returns a view by which a formula names one more number that its own kernel computes."""
+    return View(_Registers(1, FLOAT), (), ())
 
 
 class Reader:
@@ -24,16 +37,25 @@ class Reader:
         self._registers = {
             place: (view, kernel.array(element_type(view.dtype), f"{name}{place}", slots, run.lanes))
             for place, view in enumerate(formula.views)
-            if view and place not in tables
+            if view and place not in tables and not isinstance(view.storage, _Registers)
         }
 
     def load(self, slot: Expr | int = 0, inside: Expr | None = None) -> None:
         for view, registers in self._registers.values():
             self._kernel.load(registers[slot], view, self._run, inside)
 
-    def value(self, slot: Expr | int = 0, produced: Expr | None = None) -> Expr:
-        """Returns the formula's value at VECTOR_LANE. `produced` replaces the view that is None."""
+    def value(self, slot: Expr | int = 0, produced: Produced | None = None) -> Expr:
+        """Returns the formula's value at VECTOR_LANE."""
         return self.part(self._name, self._formula.expression, slot, {}, produced)
+
+    @contextlib.contextmanager
+    def when_true(self, slot: Expr | int = 0) -> Iterator[None]:
+        """Opens a branch on the formula's value at the first lane."""
+        holds = self._kernel.let(f"{self._name}holds", None, "flag")
+        with self._kernel.each_lane(1):
+            self._kernel.assign(holds, self.value(slot))
+        with self._kernel.when(holds):
+            yield
 
     def part(
         self,
@@ -41,7 +63,7 @@ class Reader:
         expression: Expression,
         slot: Expr | int,
         known: Mapping[Expression, Expr],
-        produced: Expr | None = None,
+        produced: Produced | None = None,
     ) -> Expr:
         """Returns the value of a part of the formula, whose `known` steps are in variables already."""
         views = self._formula.views
@@ -49,8 +71,9 @@ class Reader:
         expression = expression.replaced(stand_ins)
         values = {place: registers[slot][VECTOR_LANE] for place, (_, registers) in self._registers.items()}
         values |= enumerate(known.values(), start=len(views))
-        if produced is not None:
-            values |= {place: produced for place, view in enumerate(views) if view is None}
+        for place, view in enumerate(views):
+            if produced and (key := view.storage if view else None) in produced:
+                values[place] = produced[key]
         arguments = {}
         for step in expression.steps():
             if isinstance(step, Operand):

@@ -8,8 +8,9 @@ from ...compiler.plan.calls import ceiling
 from .fragments import MatrixUnit
 from .gpu import MOST_THREADS, Gpu
 from .kernel import MOST_SHARED_BYTES, WARP
+from .results import NOTES
 
-ROW_PADDING = 4  # floats after each row of sums in shared memory, which spread the rows over its banks
+MOST_PLAIN_COST = 12  # of an operand whose fragments are single loads
 _REGISTERS = 65536  # of a multiprocessor
 
 
@@ -21,6 +22,12 @@ class Problem(NamedTuple):
     unit: MatrixUnit
     left_cost: int  # instructions for a lane's share of one row in one step
     finish_cost: int  # for each result
+    right_cost: int = 4  # as for the left
+    widths: tuple[int, ...] = ()  # the columns of each of the products that share the launch
+    has_norm: bool = False  # it finds the statistics of the left operand's rows too
+
+    def tiles_across(self, columns: int) -> int:
+        return sum(ceiling(width, columns) for width in self.widths or [self.columns])
 
     @property
     def steps(self) -> int:
@@ -48,7 +55,7 @@ class Tile(NamedTuple):
         return WARP * self.bands * self.splits
 
     def blocks(self, problem: Problem) -> int:
-        return problem.batches * ceiling(problem.rows, self.rows) * ceiling(problem.columns, self.columns)
+        return problem.batches * ceiling(problem.rows, self.rows) * problem.tiles_across(self.columns)
 
     def rounds_and_load_steps(self, problem: Problem) -> tuple[int, int]:
         """Returns a warp's rounds, and the steps whose operands it loads at once in each: as many as registers hold."""
@@ -67,12 +74,12 @@ class Tile(NamedTuple):
             self.rows // 2 < max(problem.rows, 9)
             and groups <= self.columns < 2 * max(problem.columns, groups // 2 + 1)
             and self.n <= problem.unit.most_n
-            and 4 * self.splits * min(self.rows, problem.rows) * (self.columns + ROW_PADDING) <= MOST_SHARED_BYTES
+            and 4 * self.splits * min(self.rows, problem.rows) * (self.columns + NOTES) <= MOST_SHARED_BYTES
             and (self.splits - 1) * math.prod(self.rounds_and_load_steps(problem)) < problem.steps  # no warp is idle
         )
 
     def cycles(self, problem: Problem, gpu: Gpu) -> float:
-        """Estimates the cycles that the busiest multiprocessor takes."""
+        """Estimates the cycles that the busiest multiprocessor takes, with the launch."""
         (rounds, load_steps), warps = self.rounds_and_load_steps(problem), self.threads // WARP
         blocks, rows = ceiling(self.blocks(problem), gpu.multiprocessors), min(self.rows, problem.rows)
         registers = 32 + 4 * self.m * self.n + load_steps * self._step_registers(problem)
@@ -81,7 +88,8 @@ class Tile(NamedTuple):
         finishing = rows * self.columns / self.threads * (problem.finish_cost + 2 * self.splits)
         of_a_warp = rounds * load_steps * of_a_step + finishing + 4 * self.m * self.n + 80
         fetched = blocks * (rows + self.columns) * problem.depth * problem.unit.dtype.itemsize
-        return 300 * waves * (rounds + 1) + of_a_warp * (2 * waves + blocks * warps / 4) + 24 * blocks + fetched / 64
+        work = 300 * waves * (rounds + 1) + of_a_warp * (2 * waves + blocks * warps / 4) + 24 * blocks + fetched / 64
+        return 0.8 * work + 2100 + 1500 * problem.has_norm  # as timed beside staged tiles
 
 
 _TILES = [

@@ -6,8 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...compiler.ir import small_floats
+from ...compiler.ir.dtypes import HALF, SMALL_FLOATS
+from ...compiler.ir.expression import Operand
+from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
-from .fragments import FRAGMENT, FragmentLayout
+from .fragments import FRAGMENT, MMA, FragmentLayout
+from .gpu import Gpu
+from .matrices import Matrix
 
 
 class InFragments(NamedTuple):
@@ -35,11 +40,27 @@ class DepthMajor(NamedTuple):
 class Weights(NamedTuple):
     array: np.ndarray  # (stack, columns, depth...)
     store: Callable[[Hashable, Callable[[], np.ndarray]], View]  # keeps one copy for each key
-    panel_width: int | None  # the tile's n, if other products share them
+    panel_width: int | None  # the tile's n on AMD's GPUs, if other products share them
 
     def encoded(self, encoding: InFragments | DepthMajor) -> View:
         stored = small_floats.as_stored(self.array)
         return self.store(encoding, lambda: encoding.encode(stored.reshape(*stored.shape[:2], -1)))
+
+
+def as_matrix(source: Matrix | Weights, gpu: Gpu, dtype: np.dtype = HALF) -> Matrix:
+    """Encodes weights for a product whose operands are of `dtype`."""
+    if isinstance(source, Matrix):
+        return source
+    if source.array.dtype == dtype == HALF:
+        packed = source.encoded(InFragments(1, MMA))
+        stacks, panels, steps = packed.shape[:3]
+        view = packed.regroup((stacks, panels, steps, MMA.groups, MMA.step_depth)).permute((0, 1, 3, 2, 4))
+        return Matrix(Formula.reading(view, HALF), (1, 2, 2))
+    view = source.encoded(DepthMajor(gpu.unit_for(dtype).load_width)).permute((0, 2, 1))
+    if source.array.dtype not in SMALL_FLOATS:
+        return Matrix(Formula.reading(view, dtype), (1, 1, 1))
+    widened = small_floats.widened(Operand(view.dtype, 0), source.array.dtype).convert(dtype)
+    return Matrix(Formula(widened, (view,)), (1, 1, 1))
 
 
 def _padded(matrices: np.ndarray, columns: int, depth: int) -> np.ndarray:

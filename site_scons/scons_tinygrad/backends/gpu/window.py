@@ -117,7 +117,7 @@ def slide(task: Slide, gpu: Gpu) -> KernelCall:
     _add_terms(kernel, task, strip, sums, dtype)
     with kernel.each("pixel", strip.pixels) as pixel, kernel.when(_FIRST_X + pixel < width):
         kernel.let(x, minimum(_FIRST_X + pixel, width - 1))
-        kernel.store(task.output, run, finish.value(pixel, sums[pixel][VECTOR_LANE]))
+        kernel.store(task.output, run, finish.value(pixel, {None: sums[pixel][VECTOR_LANE]}))
     return kernel.finish(name, blocks, 2 * task.output.size * task.terms, name)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -182,3 +182,8 @@ def _looped(
 
     finals = [result(name, x.shape, x.dtype) for name, x in zip(carried_names, given)]
     return finals, [result(name, (count, *x.shape), x.dtype) for name, x in zip(row_names, rows)]
+
+
+def computed_in_loops_too(graph: Graph) -> Iterator[Value]:
+    for value in graph.computed():
+        yield from computed_in_loops_too(loop.body) if (loop := loop_of(value)) else [value]

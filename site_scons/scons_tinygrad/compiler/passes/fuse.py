@@ -7,9 +7,10 @@ from ..ir.encoded import EncodedMatMul
 from ..ir.expression import Call, Entry, Expression, Literal, Operand, Total
 from ..ir.extents import Extent, Need
 from ..ir.graph import Elementwise, Graph, Shape, Value, coming_from
+from ..ir.layers import Attention
 from ..ir.primitives import Broadcast, Conv, Fused, LookUp, MatMul, Pool, Reduce, Reshape, Slice, Transpose
 
-HEADS = (Conv, EncodedMatMul, MatMul, Pool, Reduce)
+HEADS = (Attention, Conv, EncodedMatMul, MatMul, Pool, Reduce)
 MAX_OPERANDS = 24
 MAX_COST = 256  # so that a long chain becomes many kernels that are alike, and not one that is slow to compile
 _CHEAP = 6

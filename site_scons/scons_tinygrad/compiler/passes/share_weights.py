@@ -7,7 +7,7 @@ read from those panels. The planner stores equal arrays once, so a use that this
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -17,7 +17,7 @@ from ..ir import tensors
 from ..ir.dtypes import INT32
 from ..ir.graph import Graph, Value, constant
 from ..ir.interning import interned
-from ..ir.loops import in_loops_too, loop_of
+from ..ir.loops import computed_in_loops_too, in_loops_too
 from ..ir.primitives import Conv, MatMul, Take
 
 _SMALLEST_SHARED = 4096  # elements
@@ -48,8 +48,8 @@ class Packing(Protocol):
 
 def share_weights(graphs: Sequence[Graph], packing: Packing) -> list[Graph]:
     """The graphs are an artifact's variants, which share their weights too."""
-    values = [value for graph in graphs for value in _computed_in_loops_too(graph)]
-    arrays = {value: array for value in values if (array := _weights_of(value)) is not None}
+    values = [value for graph in graphs for value in computed_in_loops_too(graph)]
+    arrays = {value: array for value in values if (array := weights_of(value)) is not None}
     uses, needing_a_width = defaultdict[int, list[Use]](list), set[int]()
     for value, array in arrays.items():
         if not value.made_by(Take):
@@ -61,7 +61,7 @@ def share_weights(graphs: Sequence[Graph], packing: Packing) -> list[Graph]:
 
     def sharing(value: Value, operands: list[Value]) -> Value | None:
         assert value.producer is not None
-        array, primitive = _weights_of(value), value.producer.primitive
+        array, primitive = weights_of(value), value.producer.primitive
         if id(array) not in widths:
             return None
         if isinstance(primitive, Conv | MatMul):
@@ -72,12 +72,7 @@ def share_weights(graphs: Sequence[Graph], packing: Packing) -> list[Graph]:
     return [in_loops_too(lambda own: own.rewritten(sharing), graph) if widths else graph for graph in graphs]
 
 
-def _computed_in_loops_too(graph: Graph) -> Iterator[Value]:
-    for value in graph.computed():
-        yield from _computed_in_loops_too(loop.body) if (loop := loop_of(value)) else [value]
-
-
-def _weights_of(value: Value) -> np.ndarray | None:
+def weights_of(value: Value) -> np.ndarray | None:
     """Returns the interned constant that a node reads. A matrix comes with the axis that a table is indexed by last."""
     primitive = value.producer and value.producer.primitive
     if not isinstance(primitive, Conv | MatMul | Take):

@@ -9,6 +9,7 @@ from ..ir import tensors
 from ..ir.encoded import EncodedMatMul
 from ..ir.extents import matching_axes
 from ..ir.graph import Elementwise, Graph, Primitive, Value
+from ..ir.layers import Attention
 from ..ir.primitives import Concat, Conv, MatMul, Reduce, Reshape, Slice, Transpose
 from .skip_padding import fill_of
 
@@ -41,7 +42,7 @@ def sink_views(graph: Graph, *, keeps_fills: bool = False) -> Graph:
             result = primitive(*operands)
             is_view = value.made_by((Reshape, Transpose)) or _is_trimmed(value) or _joins_phases(value)
             follows = is_view and all(new in open_ended and len(readers[old]) == 1 for old, new in pairs)
-            is_open = value.made_by((Conv, EncodedMatMul, MatMul)) or follows
+            is_open = value.made_by((Attention, Conv, EncodedMatMul, MatMul)) or follows
         if is_open:
             open_ended.add(result)
         return result

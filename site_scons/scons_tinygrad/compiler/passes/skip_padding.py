@@ -16,6 +16,7 @@ from ..ir.dtypes import FLOAT, HALF, INT32, INT64
 from ..ir.encoded import EncodedMatMul
 from ..ir.extents import OVERRUN, Extent, Extents, Need
 from ..ir.graph import Elementwise, Graph, Shape, Value
+from ..ir.layers import Attention, Standardise
 
 _WORTH_SKIPPING = 64  # elements
 _MOST_SIZES = 32  # in one tensor, such as a shape
@@ -150,9 +151,23 @@ def _of_operands(value: Value, need: Need) -> Iterator[Extents]:
         last = value.rank - 1
         yield _lined_up(own, value.shape, first, range(last))
         yield _lined_up(own, value.shape, others[0], [*range(last - 1), last])
+    elif isinstance(primitive, Attention):
+        yield from _of_attention(value, own, primitive)
     else:
         yield _of_first_operand(value, need)
         yield from ({} for _ in others)
+
+
+def _of_attention(value: Value, own: Extents, attention: Attention) -> Iterator[Extents]:
+    queries, keys, values, others = attention.sorted_out(value.operands)
+    of_rows = {axis: extent for axis, extent in own.items() if axis < value.rank - 1}
+    length = Extent.of(others[-1]) if attention.has_length else None
+    yield of_rows
+    for x in (*keys, *values):
+        stack = {axis: own[axis] for axis in own if axis < x.rank - 2 and x.shape[axis] > 1}
+        yield stack | {x.rank - 2: length} if length else stack
+    of_scores = of_rows | {value.rank - 1: length} if length else of_rows
+    yield from (_lined_up(of_scores, (*queries.shape[:-1], sum(x.shape[-2] for x in keys)), x) for x in others)
 
 
 def _of_first_operand(value: Value, need: Need) -> Extents:
@@ -176,7 +191,7 @@ def _of_first_operand(value: Value, need: Need) -> Extents:
             return kept | {axes[0]: need.depth.shifted(OVERRUN)} if need.depth else kept
         case p.Accumulate():
             return own
-        case EncodedMatMul() | p.Rank():
+        case EncodedMatMul() | p.Rank() | Standardise():
             return _changed(own, value.rank - 1, lambda _: None)
         case p.Conv(allows_winograd=True):  # it transforms whole squares of results
             whole = {axis: extent.shifted(_WINOGRAD_SIDE - 1) if axis > 1 else extent for axis, extent in own.items()}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..ir import functions, small_floats, tensors
-from ..ir.dtypes import INT32, SMALL_FLOATS
+from ..ir.dtypes import INT32, SMALL_FLOATS, UINT8
 from ..ir.encoded import EncodedMatrix, EncodedTake
 from ..ir.graph import Graph, Value, constant
 from ..ir.loops import in_loops_too
@@ -46,13 +46,16 @@ def _lines(panels: Panels, arrays: list[np.ndarray], indices: Value) -> Value:
     panel = line / panels.width
     in_panel = line - functions.at_most(panel * panels.width, panels.last_start)
 
-    def found(array: np.ndarray, shared_by: int) -> Value:
-        offsets = constant(depths // shared_by * panels.width, INT32)
-        return tensors.look_up(constant(array), panel * array[0].size + in_panel + offsets)
+    def found(array: np.ndarray, lines_apart: int, offsets: np.ndarray) -> Value:
+        start = panel * array[0].size + (in_panel * lines_apart if lines_apart > 1 else in_panel)
+        return tensors.look_up(constant(array), start + constant(offsets, INT32))
 
     settings = (
-        small_floats.widened(found(array, encoding.block), dtype)
+        small_floats.widened(found(array, 1, depths // encoding.block * panels.width), dtype)
         for array, dtype in zip(arrays[1:], panels.setting_types)
     )
-    shifts = constant(depths % encoding.per_byte * 4, INT32)
-    return encoding.decoded(found(arrays[0], encoding.per_byte), shifts, *settings)
+    lines_apart, offsets, shifts = panels.code_places()
+    codes = found(arrays[0], lines_apart, offsets)
+    if codes.dtype == UINT8:
+        return encoding.decoded(codes, constant(shifts, INT32), *settings)
+    return encoding.decoded((codes >> constant(shifts, codes.dtype)).convert(UINT8), 0, *settings)

@@ -18,6 +18,7 @@ class KernelCall:
     tuning_id: str | None = None
     loop: tuple[int, ...] = ()  # as a KernelRecord has it
     condition: View | None = None  # as a Launch has it
+    shared_bytes: int = 0  # of each block
 
     @property
     def views(self) -> tuple[View, ...]:

@@ -1,6 +1,6 @@
 """A formula is an elementwise expression together with the views that it reads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -45,9 +45,13 @@ class Formula:
 
     def after(self, produced: "Formula") -> "Formula":
         """Returns this formula with another inlined in place of what the kernel produces."""
+        return self.replacing({None: produced})
+
+    def replacing(self, others: Mapping[View | None, "Formula"]) -> "Formula":
+        """Returns this formula with others inlined in place of some of its views."""
         types = {step.place: step.dtype for step in self.expression.steps() if isinstance(step, Operand)}
         own = (
-            Formula.reading(view, types.get(place, view.dtype)) if view else produced
+            others.get(view) or Formula.reading(view, types.get(place, self.expression.dtype))
             for place, view in enumerate(self.views)
         )
         return Formula.of(self.expression, list(own))

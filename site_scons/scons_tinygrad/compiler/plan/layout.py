@@ -50,12 +50,15 @@ class Layout:
         self.calls += [replace(call, origins=self.origins) for call in calls]
         events.now_and_then(f"planning the kernels, {len(self.calls)} so far")
 
+    def add_loop(self, calls: Sequence[KernelCall]) -> None:
+        self.calls += calls
+
     def write(self, target: View, formula: Formula) -> None:
         """Has a kernel compute each element of the target."""
         raise NotImplementedError
 
     def flush(self) -> None:
-        """Adds the calls for every `write` that has been held back."""
+        """Adds the calls for all that has been held back. It comes once, when nothing more will be planned."""
 
     def put_row(self, rows: View, number: View, row: View) -> None:
         """Copies a matrix of one row into `rows`, at the index that `number` holds."""

@@ -16,7 +16,6 @@ def plan_loop(
     given = {name: layout.view(operand) for name, operand in zip(loop.body.inputs, operands)}
     for name in loop.carried:
         given[name] = layout.copy(given[name], View.new(given[name].shape, loop.body.inputs[name].dtype))
-    layout.flush()
     body = plan(loop.body, given)
     body.origins, stacks = layout.origins, {}
     for name in loop.stacked:
@@ -31,8 +30,6 @@ def plan_loop(
     for name in loop.carried:
         body.copy(body.outputs[name], given[name])
     body.flush()
-    layout.calls += [
-        *body.calls[:-1],
-        replace(body.calls[-1], loop=(len(body.calls), loop.count), condition=given.get(RUNNING)),
-    ]
+    last = replace(body.calls[-1], loop=(len(body.calls), loop.count), condition=given.get(RUNNING))
+    layout.add_loop([*body.calls[:-1], last])
     return given | stacks

@@ -46,6 +46,7 @@ def _program_of(layout: Layout, interface: Interface, places: dict[Storage, Plac
             call.flops,
             tuning_id=call.tuning_id,
             threads=call.threads,
+            shared_bytes=call.shared_bytes,
             written=call.written,
             traffic=sum(min(view.size * view.dtype.itemsize, view.storage.nbytes) for view in call.operands),
             loop=call.loop,

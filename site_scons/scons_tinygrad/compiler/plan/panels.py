@@ -46,6 +46,11 @@ class Panels:
         settings = (own.astype(dtype, copy=False) for own, dtype in zip(self.matrix.settings, self.setting_types))
         return [self._packed(small_floats.as_stored(own)) for own in (self.matrix.codes, *settings)]
 
+    def code_places(self) -> tuple[int, np.ndarray, np.ndarray]:
+        """Returns how far apart a panel's lines are and, for each depth, a code's element and its first bit in that."""
+        depths, per_byte = np.arange(self.matrix.depth), self.matrix.encoding.per_byte
+        return 1, depths // per_byte * self.width, depths % per_byte * 4
+
     def _packed(self, lines: np.ndarray) -> np.ndarray:
         packed = np.zeros((self.count, lines.shape[1], self.width), lines.dtype)
         for number, panel in enumerate(packed):

@@ -160,6 +160,34 @@ class View:
         found = self._arranged(shape, strides[::-1], lambda view: view.regroup(shape))
         return found.needing(reshaped(self.extents, self.shape, shape)) if self.extents else found
 
+    def carried_over(self, source: "View", target: "View") -> "View | None":
+        """This view picks elements of a dense `source`. Returns one that picks the same of a target of that shape.
+
+        Returns None if one of its axes does not lie within one of the source's.
+        """
+        axes = [axis for axis in source.order if source.shape[axis] > 1]
+        starts, rest = {}, self.offset - source.offset
+        for axis in axes:
+            starts[axis], rest = divmod(rest, source.strides[axis])
+        ends, strides = dict(starts), []
+        for size, stride in zip(self.shape, self.strides):
+            own = next((axis for axis in axes if source.strides[axis] <= stride), None)
+            if size > 1 and stride and (own is None or stride % source.strides[own]):
+                return None
+            strides.append(0)
+            if size > 1 and own is not None:
+                ends[own] += stride // source.strides[own] * (size - 1)
+                strides[-1] = stride // source.strides[own] * target.strides[own]
+        if self.picks or any(ends[axis] >= source.shape[axis] for axis in axes):
+            return None
+        shift = sum(starts[axis] * target.strides[axis] for axis in axes)
+        return target._arranged(self.shape, strides, lambda view: self.carried_over(source, view) or view, shift)
+
+    @property
+    def is_all_of_its_storage(self) -> bool:
+        dense = self.permute(self.order)
+        return not self.picks and merged(dense.shape, dense.strides) == [(self.storage.size, 1)]
+
     def regroup(self, shape: Sequence[int]) -> "View":
         """Reshapes in a way that is known to move nothing, such as splitting axes, or adding those of size one."""
         view = self.reshape(shape)

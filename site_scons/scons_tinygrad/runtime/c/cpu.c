@@ -10,7 +10,7 @@ struct Device {
 };
 
 #ifdef EMULATES
-enum { BYTES_PER_THREAD = 20 << 20, MOST_TASKS = 64 };  // nearly all for stacks, of which little is ever touched
+enum { BYTES_PER_THREAD = 40 << 20, MOST_TASKS = 64 };  // nearly all for stacks, of which little is ever touched
 #else
 enum { BYTES_PER_THREAD = 0, MOST_TASKS = 1 << 30 };
 #endif

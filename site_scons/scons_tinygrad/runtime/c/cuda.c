@@ -5,7 +5,7 @@
 enum { MOST_THREADS = 256 };  // it uses none, and takes the same numbers as a CPU
 enum { ALIGNMENT = 16 };      // of an operand, which kernels count on
 
-typedef struct { Handle module, function; unsigned threads; } Kernel;
+typedef struct { Handle module, function; unsigned threads, shared_bytes; } Kernel;
 
 // The kernels and the weights, which the instances in one context share.
 typedef struct Loaded {
@@ -110,11 +110,12 @@ static int load(Loaded *loaded, const Program *program) {
     CALL(cuMemAlloc_v2, &loaded->weights, program->weight_bytes + 1);
     if (program->weight_bytes) CALL(cuMemcpyAsync, loaded->weights, program->weights, program->weight_bytes, NULL);
     for (Kernel *kernel = loaded->kernels; kernel < loaded->kernels + loaded->kernel_count; kernel++) {
-        kernel->threads = read_word(&reader);
+        kernel->threads = read_word(&reader), kernel->shared_bytes = read_word(&reader);
         const char *name = read_block(&reader), *ptx = read_block(&reader), *machine_code = read_block(&reader);
         // A driver that is older than the assembler refuses its code, and compiles the PTX.
         if (!*machine_code || driver.cuModuleLoadData(&kernel->module, machine_code)) CALL(cuModuleLoadData, &kernel->module, ptx);
         CALL(cuModuleGetFunction, &kernel->function, kernel->module, name);
+        CALL(cuFuncSetAttribute, kernel->function, MOST_SHARED_BYTES, kernel->shared_bytes);
     }
     CALL(cuStreamSynchronize, NULL);
     return 0;
@@ -176,7 +177,7 @@ static int set_node(Device *device, Graph *graph, const Launch *launch, Handle n
     for (long slot = 0; slot < launch->operand_count; slot++)
         addresses[slot] = device->buffers[launch->operands[slot].buffer] + launch->operands[slot].offset, arguments[slot] = addresses + slot;
     const Kernel *kernel = device->loaded->kernels + launch->kernel;
-    KernelNode settings = {kernel->function, {launch->pieces, 1, 1}, {kernel->threads, 1, 1}, 0, arguments};
+    KernelNode settings = {kernel->function, {launch->pieces, 1, 1}, {kernel->threads, 1, 1}, kernel->shared_bytes, arguments};
     if (node) {
         CALL(cuGraphExecKernelNodeSetParams, graph->ready, node, &settings);
         return 0;

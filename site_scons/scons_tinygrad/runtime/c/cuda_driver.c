@@ -5,6 +5,7 @@ typedef struct { Handle function; unsigned blocks[3], threads[3], shared_bytes; 
 typedef struct { size_t x, y; int memory; const void *host, *device, *array; size_t pitch; } RectangleEnd;
 typedef struct { RectangleEnd source, target; size_t width, height; } RectangleCopy;
 enum { MEMORY_TYPE = 2, IS_MANAGED = 8, HOST_MEMORY = 1, DEVICE_MEMORY = 2, UNIFIED_MEMORY = 4, WITHOUT_TIMING = 2, GENERATION_MAJOR = 75, GENERATION_MINOR = 76 };
+enum { MOST_SHARED_BYTES = 8 };  // an attribute of a function
 
 #define EACH_CALL(DO) \
     DO(cuInit, unsigned) DO(cuGetErrorString, int, const char **) \
@@ -16,6 +17,7 @@ enum { MEMORY_TYPE = 2, IS_MANAGED = 8, HOST_MEMORY = 1, DEVICE_MEMORY = 2, UNIF
     DO(cuStreamSynchronize, Handle) DO(cuStreamWaitEvent, Handle, Handle, unsigned) \
     DO(cuEventCreate, Handle *, unsigned) DO(cuEventRecord, Handle, Handle) DO(cuEventDestroy_v2, Handle) \
     DO(cuModuleLoadData, Handle *, const void *) DO(cuModuleGetFunction, Handle *, Handle, const char *) DO(cuModuleUnload, Handle) \
+    DO(cuFuncSetAttribute, Handle, int, int) \
     DO(cuGraphCreate, Handle *, unsigned) DO(cuGraphDestroy, Handle) DO(cuGraphExecDestroy, Handle) \
     DO(cuGraphAddKernelNode, Handle *, Handle, const Handle *, size_t, const KernelNode *) \
     DO(cuGraphExecKernelNodeSetParams, Handle, Handle, const KernelNode *) \
