@@ -1,5 +1,7 @@
 """On an NVIDIA GPU: each model's step beside PyTorch's, then the driving warp and the frame loop.
 
+The last two are left out if models are named.
+
 Usage: python -m benchmarks.gpu [--release FOLDER] [--tune N] [--work FOLDER] [MODEL...]
 It needs torch, torchvision and timm. FOLDER is the site_scons of the latest release, to be timed too.
 """
@@ -23,9 +25,15 @@ from models.sources import REQUIRED
 
 from . import harness, timing
 from .harness import ROOT, geometric_mean, project, python, scons, table
-from .torch_models import MODELS
+from .torch_models import LARGE, MODELS, POLICIES, SMALL
 
-YOLOX = "yolox_nano"  # in float32, and so built with precision="fp16"
+YOLOX = "yolox_nano"
+# With a tolerance a build runs its reference only a few times, which for a billion weights saves many minutes.
+ARGUMENTS = {
+    YOLOX: "precision='fp16'",
+    "decoder_token": "tolerance=0.03, shapes={'past.0': (1, 8, range(1025), 64)}, state={'past.*': 'present.*'}",
+    **dict.fromkeys(("decoder_prefill", *POLICIES), "tolerance=0.03"),
+}
 
 
 def write_model(name, folder):
@@ -54,7 +62,7 @@ def prepare(name, work, options):
     model = write_model(name, work)
     command = [sys.executable, "-m", "benchmarks.gpu_step", model]
     timer = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    artifacts = {"ours": build(model, "ours", "precision='fp16'" * (name == YOLOX))}
+    artifacts = {"ours": build(model, "ours", ARGUMENTS.get(name, ""))}
     if options.release:
         paths = os.pathsep.join([str(options.release), os.environ.get("PYTHONPATH", "")])
         try:
@@ -67,21 +75,29 @@ def prepare(name, work, options):
 
 def compare_steps(names, work, options):
     with ThreadPoolExecutor(len(names)) as pool:
-        prepared = list(pool.map(lambda name: prepare(name, work, options), names))
+        prepared = [pool.submit(prepare, name, work, options) for name in names]
     rows, peers, others = (
         [],
         ["PyTorch", "torch.compile"],
         ["release"] * bool(options.release) + ["tuned"] * bool(options.tune),
     )
-    for name, (timer, artifacts) in zip(names, prepared):
-        model = work / f"{name}.onnx"
+    for name, outcome in zip(names, prepared):
+        if failure := outcome.exception():
+            print(f"{name} is left out: {failure!r}"[-2000:], file=sys.stderr)
+            continue
+        model, (timer, artifacts) = work / f"{name}.onnx", outcome.result()
         if options.tune:
-            artifacts["tuned"] = build(model, "tuned", "precision='fp16'" * (name == YOLOX), TINYGRAD_TUNE=options.tune)
-        times = json.loads(timer.communicate(json.dumps(artifacts) + "\n")[0])
+            artifacts["tuned"] = build(model, "tuned", ARGUMENTS.get(name, ""), TINYGRAD_TUNE=options.tune)
+        if not (answer := timer.communicate(json.dumps(artifacts) + "\n")[0]):
+            print(f"{name} is left out, as it could not be timed", file=sys.stderr)
+            continue
+        times = json.loads(answer)
         manifest = json.loads(Path(f"{artifacts['ours']}.json").read_text())
-        ratio = times["ours"] / min(times[peer] for peer in peers)
-        facts = [manifest["stats"]["kernels"], times["difference"], manifest["file"]["size"] / model.stat().st_size]
+        ratio = times["ours"] / min(times[peer] for peer in peers if peer in times)
+        size = sum(own.stat().st_size for own in work.glob(f"{name}.onnx*"))
+        facts = [manifest["stats"]["kernels"], times["difference"], manifest["file"]["size"] / size]
         rows.append([name, ratio, *(times.get(column) for column in ("ours", *peers, *others)), *facts])
+        print(*rows[-1], file=sys.stderr, flush=True)
     headings = ["Model", "Ours / faster PyTorch", *(f"{column} (ms)" for column in ("Ours", *peers, *others))]
     headings += ["Launches", "Difference from PyTorch", "Artifact / ONNX"]
     table("A step", headings, [*rows, ["Geometric mean", geometric_mean(row[1] for row in rows)]])
@@ -124,15 +140,16 @@ def time_the_monorepo(work):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[*MODELS, YOLOX, *REQUIRED])
+    parser.add_argument("models", nargs="*", help=f"by default, all but {' and '.join(POLICIES)}")
     parser.add_argument("--release", type=Path)
     parser.add_argument("--tune", type=int)
     parser.add_argument("--work", type=Path, help="an empty folder in which to keep what is built")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         work = (options.work or Path(temporary)).absolute()
-        compare_steps(options.models, work, options)
-        time_the_monorepo(work)
+        compare_steps(options.models or [*SMALL, YOLOX, *REQUIRED, *LARGE], work, options)
+        if not options.models:
+            time_the_monorepo(work)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import torch._inductor.config
 import scons_tinygrad
 
 from . import torch_models, torch_onnx
+from .policy_networks import language
 
 ROUNDS, CALLS = 7, 60
 
@@ -36,16 +37,38 @@ def under_a_graph(network, inputs):
 def prepared(path):
     """The network as it is and compiled, and its inputs."""
     if path.stem in torch_models.MODELS:
-        network, picture = torch_models.network(path.stem)
-        inputs = {"x": picture}
+        network, inputs = torch_models.network(path.stem)
     else:
         network, inputs = torch_onnx.network(path)
     network = network.cuda().to(memory_format=torch.channels_last).eval()
     inputs = {name: x.cuda() for name, x in inputs.items()}
-    laid_out = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs.values()]
-    networks = {"PyTorch": network, "torch.compile": torch.compile(network)}
-    networks["torch.compile"](*laid_out)
+    laid_out = [as_pytorch_likes(name, x) for name, x in inputs.items()]
+    language.Layer.has_room = path.stem == "decoder_token"
+    networks = {"PyTorch": network}
+    if path.stem not in torch_models.POLICIES:
+        networks["torch.compile"] = torch.compile(network)
+        networks["torch.compile"](*laid_out)
     return networks, inputs, laid_out
+
+
+def as_pytorch_likes(name, x):
+    if name.startswith("past."):
+        return torch.nn.functional.pad(x, (0, 0, 0, 1))
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
+def step_of(model, inputs):
+    """Returns what calls an artifact, and its first result. A cache stays inside it, and grows with each call.
+
+    That starts so much shorter than PyTorch's that it is equally long at the middle call.
+    """
+    if not (cache := {name: x.half().cpu().numpy() for name, x in inputs.items() if name in model.state}):
+        first, *_ = model.tensors(inputs).values()
+        return functools.partial(model.tensors, inputs), torch.as_tensor(first, device="cuda")
+    given = {"tokens": inputs["tokens"].cpu().numpy()}
+    result = torch.as_tensor(model(given | cache)["y"], device="cuda")
+    model(given | {name: x[:, :, ROUNDS * CALLS // 2 :].copy() for name, x in cache.items()})
+    return functools.partial(model.tensors, given), result
 
 
 def captured(networks, inputs):
@@ -78,11 +101,10 @@ def main():
     graphs = ThreadPoolExecutor(1).submit(captured, networks, laid_out).result()
     steps, expected = {name: replay for name, (replay, _) in graphs.items()}, graphs["PyTorch"][1]
     steps["PyTorch"]()
-    models = {name: scons_tinygrad.load(path) for name, path in artifacts.items()}
-    (ours,) = models["ours"].tensors(inputs).values()
-    difference = (torch.as_tensor(ours, device="cuda") - expected).abs().max() / expected.abs().max()
-    for name, model in models.items():
-        steps[name] = functools.partial(model.tensors, inputs)
+    expected = expected[0] if isinstance(expected, tuple) else expected
+    calls = {name: step_of(scons_tinygrad.load(path), inputs) for name, path in artifacts.items()}
+    difference = (calls["ours"][1] - expected).abs().max() / expected.abs().max()
+    steps |= {name: step for name, (step, _) in calls.items()}
     print(json.dumps(median_ms(steps) | {"difference": difference.item()}), flush=True)
 
 

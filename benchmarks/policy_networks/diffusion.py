@@ -98,8 +98,8 @@ class UNet(nn.Module):
 
     def forward(self, sample: Tensor, time: Tensor, context: Tensor) -> Tensor:
         half = TIME_WIDTH // 2
-        angles = time[:, None] * torch.exp(torch.arange(half) * (-math.log(10000) / (half - 1)))
-        condition = torch.cat([self.time(torch.cat([angles.sin(), angles.cos()], 1)), context], 1)
+        angles = time[:, None] * torch.exp(torch.arange(half, device=time.device) * (-math.log(10000) / (half - 1)))
+        condition = torch.cat([self.time(torch.cat([angles.sin(), angles.cos()], 1).to(sample.dtype)), context], 1)
         x, skips = sample.transpose(1, 2), []
         for level in self.down:
             x, skip = level(x, condition)

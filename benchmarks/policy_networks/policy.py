@@ -29,7 +29,7 @@ class Unrolled(nn.Module):
     def forward(self, sample: Tensor, *observations: Tensor) -> Tensor:
         context = self.policy.encoder(*observations)
         for step in range(self.policy.steps):
-            sample = self.policy.denoiser(sample, torch.tensor(step), *context)
+            sample = self.policy.denoiser(sample, torch.full((), step, device=sample.device), *context)
         return sample
 
 

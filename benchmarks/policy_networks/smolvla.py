@@ -18,37 +18,34 @@ PATCHES = PIXELS // PATCH
 IMAGE_TOKENS = VIEWS * (PATCHES // SHUFFLE) ** 2
 
 
-def split_heads(x: Tensor) -> Tensor:
-    return x.unflatten(-1, (-1, HEAD)).transpose(1, 2)
+def split_heads(x: Tensor, head: int = HEAD) -> Tensor:
+    return x.unflatten(-1, (-1, head)).transpose(1, 2)
 
 
 def rotated(x: Tensor, positions: Tensor) -> Tensor:
-    angles = positions[:, None, :, None] / 10000 ** (torch.arange(HEAD // 2) * (2 / HEAD))
-    first, second = x.chunk(2, -1)
-    return torch.cat([first * angles.cos() - second * angles.sin(), second * angles.cos() + first * angles.sin()], -1)
+    angles = positions[:, None, :, None] / 10000 ** (torch.arange(HEAD // 2, device=x.device) * (2 / HEAD))
+    (first, second), cosines, sines = x.chunk(2, -1), angles.cos(), angles.sin()
+    return torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1).to(x.dtype)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, is_visible: Tensor) -> Tensor:
     keys, values = (x[:, :, None].expand(-1, -1, HEADS // KEY_HEADS, -1, -1).flatten(1, 2) for x in (keys, values))
-    scores = torch.where(is_visible[:, None], queries @ keys.transpose(2, 3) * HEAD**-0.5, torch.finfo().min)
+    scores = torch.where(is_visible[:, None], queries @ keys.transpose(2, 3) * HEAD**-0.5, torch.finfo(keys.dtype).min)
     return (scores.softmax(-1) @ values).transpose(1, 2).flatten(2)
 
 
 class VisionLayer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = VISION_WIDTH, head: int = HEAD, hidden: int = VISION_MLP) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(VISION_WIDTH, 1e-6)
-        self.query, self.key, self.value, self.output = (nn.Linear(VISION_WIDTH, VISION_WIDTH) for _ in range(4))
+        self.norm, self.head = nn.LayerNorm(width, 1e-6), head
+        self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
         self.mlp = nn.Sequential(
-            nn.LayerNorm(VISION_WIDTH, 1e-6),
-            nn.Linear(VISION_WIDTH, VISION_MLP),
-            nn.GELU("tanh"),
-            nn.Linear(VISION_MLP, VISION_WIDTH),
+            nn.LayerNorm(width, 1e-6), nn.Linear(width, hidden), nn.GELU("tanh"), nn.Linear(hidden, width)
         )
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.norm(x)
-        heads = [split_heads(projection(normed)) for projection in (self.query, self.key, self.value)]
+        heads = [split_heads(projection(normed), self.head) for projection in (self.query, self.key, self.value)]
         x = x + self.output(functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
@@ -109,7 +106,7 @@ class Encoder(nn.Module):
         is_real = functional.pad(word_mask, (IMAGE_TOKENS, 1), value=True)
         positions = is_real.cumsum(1) - 1
         # The images and the words see each other, and only the state sees the state.
-        block = torch.arange(x.shape[1]) // (x.shape[1] - 1)
+        block = torch.arange(x.shape[1], device=x.device) // (x.shape[1] - 1)
         is_visible = (block[None] <= block[:, None]) & is_real[:, None] & is_real[:, :, None]
         context = [is_real]
         for layer in range(LAYERS):
@@ -129,7 +126,7 @@ class SelfAttendingLayer(nn.Module):
         self.mixer = Mixer(EXPERT_WIDTH, EXPERT_MLP)
 
     def forward(self, x: Tensor, is_real: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        order, normed = torch.arange(HORIZON)[None], self.norm(x)
+        order, normed = torch.arange(HORIZON, device=x.device)[None], self.norm(x)
         positions = is_real.sum(1, keepdim=True) + order
         own_keys, own_values = self.cache(normed, positions)
         is_visible = torch.cat([is_real[:, None].expand(-1, HORIZON, -1), order[:, None] <= order[:, :, None]], 2)
@@ -148,7 +145,7 @@ class CrossAttendingLayer(nn.Module):
     def forward(self, x: Tensor, is_real: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         keys = split_heads(self.key(keys.transpose(1, 2).flatten(2)))
         values = split_heads(self.value(values.transpose(1, 2).flatten(2)))
-        return self.mixer(x, self.norm(x), torch.arange(HORIZON)[None], keys, values, is_real[:, None])
+        return self.mixer(x, self.norm(x), torch.arange(HORIZON, device=x.device)[None], keys, values, is_real[:, None])
 
 
 class Denoiser(nn.Module):
@@ -166,7 +163,7 @@ class Denoiser(nn.Module):
 
     def forward(self, sample: Tensor, step: Tensor, is_real: Tensor, *cache: Tensor) -> Tensor:
         angles = (1 - step / Policy.steps) * (2 * math.pi / self.periods)
-        time = torch.cat([angles.sin(), angles.cos()]).expand(1, HORIZON, -1)
+        time = torch.cat([angles.sin(), angles.cos()]).to(sample.dtype).expand(1, HORIZON, -1)
         x = self.with_time(torch.cat([self.actions(sample), time], 2))
         for number, layer in enumerate(self.layers):
             x = layer(x, is_real, cache[2 * number], cache[2 * number + 1])
