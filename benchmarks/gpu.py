@@ -60,6 +60,7 @@ def build(model, label, arguments="", **variables):
 def prepare(name, work, options):
     """Returns the process that will time it, and its artifacts."""
     model = write_model(name, work)
+    print(f"{name}: exported", file=sys.stderr)
     command = [sys.executable, "-m", "benchmarks.gpu_step", model]
     timer = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     artifacts = {"ours": build(model, "ours", ARGUMENTS.get(name, ""))}

@@ -93,6 +93,7 @@ def median_ms(steps):
 
 def main():
     torch._inductor.config.freezing = True  # which folds the batch norms, as an exporter does
+    torch._dynamo.config.recompile_limit = 64  # if it gave up on a decoder's later layers, they would run uncompiled
     torch.set_grad_enabled(False)
     networks, inputs, laid_out = prepared(Path(sys.argv[1]))
     inputs = {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}

@@ -55,8 +55,8 @@ class Network(Graph):
         return self.like("Resize", x, "", "", sizes, mode="linear", coordinate_transformation_mode="half_pixel")
 
 
-def resnet(counts, has_bottlenecks):
-    net = Network(224)
+def resnet(counts, has_bottlenecks, side=224):
+    net = Network(side)
     x = net.like("MaxPool", net.conv(net.x, 64, 7, 2, "Relu"), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     for stage, count in enumerate(counts):
         for block in range(count):
@@ -139,11 +139,16 @@ FLOAT = {
 
 
 class _Pictures(quantization.CalibrationDataReader):
-    def __init__(self):
-        self._left = iter(np.random.default_rng(0).uniform(-1, 1, (4, 1, 3, 224, 224)).astype(np.float32))
+    def __init__(self, side):
+        self._left = iter(np.random.default_rng(0).uniform(-1, 1, (4, 1, 3, side, side)).astype(np.float32))
 
     def get_next(self):
         return next(({"x": picture} for picture in self._left), None)
+
+
+def quantise(source, target, side=224):
+    bytes_of = quantization.QuantType.QUInt8  # on x86, onnxruntime is several times slower with signed ones
+    quantization.quantize_static(source, target, _Pictures(side), per_channel=True, activation_type=bytes_of)
 
 
 def file_of(name, folder):
@@ -155,10 +160,7 @@ def file_of(name, folder):
     if name in FLOAT:
         onnx.save(FLOAT[name](), path)
     elif form == "qdq" and plain in FLOAT:
-        bytes_of = quantization.QuantType.QUInt8  # on x86, onnxruntime is several times slower with signed ones
-        quantization.quantize_static(
-            file_of(plain, folder), path, _Pictures(), per_channel=True, activation_type=bytes_of
-        )
+        quantise(file_of(plain, folder), path)
     elif name == "minilm_dynamic":
         quantization.quantize_dynamic(real_model(plain), path)
     else:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .formats.artifact import Source
 from .formats.pinned import Pin
+from .formats.precision import Halves, halves_on
 from .request import Request, Setup, Toolset
 
 REFERENCE_BESIDE_BYTES = 128 << 20  # a larger model's reference waits for the compile, and so for its memory
@@ -60,6 +61,11 @@ class Job:
     def tools(self) -> Toolset:
         assert self.toolset is not None
         return self.toolset
+
+    @property
+    def halves(self) -> Halves:
+        has_own_kernels = self.tinygrad_setup is None
+        return halves_on(self.tools.profile.device, self.tools.flags, self.request.precision, has_own_kernels)
 
     @property
     def tinygrad_setup(self) -> Setup | None:

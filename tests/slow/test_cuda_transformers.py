@@ -1,7 +1,5 @@
 """NVIDIA's pipelined products, its attention, and the fusions around them, with tiles that are drawn at random."""
 
-import json
-
 import numpy as np
 import pytest
 from onnx import TensorProto
@@ -43,14 +41,7 @@ def test_any_form_with_any_tiles(builder, write, seed):
 @pytest.mark.parametrize("seed", range(10, 34 if fake_cuda.is_real() else 11))
 @pytest.mark.parametrize("write", WRITERS)
 def test_on_the_gpu_with_the_tiles_of_a_tuning_record(builder, project, write, seed):
-    model, chosen = in_both_types(builder, write, seed), {}
-    with emulation.drawn_tiles(seed, chosen):
-        builder.build(model, profile=f"cross-cuda:{fake_cuda.arch()}")
-    entries = {name: {"tile": list(tile)} for name, tile in chosen.items()}
-    project.declare("env.TinygradModel('m.onnx', profile='cuda')", m=model)
-    record = {"format": 1, "artifacts": {"m_tinygrad.pkl": {f"CUDA:{fake_cuda.arch()}": entries}}}
-    (project / "tuning.json").write_text(json.dumps(record))
-    project.scons(env=fake_cuda.variables())
+    emulation.build_with_drawn_tiles(builder, project, in_both_types(builder, write, seed), seed)
     code = f"""
         import scons_tinygrad
         from support import graphs

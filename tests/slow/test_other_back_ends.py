@@ -160,7 +160,9 @@ def test_fp16_has_limits_of_its_own_and_the_report_says_what_it_costs(project, p
     checked = project.manifest()["verification"]
     # Rounding to eleven bits moves a sum by about that share of its size.
     assert checked["precision"] == {"y0": "fp16"} and 2**-14 < checked["fp16_cost"]["y0"] < 2**-9
-    assert f"{checked['fp16_cost']['y0']:.3%}" in (project / "report.html").read_text().partition("What fp16 costs")[2]
+    assert (
+        f"{checked['fp16_cost']['y0']:.3%}" in (project / "report.html").read_text().partition("What rounding costs")[2]
+    )
 
 
 def test_scores_near_zero_are_seen_beside_large_boxes_on_an_adreno(builder):

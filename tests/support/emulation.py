@@ -1,5 +1,6 @@
 """Cross-builds for an NVIDIA GPU in this process, and calls the kernels as the build's verification runs them."""
 
+import json
 from unittest import mock
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from scons_tinygrad.backends.gpu import tile_search
 from scons_tinygrad.runtime import variants
 from scons_tinygrad.worker import verify
+
+from . import fake_cuda
 
 
 def drawn_tiles(seed, chosen=None):
@@ -33,3 +36,14 @@ def emulated(builder, model, arch, **options):
         builder.build(model, profile=f"cross-cuda:{arch}", **options)
     found[0].reset()
     return found[0]
+
+
+def build_with_drawn_tiles(builder, project, model, seed):
+    """Builds m_tinygrad.pkl for this machine's GPU or the fake one, from a tuning record of random tiles."""
+    with drawn_tiles(seed, chosen := {}):
+        builder.build(model, profile=f"cross-cuda:{fake_cuda.arch()}")
+    entries = {name: {"tile": list(tile)} for name, tile in chosen.items()}
+    project.declare("env.TinygradModel('m.onnx', profile='cuda')", m=model)
+    record = {"format": 1, "artifacts": {"m_tinygrad.pkl": {f"CUDA:{fake_cuda.arch()}": entries}}}
+    (project / "tuning.json").write_text(json.dumps(record))
+    project.scons(env=fake_cuda.variables())

@@ -25,11 +25,7 @@ _FIRST_SEED = 51  # not the build's
 
 def check(opened: Opened, path: Path) -> tuple[str, dict[str, float]]:
     graph, manifest, model = skeleton_for(opened, path), opened.manifest, opened.model._padded()
-    halves = (
-        precision.halves_on(manifest.target.device, manifest.flags, manifest.precision)
-        if manifest
-        else precision.Halves.NOWHERE
-    )
+    halves = manifest.halves if manifest else precision.Halves.NOWHERE
     plan, review = _plan(opened, path, graph, halves), None
     if manifest:
         review = Review(

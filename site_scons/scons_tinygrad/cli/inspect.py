@@ -123,7 +123,7 @@ def _verification_rows(checked: Verification) -> list[tuple[str, str | None]]:
     return [
         ("verified", f"against {checked['reference']}, on the {places}; {verdict.closeness(checked)}"),
         ("precision", verdict.precision(checked) or None),
-        *(("fp16 costs", f"{name}: {cost:.2g}") for name, cost in costs.items()),
+        *((f"{checked['precision'][name]} costs", f"{name}: {cost:.2g}") for name, cost in costs.items()),
         *(("left out", f"{title}: {cause}") for title, cause in checked.get("left_out", {}).items()),
         *warnings,
     ]

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, TypedDict
 import numpy as np
 
 from ..errors import Error
-from ..formats import precision
 from ..formats.artifact import artifact_of
 from ..formats.manifest import Manifest
 from ..formats.model_file import ModelFile
@@ -96,7 +95,7 @@ def _compared(opened: Opened, manifest: Manifest, options: argparse.Namespace) -
         if options.inputs
         else [opened.sample(_POSITIVE_SEED)]
     )
-    halves = precision.halves_on(manifest.target.device, manifest.flags, manifest.precision)
+    halves = manifest.halves
     found = []
     for inputs in samples:
         if manifest.stats["c_kernels"]:

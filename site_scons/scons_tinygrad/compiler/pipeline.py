@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from ..formats.precision import Halves
 from . import dumping
+from .ir.dtypes import BFLOAT
 from .ir.graph import Graph
 from .ir.loops import in_loops_too
 from .passes.boundary import set_boundary
@@ -26,10 +27,12 @@ def run(listed: Iterable[Pass], graph: Graph) -> Graph:
     return graph
 
 
-def passes(halves: Halves) -> list[Pass]:
+def passes(halves: Halves, in_bfloat16: frozenset[str] = frozenset()) -> list[Pass]:
     """Lists the common passes. An Adreno needs none to narrow its products' operands, since its images hold halves."""
     widening = [] if Halves.AS_DECLARED in halves else [widen_halves]
-    narrowing = [narrow_products] if Halves.AS_DECLARED | Halves.IN_PRODUCTS in halves else []
+    narrowing: list[Pass] = [narrow_products] if Halves.AS_DECLARED | Halves.IN_PRODUCTS in halves else []
+    if Halves.AS_BFLOATS in halves and in_bfloat16:
+        narrowing = [functools.wraps(narrow_products)(lambda graph: narrow_products(graph, BFLOAT, in_bfloat16))]
     # Where products read halves, the weights are stored as those.
     shrinking = [] if Halves.IN_PRODUCTS in halves else [keep_levels]
     inner = (precompute_iterations, merge_repeats, *shrinking, fold_scales, split_long_products, *narrowing)
@@ -37,6 +40,7 @@ def passes(halves: Halves) -> list[Pass]:
     return [set_boundary, *widening, keep_encoded, *keeping_types]
 
 
-def optimised(graph: Graph, halves: Halves) -> Graph:
+def optimised(graph: Graph, halves: Halves, in_bfloat16: frozenset[str] = frozenset()) -> Graph:
+    """`in_bfloat16` names the ONNX nodes that the model declares so."""
     dumping.graph("imported", graph)
-    return run(passes(halves), graph)
+    return run(passes(halves, in_bfloat16), graph)

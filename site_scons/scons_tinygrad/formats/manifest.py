@@ -15,6 +15,7 @@ from .files import plain_name, read_versioned, sha256_file, sha256_json, write_j
 from .fingerprint import Fingerprint
 from .images import Image
 from .onnx_cut import Cut
+from .precision import Halves, halves_on
 from .verification import Vector, Verification
 
 Item = TypeVar("Item")
@@ -259,6 +260,10 @@ class Manifest:
     @property
     def interface(self) -> Interface:
         return Interface(self.inputs, self.outputs, self.state, self.checks, self.variant)
+
+    @property
+    def halves(self) -> Halves:
+        return halves_on(self.target.device, self.flags, self.precision, has_own_kernels=self.tinygrad is None)
 
     @property
     def cut(self) -> Cut:

@@ -57,8 +57,9 @@ def _of_one_core() -> Peaks:
 def _of_nvidia(manifest: Manifest) -> Peaks:
     from .cuda import bandwidth, driver
 
-    uses_fp16 = Precision.FP16 in manifest.verification.get("precision", {}).values()
-    operations = _HALF_OPERATIONS.get(manifest.target.arch, 0) if uses_fp16 else _FLOAT_OPERATIONS
+    precisions = {Precision(own) for own in manifest.verification.get("precision", {}).values()}
+    operations = _HALF_OPERATIONS.get(manifest.target.arch, 0) * (2 if Precision.INT8 in precisions else 1)
+    operations = operations if precisions - {Precision.FP32} else _FLOAT_OPERATIONS
     cycles = driver.attribute(driver.KILOHERTZ) * 1e3 * driver.multiprocessors()
     return Peaks(operations * cycles, bandwidth.peak())
 

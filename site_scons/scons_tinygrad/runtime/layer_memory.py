@@ -3,6 +3,7 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -52,6 +53,8 @@ def read_by_launch(
 
 
 def _read(layer: Layer, memory: Memory) -> np.ndarray:
+    if layer.dtype == "bfloat16":  # which numpy lacks. It is the upper half of a float32
+        return (_read(replace(layer, dtype="uint16"), memory).astype(np.uint32) << 16).view(np.float32)
     size = np.dtype(layer.dtype).itemsize
     reaches = [(side - 1) * stride for side, stride in zip(layer.shape, layer.strides)]
     first, last = sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0)

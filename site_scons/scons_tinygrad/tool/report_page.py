@@ -109,9 +109,9 @@ def _fp16_costs(events: Sequence[tuple[CompileTask, BuildEvent]]) -> str:
     if not rows:
         return ""
     return (
-        "<h2>What fp16 costs</h2><p>The furthest that each output is from the same model's in fp32, as a share of its "
-        "largest value. For an integer output, the share of its elements that differ. It is measured on the builder's "
-        "<code>inputs</code>, or else on seeded ones, which can cost a model much more than real ones.</p>"
+        "<h2>What rounding costs</h2><p>The furthest that each output is from the same model's in fp32, as a share "
+        "of its largest value. For an integer output, the share of its elements that differ. It is measured on the "
+        "builder's <code>inputs</code>, or else on seeded ones, which can cost much more than real ones.</p>"
     ) + _table(["Artifact", "Output", "Cost"], ([escape(cell) for cell in row] for row in rows), [2])
 
 

@@ -13,21 +13,22 @@ from .lineage import QUIET_TRIALS, Lineage, is_quantised
 
 WARP_TOLERANCE = 1e-3  # the share of pixels that may land on the other side of a rounding tie
 # For when there is no reference to measure noise in.
-PLAIN_TOLERANCES = {Precision.FP32: 1e-4, Precision.FP16: 1e-2, Precision.INT8: 1e-2}
+PLAIN_TOLERANCES = {Precision.FP32: 1e-4, Precision.FP16: 1e-2, Precision.BF16: 8e-2, Precision.INT8: 1e-2}
 
 # How many times further than in any trial an element may move.
-_MARGINS = {Precision.FP32: 4, Precision.FP16: 6, Precision.INT8: 6}
+_MARGINS = {Precision.FP32: 4, Precision.FP16: 6, Precision.BF16: 6, Precision.INT8: 6}
 _MARGIN_OF_A_JUMP = 2  # which is as far under a real error as under a magnified one
 _LOPSIDED = 0.75
 _TIED_ROWS = 2  # on each side
 _BY_WHOLE_PIXELS = 0.25  # of the largest value
 # For each tie that one trial alone found, how many all of them may have missed. Magnified noise misses fewer.
-_MISSED_TIES = {Precision.FP32: 0, Precision.FP16: 1 / 8, Precision.INT8: 1}
+_MISSED_TIES = {Precision.FP32: 0, Precision.FP16: 1 / 8, Precision.BF16: 1 / 8, Precision.INT8: 1}
 _MOST_POOLING = 64  # a quiet element among loud ones, such as a score among boxes, keeps a limit near its own
 _SMALLEST_GROUP = 8
 _LARGEST_FLOAT32 = 1e38
 _OWN_ROUNDING = 2.0**-15
-_STEP_OF_A_HALF = 2.0**-10  # all the trials may round to one half, and an artifact to the next
+# From one number of 16 bits to the next. All the trials may round to one, and an artifact to its neighbour.
+_STEPS = {Precision.FP16: 2.0**-10, Precision.BF16: 2.0**-7}
 _FLUSHED_TO_ZERO = 1e-18  # the root of what an engine may flush
 _STRAYS, _REACH_OF_A_STRAY = 1e-5, 2  # the share of quantised elements that may go so many times further
 _STEPS_IN_A_MEAN = 0.05
@@ -78,27 +79,27 @@ def by_noise(
         return [_by_ties(values, trials, stepped, lineage)]
     moved, left_domain = _movement(values, trials)
     size = np.nan_to_num(np.abs(values, dtype=_real_type(values)), posinf=0)
-    floor = (_STEP_OF_A_HALF if precision is Precision.FP16 else _OWN_ROUNDING) * size + np.float32(_FLUSHED_TO_ZERO)
+    floor = _STEPS.get(precision, _OWN_ROUNDING) * size + np.float32(_FLUSHED_TO_ZERO)
     if left_domain.any():
         floor = floor + left_domain * np.float32(PLAIN_TOLERANCES[precision] * compare.scale_of(values))
     if precision is Precision.INT8 or (precision is Precision.FP32 and lineage.rounded):
         return _by_quantisation(values, trials, stepped, moved, floor)
     pooled = _pooled(moved)
     unit = np.clip(pooled, moved, _MOST_POOLING * moved.astype(np.float64))
-    if precision is Precision.FP16 and not lineage.jumps:
+    if precision.has_16_bits and not lineage.jumps:
         # What a Relu held at zero in these few quiet trials may yet be just awake in an artifact.
         unit = np.where(moved > 0, unit, np.where(pooled > 0, pooled, moved.mean(dtype=np.float64)))
-    limits = (_MARGIN_OF_A_JUMP if lineage.jumps and precision is Precision.FP16 else _MARGINS[precision]) * unit
-    if precision is Precision.FP16 or lineage.jumps:
+    limits = (_MARGIN_OF_A_JUMP if lineage.jumps and precision.has_16_bits else _MARGINS[precision]) * unit
+    if precision.has_16_bits or lineage.jumps:
         limits = np.maximum(limits, _MARGIN_OF_A_JUMP * _furthest_if_lopsided(values, trials, moved))
     bounds = [Bound(values.reshape(-1), _finite(limits + floor))]
-    if precision is Precision.FP16 and lineage.ranks:
+    if precision.has_16_bits and lineage.ranks:
         # In fp16 most ranks are near a tie. Rows that only trade places leave the columns' means alone.
         bounds += _of_means(values, trials, _MARGIN_OF_A_JUMP, floor, np.zeros(()))
     return bounds
 
 
-def without_trials(values: np.ndarray, stored: np.dtype, *, has_halves: bool, has_quantisers: bool) -> list[Bound]:
+def without_trials(values: np.ndarray, stored: np.dtype, floats: Precision, *, has_quantisers: bool) -> list[Bound]:
     """For the result of one layer. These limits need no trials, and are narrower than the trials' usually are."""
     flat = values.reshape(-1)
     if has_quantisers and is_quantised(values):
@@ -106,7 +107,7 @@ def without_trials(values: np.ndarray, stored: np.dtype, *, has_halves: bool, ha
     if flat.dtype.kind != "f":
         return [Bound(flat, 0)]
     size = np.nan_to_num(np.abs(values), posinf=0)
-    widths = (size + _typical(size)) * (2 * _STEP_OF_A_HALF if has_halves else _OWN_ROUNDING)
+    widths = (size + _typical(size)) * (2 * _STEPS[floats] if floats.has_16_bits else _OWN_ROUNDING)
     return [as_stored(Bound(flat, _finite(widths)), stored)]
 
 

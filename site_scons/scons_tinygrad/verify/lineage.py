@@ -30,7 +30,7 @@ class Lineage:
     def trials(self) -> int:
         if self.precision is Precision.FP32:
             return QUIET_TRIALS if self.rounded else _FP32_TRIALS
-        return SILENT_TRIAL + 1 if self.jumps and self.precision is Precision.FP16 else QUIET_TRIALS
+        return SILENT_TRIAL + 1 if self.jumps and self.precision.has_16_bits else QUIET_TRIALS
 
     def __or__(self, other: "Lineage") -> "Lineage":
         coarser = max(self.precision, other.precision, key=list(Precision).index)

@@ -50,7 +50,10 @@ class Stepwise:
         kinds = parts.cut_points(skeleton)
         self._cuts = {name: array for name, array in self.stored.items() if name in kinds}
         self._whole, self._halves, self._engine = skeleton, halves, engine
-        self._has_halves = precision is not Precision.FP32 and halves is not Halves.NOWHERE
+        has_halves = precision is not Precision.FP32 and halves is not Halves.NOWHERE
+        self._floats = (
+            Precision.BF16 if precision is Precision.BF16 else Precision.FP16 if has_halves else Precision.FP32
+        )
         self._has_quantisers = precision is Precision.INT8
         self._skeleton = parts.reading(skeleton, self._cuts, kinds)
         self._inputs = inputs | {parts.input_for(name): array for name, array in self._cuts.items()}
@@ -84,9 +87,7 @@ class Stepwise:
         exact, found = plain.outputs_of(self._part(actual), self._engine, self._inputs, specs), {}
         for name, values in exact.items():
             stored = actual[name] if specs else _unpadded(actual[name], values)
-            quick = limits.without_trials(
-                values, stored.dtype, has_halves=self._has_halves, has_quantisers=self._has_quantisers
-            )
+            quick = limits.without_trials(values, stored.dtype, self._floats, has_quantisers=self._has_quantisers)
             found[name] = _result(stored, quick)
         if not (doubtful := [name for name, result in found.items() if result.complaint]):
             return found

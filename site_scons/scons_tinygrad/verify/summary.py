@@ -43,7 +43,9 @@ def of(
         "errors": errors,
         "share_of_limit": cases.worst([found for _, found in checked], lambda finding: finding.share_of_limit),
         "precision": {name: precision.value for name, precision in plan.precisions.items()},
-        "fp16_cost": {name: cost for name, cost in costs.items() if plan.precisions.get(name) is Precision.FP16},
+        "fp16_cost": {
+            name: cost for name, cost in costs.items() if plan.precisions.get(name, Precision.FP32).has_16_bits
+        },
         "samples": len(checked),
         "left_out": plan.left_out,
         "unseen": [name for name in errors if all(_passes_halved(case.expected.get(name, ())) for case, _ in checked)],

@@ -12,7 +12,7 @@ from .. import events
 from ..errors import Error
 from ..formats.manifest import Manifest, Piece
 from ..formats.model_file import ModelFile
-from ..formats.precision import Halves, Precision, halves_on
+from ..formats.precision import Halves, Precision
 from ..job import Job
 from ..runtime.model import Model
 from ..verify import across_variants, cases, limits, summary, vectors
@@ -67,7 +67,7 @@ def _verified(
     own = [] if plan.reference else _own_cases(model, manifest, given)
     uses_winograd = board.wait_for(Topic.USES_WINOGRAD)
     checked = [*plan.cases, *known_good, *own, *plan.half_blank]
-    halves = halves_on(manifest.target.device, manifest.flags, manifest.precision)
+    halves = manifest.halves
     review = Review(plan, model, manifest.interface, look_inside, lambda: _skeleton(job), halves, given)
     try:
         findings = cases.run(
@@ -95,7 +95,7 @@ def _skeleton(job: Job) -> Skeleton:
 
 
 def _own_cases(model: Model, manifest: Manifest, given: dict[str, float]) -> list[Case]:
-    rounds = halves_on(manifest.target.device, manifest.flags, manifest.precision) is not Halves.NOWHERE
+    rounds = manifest.halves is not Halves.NOWHERE
     plain = limits.PLAIN_TOLERANCES[Precision.FP16 if rounds else Precision.FP32]
     return plans.own_cases(model, manifest.interface, dict.fromkeys(model.outputs, plain) | given)
 

@@ -11,7 +11,6 @@ from ..backends.base import Optimised
 from ..compiler import dumping, pipeline
 from ..formats.artifact import Kind
 from ..formats.manifest import Manifest
-from ..formats.precision import halves_on
 from ..job import Job
 from ..openpilot import roles
 from ..program.call_form import call_form
@@ -36,10 +35,9 @@ def run(job: Job, board: Board) -> None:
         for own in models
     ]
     events.send(progress="planning the kernels")
-    halves = halves_on(job.tools.profile.device, job.tools.flags, request.precision)
     with source.suggesting_cuts(jobs[0]):
         optimised = [
-            Optimised(pipeline.optimised(graphs.pop(0), halves), own.interface, form)
+            Optimised(pipeline.optimised(graphs.pop(0), job.halves, own.in_bfloat16), own.interface, form)
             for own, form in zip(models, forms)
         ]
         if job.tools.beam:

@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 
 from .. import events
-from ..formats import precision
 from ..formats.manifest import LENGTHS, Manifest
 from ..formats.model_file import ModelFile
 from ..formats.onnx_order import name_of
@@ -58,7 +57,7 @@ def _tensors(job: Job, manifest: Manifest, look_inside: Callable[[Arrays], Insid
 def _searched(job: Job, manifest: Manifest, actual: Arrays, engine: str, output: str, inputs: Arrays) -> str:
     assert job.request.onnx is not None and job.evidence is not None
     graph = skeleton.read(ModelFile(job.request.onnx, job.pins), roles.cut_of(manifest))
-    halves = precision.halves_on(manifest.target.device, manifest.flags, manifest.precision)
+    halves = manifest.halves
     rows = layers.compared(graph, halves, engine, inputs, actual, has_ranges=bool(manifest.variant.dimensions))
     trouble = Reference(graph, halves, engine).exact(inputs).trouble
     warning = f"On these inputs {trouble}. " if trouble else ""

@@ -15,7 +15,6 @@ from .. import events
 from ..backends.choice import BackendName
 from ..cache.kernels import KernelCache
 from ..errors import Error
-from ..formats import precision
 from ..formats import sizes as sizing
 from ..formats.manifest import Interface
 from ..formats.model_file import ModelFile
@@ -131,11 +130,10 @@ def _references(job: Job, board: Board, causes: list[str]) -> Iterator[Reference
     from ..verify.reference import engines, model, skeleton
 
     graph = skeleton.read(ModelFile(request.onnx, job.pins), request.cut)
-    halves = precision.halves_on(job.tools.profile.device, job.tools.flags, request.precision)
     # The evaluator is slow, and has faults of its own, so known-good outputs come before it.
     for engine in (engines.ONNXRUNTIME,) if request.known_good else engines.BEST_FIRST:
         try:
-            yield model.Reference(graph, halves, engine, functools.partial(_spare_cores, job, board))
+            yield model.Reference(graph, job.halves, engine, functools.partial(_spare_cores, job, board))
         except engines.Unavailable as cause:
             causes.append(str(cause))
 

@@ -31,6 +31,7 @@ class Description:
     slices: dict[str, slice] = field(default_factory=dict)
     properties: dict[str, str] = field(default_factory=dict)
     halves: frozenset[str] = frozenset()  # the inputs and outputs that the interface widens
+    in_bfloat16: frozenset[str] = frozenset()  # the ONNX nodes that the model declares so
 
 
 def open_model(job: Job) -> OpenedModel:
@@ -99,7 +100,7 @@ def read(job: Job) -> tuple[Graph, Description]:
     ends = imported.graph.inputs | imported.graph.outputs
     halves = frozenset(name for name, value in ends.items() if value.dtype == HALF)
     found = role.placed(found, slices, device) if role else found
-    return imported.graph, Description(found, slices, model.properties, halves)
+    return imported.graph, Description(found, slices, model.properties, halves, imported.in_bfloat16)
 
 
 def _check_range_of_bfloat16(job: Job, model: OpenedModel) -> None:

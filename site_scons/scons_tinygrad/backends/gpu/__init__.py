@@ -4,21 +4,26 @@ from collections.abc import Sequence
 from functools import partial
 
 from ...compiler import pipeline
-from ...compiler.ir.dtypes import HALF
+from ...compiler.ir.dtypes import HALF, INT8
 from ...compiler.ir.encoded import EncodedMatMul
 from ...compiler.ir.graph import Graph
-from ...compiler.ir.loops import computed_in_loops_too, in_loops_too
+from ...compiler.ir.loops import computed_in_loops_too, in_loops_too, loops_in
 from ...compiler.passes.find_attention import find_attention
 from ...compiler.passes.fold_norms import fold_norms
 from ...compiler.passes.fuse import fuse
+from ...compiler.passes.halves import narrow_before_loops
+from ...compiler.passes.integer_products import Dot, integer_products
+from ...compiler.passes.merge_repeats import merge_repeats
 from ...compiler.passes.pads import dissolve_pads
 from ...compiler.passes.pictures import spell_out_pictures
 from ...compiler.passes.share_weights import share_weights
+from ...compiler.passes.short_quantisers import shorten_quantisers
 from ...compiler.passes.sink_views import sink_views
 from ...compiler.passes.skip_padding import skip_padding
 from ...compiler.passes.skip_untaken import skip_untaken
 from ...compiler.passes.small_tables import gather_small_weights
 from ...compiler.passes.split_rotations import split_rotations
+from ...compiler.passes.tabulate import tabulate
 from ...compiler.passes.unroll import run_every_iteration
 from ...compiler.plan import memory
 from ...compiler.plan.panels import Panels
@@ -30,6 +35,13 @@ from .codes import FragmentPanels
 from .gpu import Gpu
 from .packing import GpuPacking
 from .rows import LONGEST_FUSED_ROW
+
+_FOR_BYTES: list[pipeline.Pass] = [
+    partial(tabulate, wanted=None, cost_of_look_up=24),
+    partial(integer_products, dot=Dot(INT8, group=1, is_of_tensor_cores=True), is_worth_winograd=lambda *_: False),
+    shorten_quantisers,
+]
+_FOR_TRANSFORMERS: list[pipeline.Pass] = [partial(find_attention, deepest_head=DEEPEST_HEAD), split_rotations]
 
 
 def compile_graph(graph: Graph, interface: Interface, gpu: Gpu) -> Program:
@@ -53,12 +65,14 @@ def _unpacks_halves(graph: Graph) -> bool:
 
 
 def _lowered(graph: Graph, gpu: Gpu, *, has_ranges: bool) -> Graph:
-    for_nvidia: list[pipeline.Pass] = [partial(find_attention, deepest_head=DEEPEST_HEAD), split_rotations]
-    passes: list[pipeline.Pass] = [
-        dissolve_pads,
-        *for_nvidia * (not gpu.is_amd),
+    has_bytes = any(x.levels for value in computed_in_loops_too(graph) for x in value.operands)
+    for_nvidia = [*_FOR_BYTES * has_bytes, dissolve_pads, *_FOR_TRANSFORMERS]
+    graph = in_loops_too(partial(pipeline.run, [dissolve_pads] if gpu.is_amd else for_nvidia), graph)
+    if loops_in(graph):
+        graph = in_loops_too(partial(pipeline.run, [narrow_before_loops, merge_repeats]), graph)
+    last: list[pipeline.Pass] = [
         partial(sink_views, keeps_fills=has_ranges),
         *[skip_padding] * has_ranges,
         partial(fuse, longest_row=LONGEST_FUSED_ROW),
     ]
-    return in_loops_too(partial(pipeline.run, passes), graph)
+    return in_loops_too(partial(pipeline.run, last), graph)

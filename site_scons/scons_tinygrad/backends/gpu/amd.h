@@ -46,4 +46,6 @@ INLINE void multiply_square(Sums *sums, const Fragment *row, const Fragment *col
 
 INLINE f32 quick_quotient(f32 dividend, f32 divisor) { return dividend * __builtin_amdgcn_rcpf(divisor); }
 INLINE f32 quotient_of(f32 dividend, f32 divisor) { return dividend / divisor; }
+#define NEAREST(x, by_formula) (by_formula)
+#define NEAREST_BFLOAT(x, by_formula) (by_formula)
 #define EXPONENTIAL(x, by_formula) __builtin_amdgcn_exp2f((x) * 1.442695041f)

@@ -1,6 +1,6 @@
 """Plans attention."""
 
-from ...compiler.ir.dtypes import FLOAT, HALF
+from ...compiler.ir.dtypes import FLOAT
 from ...compiler.ir.extents import Extent
 from ...compiler.ir.graph import Value
 from ...compiler.ir.layers import Attention
@@ -30,7 +30,7 @@ def plan_attention(layout: GpuLayout, head: Attention, result: Value, formula: F
         if found.is_plain or x is queries or length or results.sizes[1] < _WORTH_A_COPY or x.shape[-1] % 8:
             return found
         layout.move(x, copy := layout.new_view(x))
-        return arranged(Formula.reading(copy, HALF))
+        return arranged(Formula.reading(copy, x.dtype))
 
     matrices = lines_of(queries), [*map(lines_of, keys)], [*map(lines_of, values)]
     given = (layout.formula(x, if_only=is_cheap).arranged(lambda view: view.broadcast(shape)) for x in others)

@@ -23,7 +23,7 @@ from ...compiler.codegen.expr import (
 )
 from ...compiler.codegen.statements import Barrier
 from ...compiler.ir import formulas, scalars
-from ...compiler.ir.dtypes import FLOAT
+from ...compiler.ir.dtypes import FLOAT, is_float
 from ...compiler.ir.expression import Call as Applied
 from ...compiler.ir.expression import Expression, Literal, Operand
 from ...compiler.ir.extents import Extent
@@ -69,8 +69,11 @@ def attention(task: Attending, gpu: Gpu) -> KernelCall:
         label("attention", batches, rows, keys, depth),
     )
     tile: AttentionTile = gpu.choose(name, candidates(heads, replace(gpu, prefers=Gpu.prefers)))
-    instructions = staged_instruction(tile.n) + weighed_instruction(tile.width) if tile.uses_warpgroups(gpu) else ""
+    dtype, instructions = task.queries.formula.expression.dtype, ""
+    if tile.uses_warpgroups(gpu):
+        instructions = staged_instruction(tile.n, dtype) + weighed_instruction(tile.width)
     kernel = staging_kernel(tile.threads, tile.splits, tile.blocks(heads), tile.resident(heads, gpu), gpu, instructions)
+    kernel.left_type = dtype
     _Writer(kernel, task, heads, tile).write()
     return kernel.finish(name, tile.blocks(heads), 2 * batches * rows * keys * (depth + columns), name)
 
@@ -79,7 +82,7 @@ def _plain_scale(scoring: Expression) -> float | None:
     """Returns the factor, if an expression only multiplies its operand by a positive number of ordinary size."""
     if not isinstance(scoring, Applied):
         return 1 if isinstance(scoring, Operand) and scoring.place == 0 else None
-    if scoring.op is scalars.CONVERT and scoring.dtype.kind == "f":
+    if scoring.op is scalars.CONVERT and is_float(scoring.dtype):
         return _plain_scale(scoring.parts[0])
     if scoring.op not in (scalars.MULTIPLY, scalars.DIVIDE) or not isinstance(number := scoring.parts[1], Literal):
         return None

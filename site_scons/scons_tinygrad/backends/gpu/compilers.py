@@ -47,7 +47,7 @@ class Compilers:
             whole = [_with_prelude(source, self.gpu, "nvidia") for source in batch]
             joined = re.sub(r"[ \t]*//.*", "", clang_output(command, whole, "NVIDIA's GPUs", _NVIDIA_REMEDY).decode())
             texts = [text.rstrip() + "\n" for text in re.split(r"(?m)^(?=\.version )", joined)[1:]]
-            return [_with_thread_limit(text).encode() for text in texts]
+            return [_with_enough_version(_with_thread_limit(text)).encode() for text in texts]
 
         return self.workshop.make_all(" ".join(target), sources, compiled, largest_batch_for(self.clang))
 
@@ -93,6 +93,11 @@ def _with_prelude(source: str, gpu: Gpu, machine: str) -> str:
 def _with_thread_limit(ptx: str) -> str:
     """Moves the directives that nvidia.h writes at file scope to behind the kernel's parameters, where they belong."""
     return re.sub(r"(?s)\s*(\n\.maxntid [^\n]*\n[^\n]*)(.*?\.entry \w+\([^)]*\))", r"\2\1", ptx, count=1)
+
+
+def _with_enough_version(ptx: str) -> str:
+    """A wgmma of unsigned and signed bytes came with PTX 8.4, which only the kernels that have one need."""
+    return ptx.replace(".version 8.0", ".version 8.4", 1) if "k32.s32.u8.s8" in ptx else ptx
 
 
 def emulations(sources: Iterable[str], gpu: Gpu, clang: Clang) -> dict[str, bytes]:

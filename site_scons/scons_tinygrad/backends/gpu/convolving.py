@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from ...compiler.ir.combiner import Combiner
-from ...compiler.ir.dtypes import FLOAT, HALF
 from ...compiler.ir.graph import Value
+from ...compiler.ir.levels import is_byte
 from ...compiler.ir.primitives import Conv, Pool, Window
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.layout import channels_last
 from ...compiler.plan.views import View
 from .layout import GpuLayout
 from .matrices import Margin, Matrix
-from .operands import is_cheap, left_source, weights_of
+from .operands import is_cheap, is_tiled, left_source, weights_of
 from .product import Columns, Product
 from .results import Results
 from .weights import Weights
@@ -27,7 +27,8 @@ def plan_conv(layout: GpuLayout, conv: Conv, result: Value, formula: Formula, im
     output, groups = layout.place(result, channels_last(result.rank)), conv.groups
     (batch, channels, *extent), (_, depth, *size) = result.shape, weights.shape
     filters = channels // groups
-    if image.dtype not in (HALF, FLOAT) or (groups > 1 and (depth == 1 or depth * filters < _SMALLEST_GROUP)):
+    has_small_groups = groups > 1 and (depth == 1 or depth * filters < _SMALLEST_GROUP)
+    if not is_tiled(conv, image) or (has_small_groups and not is_byte(image.dtype)):
         _slide(layout, output, formula, image, conv.window, Combiner.SUM, _by_tap(layout, weights, groups))
         return
     patches = functools.partial(_patches, conv, image)
@@ -73,7 +74,7 @@ def _patches(conv: Conv, image: Value, source: Formula) -> Matrix:
 
     padded = [axis for axis, margins in enumerate(zip(window.before, window.after), start=2) if any(margins)]
     margins = tuple(Margin(arranged(_places_along(image, axis)), image.shape[axis]) for axis in padded)
-    return Matrix(source.arranged(arranged), (1, image.rank - 1, image.rank - 1), margins)
+    return Matrix(source.arranged(arranged), (1, image.rank - 1, image.rank - 1), margins, fill=conv.fill)
 
 
 def _places_along(image: Value, axis: int) -> View:

@@ -1,4 +1,4 @@
-"""The kernel for small products, and for all those of float32: on tensor cores for halves, and else plain.
+"""The kernel for small products, and for all those of float32: on tensor cores if its type suits them.
 
 Lanes read their operands straight from global memory, not through shared memory. A small product is over before a
 pipeline would have filled, and what counts is how many loads are under way at once.
@@ -8,11 +8,11 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...compiler.codegen.expr import Call, Conditional, Expr, Name, Size, address_of, maximum, minimum, rounded_up
+from ...compiler.codegen.expr import Call, Conditional, Expr, Name, Size, address_of, cast, maximum, minimum, rounded_up
 from ...compiler.codegen.statements import MatrixStep
 from ...compiler.plan.calls import ceiling
 from .addresses import VECTOR_LANE
-from .fragments import FLOAT_UNITS, FRAGMENT, MMA
+from .fragments import FLOAT_UNITS, MMA
 from .gpu import Gpu
 from .kernel import WARP, WARP_NUMBER, Kernel
 from .matrices import FIRST_DEPTH, NO_FRAGMENT, Matrix, MatrixReader
@@ -72,7 +72,7 @@ class _Packed(NamedTuple):
     """Locates a lane's fragments of packed weights."""
 
     starts: Expr  # an array with the address of each one in the first step
-    step_size: int  # in halves
+    step_size: int  # in elements
 
 
 def write_product(kernel: Kernel, product: Product, problem: Problem, tile: Tile, gpu: Gpu, first_block: int) -> None:
@@ -83,10 +83,7 @@ def write_product(kernel: Kernel, product: Product, problem: Problem, tile: Tile
     rights: list[Matrix | _Packed] = []
     for own, sums in zip(product.rights, _SUMS):
         kernel.filled("Sums", sums.text, tile.m, n, value=0)
-        is_packed = own.are_halves and unit is not FLOAT_UNITS
-        rights.append(
-            _packed(kernel, own, product, problem, n) if is_packed else as_matrix(own.source, gpu, unit.dtype)
-        )
+        rights.append(_packed(kernel, own, product, problem, n) if own.are_packed else as_matrix(own.source, gpu))
     finish = Finish(kernel, product.results, tile.rows, 8 * n)
     statistics = RowStatistics(kernel, product.norm, 2 * tile.m) if product.norm else None
     rounds, load_steps = tile.rounds_and_load_steps(problem)
@@ -107,9 +104,9 @@ def write_product(kernel: Kernel, product: Product, problem: Problem, tile: Tile
             _with_floats(this_round, left, rights[0])
         else:
             _with_tensor_cores(this_round, left, rights, product.rights)
-    partial = PartialSums(kernel, tile.splits, finish.rows, tile.columns)
+    partial = PartialSums(kernel, tile.splits, finish.rows, tile.columns, dtype=unit.sum_type)
     for side, own in enumerate(product.rights):
-        if own.are_in_panels and unit is not FLOAT_UNITS and unit.layout is MMA:
+        if own.are_in_panels and unit is not FLOAT_UNITS and unit.layout.is_nvidias:
             partial.put(_SPLIT, _SUMS[side], tile.m, n, first_row, side * 8 * n)
             continue
         layout, in_a_row = unit.layout, 8 * n * unit.layout.groups // WARP
@@ -117,7 +114,7 @@ def write_product(kernel: Kernel, product: Product, problem: Problem, tile: Tile
             kernel.let(DOWN, first_row + layout.groups * i + layout.group)
             with kernel.when(DOWN < finish.rows):
                 start = address_of(partial.array[_SPLIT][DOWN][side * 8 * n + layout.member * in_a_row])
-                kernel.call("STORE", "f32", in_a_row, start, layout.sum_at(_SUMS[side], i, VECTOR_LANE, n))
+                kernel.call("STORE", "Sum", in_a_row, start, layout.sum_at(_SUMS[side], i, VECTOR_LANE, n))
     if statistics:
         with kernel.each("i", 2 * tile.m) as i:
             statistics.put(i, WARP // MMA.groups, partial, _SPLIT, first_row + 8 * i + MMA.group)
@@ -128,18 +125,19 @@ def _packed(kernel: Kernel, columns: Columns, product: Product, problem: Problem
     """On NVIDIA's GPUs all tiles read the same panels of eight columns, so a lane's columns are eight apart."""
     weights, layout = columns.source, problem.unit.layout
     assert isinstance(weights, Weights)
-    panel_n = 1 if layout is MMA else n
-    first = kernel.pointer(weights.encoded(InFragments(panel_n, layout)))
+    panel_n = 1 if layout.is_nvidias else n
+    first = cast("const Right *", kernel.pointer(weights.encoded(InFragments(panel_n, layout))))
     panels, step_size = ceiling(weights.array.shape[1], 8 * panel_n), layout.step_depth * 8 * panel_n
-    starts = kernel.array("const f16 *", kernel.new_name("weights"), n)
+    starts = kernel.array("const Right *", kernel.new_name("weights"), n)
     with kernel.each("j", n) as j:
-        if layout is MMA:
+        if layout.is_nvidias:
             own = kernel.let("own", minimum(FIRST_COLUMN + 8 * j + MMA.group, product.sizes[2] - 1), "unsigned")
             column = kernel.let("column", columns.at(own), "unsigned")
             panel, index = column // 8, column % 8 * 4 + MMA.member
         else:
             panel, index = FIRST_COLUMN // (8 * n), j * layout.packed_count + layout.packed_index
-        kernel.assign(starts[j], first + (BATCH * panels + panel) * f"{problem.steps * step_size}l" + index * FRAGMENT)
+        of_panel = first + (BATCH * panels + panel) * f"{problem.steps * step_size}l"
+        kernel.assign(starts[j], of_panel + index * layout.elements)
     return _Packed(starts, step_size)
 
 
@@ -166,7 +164,7 @@ def _with_tensor_cores(
                 column = chosen[side].at(FIRST_COLUMN + 8 * j + MMA.group)
                 this_round.reader("codes", right).fragment(columns[side][slot][j], column, FIRST_DEPTH)
     if is_plain := left.is_plain:
-        addresses = kernel.array("const f16 *", "addresses", load_steps, 2 * m)
+        addresses = kernel.array("const void *", "addresses", load_steps, 2 * m)
         are_inside = kernel.array("flag", "are_inside", load_steps, 2 * m)
         with this_round.each_load_step(layout.first_depth) as slot:
             rows.locate_left_fragments(addresses[slot], are_inside[slot], m, this_round.first_row)
@@ -179,7 +177,7 @@ def _with_tensor_cores(
             with kernel.each("i", 2 * m) as i:
                 kernel.assign(lefts[slot][i], Call("LOAD_FRAGMENT", addresses[slot][i]))
             with kernel.each("i", 2 * m) as i:
-                kernel.assign(lefts[slot][i], Conditional(are_inside[slot][i], lefts[slot][i], NO_FRAGMENT))
+                kernel.assign(lefts[slot][i], Conditional(are_inside[slot][i], lefts[slot][i], left.filled_fragment))
         else:
             rows.left_fragments(lefts[slot], m, this_round.first_row)
         for side, right in enumerate(rights):

@@ -30,7 +30,7 @@ class _Selection(NamedTuple):
 def are_alike(first: Product, second: Product) -> bool:
     """Returns whether two products read the same rows, and weights of the same kind."""
     ours, theirs = (
-        (own.kind, own.left.formula.views, own.left.axes, own.norm, own.rights[0].are_in_panels)
+        (own.kind, own.dtype, own.left.formula.views, own.left.axes, own.norm, own.rights[0].are_in_panels)
         for own in (first, second)
     )
     return ours == theirs

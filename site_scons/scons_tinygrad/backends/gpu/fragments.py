@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...compiler.codegen.expr import Expr
-from ...compiler.ir.dtypes import FLOAT, HALF
+from ...compiler.ir.dtypes import BFLOAT, FLOAT, HALF, INT8, INT32, UINT8
 from .kernel import LANE
 
-FRAGMENT = 8  # halves
+FRAGMENT = 8  # halves. It holds twice as many bytes
+ON_TENSOR_CORES = (HALF, BFLOAT, INT8, UINT8)  # the types of a left operand. AMD's get only halves
 
 
 class FragmentLayout(NamedTuple):
@@ -28,17 +29,22 @@ class FragmentLayout(NamedTuple):
     first_depth: Expr | int  # of the lane's elements, within a step
     packed_index: Expr  # of the lane's fragment among packed weights, which are ordered by group and then by depth
     sum_at: Callable[[Expr, Expr, Expr, int], Expr]  # given the sums, a row and a column of the lane's, and a tile's n
+    elements: int = FRAGMENT  # in a fragment
+
+    @property
+    def is_nvidias(self) -> bool:
+        return self.groups == MMA.groups
 
     @property
     def packed_count(self) -> int:
         """Returns how many values `packed_index` takes."""
-        return self.groups * self.step_depth // (FRAGMENT * self.fragments)
+        return self.groups * self.step_depth // (self.elements * self.fragments)
 
     def line_and_depth(self, fragment: Expr, first_depth: Expr) -> tuple[Expr, Expr]:
         """Returns which of a lane's rows or columns one of its fragments is in, and the depth at which it starts."""
         if self.fragments == 1:
             return fragment, first_depth
-        return fragment // self.fragments, first_depth + fragment % self.fragments * FRAGMENT
+        return fragment // self.fragments, first_depth + fragment % self.fragments * self.elements
 
 
 MMA = FragmentLayout(
@@ -51,6 +57,7 @@ MMA = FragmentLayout(
     packed_index=LANE,
     sum_at=lambda sums, row, column, n: sums[row // 2][column % n][row % 2 * 2 + column // n],
 )
+MMA_OF_BYTES = MMA._replace(step_depth=64, first_depth=16 * (LANE % 4), elements=16)
 WMMA_OF_GFX12 = FragmentLayout(
     groups=16,
     fragments=2,
@@ -82,18 +89,27 @@ class MatrixUnit(NamedTuple):
     most_n: int  # of a tile
     suffix: str  # of the kernel's name
 
+    @property
+    def sum_type(self) -> np.dtype:
+        return INT32 if self.dtype.itemsize == 1 else FLOAT
 
-def tensor_cores(layout: FragmentLayout) -> MatrixUnit:
+
+def layout_for(dtype: np.dtype) -> FragmentLayout:
+    """Returns that of NVIDIA's tensor cores."""
+    return MMA_OF_BYTES if dtype.itemsize == 1 else MMA
+
+
+def tensor_cores(layout: FragmentLayout, dtype: np.dtype) -> MatrixUnit:
     return MatrixUnit(
-        HALF,
+        dtype,
         layout,
         layout.step_depth,
-        FRAGMENT,
+        layout.elements,
         right_registers=4,
         instructions=4,
         conversion_cost=1,
         most_n=8,
-        suffix="",
+        suffix={HALF: "", BFLOAT: "_bf16"}.get(dtype, "_int8"),
     )
 
 

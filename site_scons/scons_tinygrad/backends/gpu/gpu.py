@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...compiler.ir.dtypes import HALF
-from .fragments import FLOAT_UNITS, MMA, WMMA_OF_GFX11, WMMA_OF_GFX12, MatrixUnit, tensor_cores
+from .fragments import FLOAT_UNITS, ON_TENSOR_CORES, WMMA_OF_GFX11, WMMA_OF_GFX12, MatrixUnit, layout_for, tensor_cores
 
 Choice = tuple[int, ...]  # the numbers of a tile, as in a tuning record
 
@@ -27,10 +26,10 @@ class Gpu:
     is_amd: bool = False
 
     def unit_for(self, dtype: np.dtype) -> MatrixUnit:
-        """Returns the hardware that multiplies matrices of float16 or float32."""
-        if dtype != HALF:
+        """Returns the hardware that multiplies a left operand of this type."""
+        if dtype not in ON_TENSOR_CORES:
             return FLOAT_UNITS
-        return tensor_cores(_LAYOUTS_OF_AMD[self.generation] if self.is_amd else MMA)
+        return tensor_cores(_LAYOUTS_OF_AMD[self.generation] if self.is_amd else layout_for(dtype), dtype)
 
     @property
     def overlaps(self) -> bool:

@@ -22,7 +22,7 @@ from .fragments import MMA
 from .layout import GpuLayout
 from .matrices import Matrix
 from .norms import standardised_sums
-from .operands import columns_of, is_cheap, left_source, rows_of, weights_of
+from .operands import columns_of, is_cheap, is_tiled, left_source, rows_of, weights_of
 from .product import Columns, Product
 from .results import Results
 from .rows import rows
@@ -60,7 +60,7 @@ def _matmul(
     layout: GpuLayout, matmul: primitives.MatMul, result: Value, formula: Formula, left: Value, right: Value
 ) -> None:
     output, stacks = layout.place_rows(result), result.shape[:-2]
-    if left.dtype not in (HALF, FLOAT):
+    if not is_tiled(matmul, left):
         _matmul_of_any_type(layout, output, formula, left, right)
         return
     columns: Matrix | Weights

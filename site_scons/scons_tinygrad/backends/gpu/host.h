@@ -4,9 +4,14 @@
 enum { STACK_BYTES = (32 << 10) + 192, LARGEST_TILE = 64, MOST_COPIES = 256, ALL_THREADS = CLUSTER * THREADS };
 typedef VECTOR_OF(f32, 8) Floats;
 
+// Bytes are multiplied as floats too, in which the sums of one step are exact. A fragment of them fills two vectors.
+enum { PARTS = IN_A_FRAGMENT / 8 };
+#define AS_FLOATS(type, fragment, part) \
+    ({ typedef VECTOR_OF(type, 8) Part; __builtin_convertvector(((const Part *)&(fragment))[part], Floats); })
+
 // A lane may put down its next share while others still read the last, so there are two of these, used alternately.
 typedef struct {
-    Floats rows[LARGEST_TILE][4], columns[LARGEST_TILE][4];
+    Floats rows[LARGEST_TILE][4 * PARTS], columns[LARGEST_TILE][4 * PARTS];
     u64 words[32];
 } Exchange;
 
@@ -129,7 +134,9 @@ INLINE void await_warp(Thread *self) { await_others(self, 32); }
 })
 
 INLINE Floats terms_of(const Floats *row, const Floats *column) {
-    return row[0] * column[0] + row[1] * column[1] + row[2] * column[2] + row[3] * column[3];
+    Floats terms = row[0] * column[0];
+    _Pragma("unroll") for (int part = 1; part < 4 * PARTS; part++) terms += row[part] * column[part];
+    return terms;
 }
 
 // Neighbours are added up, within each half: those of the first, then those of the second.
@@ -169,15 +176,17 @@ static __attribute__((noinline)) void matrix_step(
 ) {
     Exchange *exchange = next_exchange(self);
     unsigned g = LANE / 4, q = LANE % 4;
-    ROLLED(i, 2 * m) exchange->rows[8 * i + g][q] = __builtin_convertvector((Halves)left[i], Floats);
-    ROLLED(j, n) exchange->columns[n * g + j][q] = __builtin_convertvector((Halves)right[j], Floats);
+    ROLLED(part, PARTS) {
+        ROLLED(i, 2 * m) exchange->rows[8 * i + g][4 * part + q] = AS_FLOATS(LEFT_TYPE, left[i], part);
+        ROLLED(j, n) exchange->columns[n * g + j][4 * part + q] = AS_FLOATS(Right, right[j], part);
+    }
     await_warp(self);
     ROLLED(i, m) ROLLED(j, n) {
         const Floats *upper = exchange->rows[16 * i + g], *lower = exchange->rows[16 * i + 8 + g];
         const Floats *even = exchange->columns[n * 2 * q + j], *odd = exchange->columns[n * (2 * q + 1) + j];
         Floats halves = in_pairs(in_pairs(terms_of(upper, even), terms_of(upper, odd)),
                                  in_pairs(terms_of(lower, even), terms_of(lower, odd)));
-        sums[i * n + j] += halves.lo + halves.hi;
+        sums[i * n + j] += __builtin_convertvector(halves.lo + halves.hi, Sums);
     }
 }
 #endif
@@ -188,6 +197,14 @@ INLINE f32 quotient_of(f32 dividend, f32 divisor) { return dividend / divisor; }
 INLINE f32 reciprocal_root(f32 x) { return 1 / __builtin_sqrtf(x); }
 #define POWER_OF_TWO(x, by_formula) (by_formula)
 #define EXPONENTIAL(x, by_formula) (by_formula)
+#define NEAREST(x, by_formula) (by_formula)
+#define NEAREST_BFLOAT(x, by_formula) (by_formula)
+
+// The compiler calls this where the CPU has no instruction for it.
+__attribute__((visibility("hidden"))) __bf16 __truncsfbf2(f32 x) {
+    u32 bits = BITCAST(u32, f32, x);
+    return BITCAST(__bf16, u16, x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
 
 // The compiler may call these for an array, and there is no C library.
 #define BY_BYTES __attribute__((visibility("hidden"), no_builtin, optnone, noinline))

@@ -26,13 +26,13 @@ static __attribute__((noinline)) void await_copies(Thread *self, unsigned pendin
 
 // The first lane works for its whole warp, with a vector that holds one column of 16 rows.
 typedef VECTOR_OF(f32, 16) Column;
-typedef struct { f32 *sums; const f32 *weights; } Share;
+typedef struct { Sum *sums; const f32 *weights; } Share;
 enum { DEEPEST_STEP = 128 };
 #define UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
 
-INLINE Floats staged_floats(Thread *self, u32 panel, int line, int fragment) {
-    return __builtin_convertvector((Halves)STAGED_FRAGMENT(panel + FRAGMENT_PLACE(line, fragment)), Floats);
-}
+// Gives the eight elements of a line that start at 8 `run`.
+#define STAGED_FLOATS(type, panel, line, run) \
+    AS_FLOATS(type, STAGED_FRAGMENT((panel) + FRAGMENT_PLACE(line, (run) / PARTS)), (run) % PARTS)
 
 // Multiplies by eight columns, whose element at depth k is right[k * down + column * across].
 INLINE void add_columns(
@@ -57,36 +57,36 @@ INLINE Share **shares_of_warp(Thread *self, Share *own) {
     return lanes;
 }
 
-static __attribute__((noinline)) void staged_step(Thread *self, int m, int n, int depth, int adds, f32 *sums, u32 left, u32 right) {
+static __attribute__((noinline)) void staged_step(Thread *self, int m, int n, int depth, int adds, Sum *sums, u32 left, u32 right) {
     Share own = {sums}, **lanes = shares_of_warp(self, &own);
     if (LANE) return;
-    Column rows[64];
-    Floats columns[8][8];
+    Column rows[64 * PARTS];
+    Floats columns[8][8 * PARTS];
     ROLLED(i, m) {
-        ROLLED(row, 16) ROLLED(fragment, 2 * depth) {
-            Floats found = staged_floats(self, left, 16 * i + row, fragment);
-            UNROLLED(k, 8) ((f32 *)&rows[8 * fragment + k])[row] = found[k];
+        ROLLED(row, 16) ROLLED(run, 2 * PARTS * depth) {
+            Floats found = STAGED_FLOATS(LEFT_TYPE, left, 16 * i + row, run);
+            UNROLLED(k, 8) ((f32 *)&rows[8 * run + k])[row] = found[k];
         }
         ROLLED(j, n) {
-            ROLLED(column, 8) UNROLLED(fragment, 8) columns[column][fragment] = staged_floats(self, right, 8 * j + column, fragment);
-            add_columns(lanes, i * n + j, adds, rows, (f32 *)columns, 16 * depth, 1, 64);
+            ROLLED(column, 8) UNROLLED(run, 8 * PARTS) columns[column][run] = STAGED_FLOATS(Right, right, 8 * j + column, run);
+            add_columns(lanes, i * n + j, adds, rows, (f32 *)columns, 16 * PARTS * depth, 1, 64 * PARTS);
         }
     }
 }
 
-static __attribute__((noinline)) void weighed_step(Thread *self, int n, int depth, f32 *sums, const f32 *weights, u32 values, u32 panel_bytes) {
+static __attribute__((noinline)) void weighed_step(Thread *self, int n, int depth, Sum *sums, const f32 *weights, u32 values, u32 panel_bytes) {
     Share own = {sums, weights}, **lanes = shares_of_warp(self, &own);
     if (LANE) return;
     Column rows[DEEPEST_STEP];
     Floats lines[DEEPEST_STEP];
     ROLLED(lane, 32) ROLLED(j, 2 * depth) UNROLLED(e, 4)
-        ((f32 *)&rows[8 * j + lane % 4 * 2 + e % 2])[e / 2 * 8 + lane / 4] = (f16)lanes[lane]->weights[4 * j + e];
+        ((f32 *)&rows[8 * j + lane % 4 * 2 + e % 2])[e / 2 * 8 + lane / 4] = (Right)lanes[lane]->weights[4 * j + e];
     ROLLED(j, n) {
-        ROLLED(line, 16 * depth) lines[line] = staged_floats(self, values + j / 8 * panel_bytes, line, j % 8);
+        ROLLED(line, 16 * depth) lines[line] = STAGED_FLOATS(Right, values + j / 8 * panel_bytes, line, j % 8);
         add_columns(lanes, j, 1, rows, (f32 *)lines, 16 * depth, 8, 1);
     }
 }
 
-#define STAGED_STEP(m, n, depth, adds, sums, left, right) staged_step(self, m, n, depth, adds, (f32 *)(sums), left, right)
+#define STAGED_STEP(m, n, depth, adds, sums, left, right) staged_step(self, m, n, depth, adds, (Sum *)(sums), left, right)
 #define WEIGHED_STEP(n, depth, sums, weights, values, panel_bytes) \
-    weighed_step(self, n, depth, (f32 *)(sums), (f32 *)(weights), values, panel_bytes)
+    weighed_step(self, n, depth, (Sum *)(sums), (f32 *)(weights), values, panel_bytes)

@@ -29,6 +29,7 @@ from ...compiler.codegen.statements import (
     printed,
 )
 from ...compiler.ir.combiner import Combiner
+from ...compiler.ir.dtypes import HALF
 from ...compiler.ir.expression import Operand
 from ...compiler.ir.extents import Extent
 from ...compiler.plan.calls import KernelCall, ceiling
@@ -49,6 +50,7 @@ class Kernel(Builder):
         super().__init__("int")
         self.threads, self.functions, self._included = threads, ScalarFunctions(), included
         self.cluster, self._resident = cluster, resident
+        self.left_type = HALF  # of the left operand of its matrix steps
         self._operands: dict[tuple[Storage, int], View] = {}
         self._written: set[tuple[Storage, int]] = set()
         self._shared_bytes, self._names = 0, Counter[str]()
@@ -185,6 +187,8 @@ class Kernel(Builder):
             "RESIDENT_BLOCKS": self._resident,
             "SHARED_BYTES": self._shared_bytes,
             "COOPERATES": int(cooperates(self.body)),
+            "LEFT_TYPE": element_type(self.left_type),
+            "MULTIPLIES_BYTES": int(self.left_type.itemsize == 1),
             "EACH_OF(list)": ", ".join(f"list[{place}]" for place in range(len(operands))),
         }
         source = "".join(f"#define {word} {size}\n" for word, size in sizes.items()) + PRELUDE_GOES_HERE

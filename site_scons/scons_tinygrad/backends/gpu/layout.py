@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ... import events
-from ...compiler.ir.dtypes import FLOAT, HALF
+from ...compiler.ir.dtypes import FLOAT, FLOATS_OF_16_BITS
 from ...compiler.ir.expression import Operand
 from ...compiler.ir.graph import Graph, Value
 from ...compiler.ir.primitives import Concat, Reshape, Slice, Take, Transpose
@@ -58,7 +58,7 @@ class GpuLayout(Layout):
         if formula.only_reads and not formula.operands[0].picks and formula.operands[0].dtype == value.dtype:
             self.views[value] = formula.operands[0]
             return
-        if value.dtype == HALF and not formula.only_reads and self._uses(value) > 1:
+        if value.dtype in FLOATS_OF_16_BITS and not formula.only_reads and self._uses(value) > 1:
             # One use may store it and another take its formula. They must agree, as in `x == MaxPool(x)`.
             formula = replace(formula, expression=apply(AS_STORED, formula.expression))
         self._deferred[value] = formula, self.origins
@@ -142,5 +142,5 @@ class GpuLayout(Layout):
 
 def _only_widens(formula: Formula) -> bool:
     steps = formula.expression.steps()
-    is_widening = len(steps) == 2 and (steps[0].dtype, steps[1].dtype) == (HALF, FLOAT)
+    is_widening = len(steps) == 2 and steps[0].dtype in FLOATS_OF_16_BITS and steps[1].dtype == FLOAT
     return is_widening and isinstance(steps[0], Operand) and not formula.operands[0].picks

@@ -3,8 +3,11 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from ...compiler.codegen.expr import (
     Call,
+    Conditional,
     Expr,
     Name,
     cast,
@@ -12,11 +15,10 @@ from ...compiler.codegen.expr import (
     minimum,
     sum_of,
 )
-from ...compiler.ir.dtypes import HALF
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
 from .addresses import VECTOR_LANE, Run, lanes_within
-from .fragments import FRAGMENT, FragmentLayout
+from .fragments import FRAGMENT, ON_TENSOR_CORES, FragmentLayout, layout_for
 from .kernel import Kernel, or_zero
 from .reader import Reader
 from .results import BATCH
@@ -27,7 +29,7 @@ _LINE, _DEPTH = Name("line"), Name("depth")
 
 
 class Margin(NamedTuple):
-    """Describes a padded axis of an image. Each offset in `places` is an index along it; past `side` are zeros."""
+    """Describes a padded axis of an image. Each offset in `places` is an index along it; past `side` is the fill."""
 
     places: View
     side: int
@@ -49,6 +51,15 @@ class Matrix(NamedTuple):
     depth: Expr | None = None  # past which it counts as zeros, if only a call can tell
     lines: Expr | int | None = None  # past which its lines count as zeros. Otherwise the last one is repeated
     codes: Codes | None = None
+    fill: int = 0  # a byte that stands in the place of those zeros. Past the depth, the weights are zeros anyway
+
+    @property
+    def in_a_fragment(self) -> int:
+        return layout_for(self.formula.expression.dtype).elements
+
+    @property
+    def filled_fragment(self) -> Expr:
+        return cast("Fragment", f"{self.fill % 256 * 0x01010101:#x}")
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -66,7 +77,7 @@ class Matrix(NamedTuple):
 
     @property
     def runs_along_depth(self) -> bool:
-        run = self.run(self.lanes_along_depth(FRAGMENT))
+        run = self.run(self.lanes_along_depth(self.in_a_fragment))
         return run.lanes > 1 and all(run.is_one_access(view) or run.step(view) == 0 for view in self.formula.operands)
 
     @property
@@ -76,15 +87,12 @@ class Matrix(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Returns whether a fragment is a single load, with nothing to compute."""
-        if (
-            self.codes
-            or not self.formula.only_reads
-            or self.depth is not None
-            or self.lanes_along_depth(FRAGMENT) < FRAGMENT
-        ):
+        count, dtype = self.in_a_fragment, self.formula.expression.dtype
+        if self.codes or not self.formula.only_reads or self.depth is not None or self.lanes_along_depth(count) < count:
             return False
         (view,) = self.formula.operands
-        return view.dtype == HALF and self.run(FRAGMENT).is_one_access(view)
+        is_as_stored = dtype in ON_TENSOR_CORES and view.dtype.itemsize == dtype.itemsize
+        return is_as_stored and self.run(count).is_one_access(view)
 
 
 class MatrixReader(NamedTuple):
@@ -114,7 +122,7 @@ class MatrixReader(NamedTuple):
         with self.kernel.each_lane(run.lanes) as lane:
             if self.matrix.depth is not None and run.along == -1:
                 inside = _DEPTH + lane < self.matrix.depth
-            self.kernel.assign(target, or_zero(inside, reader.value()))
+            self.kernel.assign(target, or_zero(inside, reader.value(), self.matrix.fill))
 
     def along_depth(self, array: Expr, count: int, line: Expr, depth: Expr | int = FIRST_DEPTH) -> None:
         """Fills an array with `count` elements of a line."""
@@ -130,8 +138,8 @@ class MatrixReader(NamedTuple):
             self._read(array[VECTOR_LANE][part], self.matrix.run(lines, along=1), inside)
 
     def _fragment_address(self, line: Expr, depth: Expr) -> tuple[Expr, Expr | None]:
-        inside = self._locate(line, depth)
-        return self.kernel.address(self.matrix.formula.operands[0], self.matrix.run(FRAGMENT), inside), inside
+        inside, run = self._locate(line, depth), self.matrix.run(self.layout.elements)
+        return self.kernel.address(self.matrix.formula.operands[0], run, inside), inside
 
     def fragment(self, target: Expr, line: Expr, depth: Expr) -> None:
         if codes := self.matrix.codes:
@@ -143,16 +151,19 @@ class MatrixReader(NamedTuple):
         elif self.matrix.is_plain:
             address, inside = self._fragment_address(line, depth)
             loaded = self.kernel.let("loaded", Call("LOAD_FRAGMENT", address), "Fragment")
-            self.kernel.assign(target, or_zero(inside, loaded, NO_FRAGMENT))
+            self.kernel.assign(target, or_zero(inside, loaded, self.matrix.filled_fragment))
         else:
-            elements = self.kernel.array("f16", "elements", FRAGMENT)
-            self.along_depth(elements, FRAGMENT, line, depth)
+            elements = self.kernel.array("LEFT_TYPE", "elements", self.layout.elements)
+            self.along_depth(elements, self.layout.elements, line, depth)
             self.kernel.assign(target, Call("FRAGMENT_OF", elements))
 
     def stage(self, place: Expr, line: Expr, depth: Expr) -> None:
         """Puts a fragment in shared memory. That of a plain matrix only starts to be copied."""
         if self.matrix.is_plain:
             address, inside = self._fragment_address(line, depth)
+            if inside is not None and self.matrix.fill:  # a copy can fill only with zeros
+                filled = View.of(np.full(self.layout.elements, self.matrix.fill, self.matrix.formula.expression.dtype))
+                address, inside = Conditional(inside, address, self.kernel.pointer(filled)), None
             self.kernel.call("COPY_AHEAD", place, address, 1 if inside is None else inside)
         else:
             self.fragment(Call("STAGED_FRAGMENT", place), line, depth)
@@ -183,7 +194,7 @@ class MatrixReader(NamedTuple):
                 self.fragment(array[j], own_column + line, depth)
             return
         with kernel.block():
-            elements = kernel.array("f16", "elements", lines, FRAGMENT * fragments)
+            elements = kernel.array("LEFT_TYPE", "elements", lines, FRAGMENT * fragments)
             self.across_lines(elements, lines, FRAGMENT * fragments, own_column)
             with kernel.each(j, n):
                 kernel.assign(array[j], Call("FRAGMENT_OF", elements[line] + j % fragments * FRAGMENT))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from ...compiler.ir.dtypes import HALF
+from ...compiler.ir.dtypes import FLOAT
 from ...compiler.plan.views import Storage
 from . import epilogues
 from .maps import Map
@@ -68,11 +68,11 @@ def merged_steps(steps: Sequence[Step], kept: Collection[Storage]) -> list[Step]
 
 
 def _products(step: Step) -> list[Product]:
-    """Returns the step's products if they multiply stored rows of halves by weights."""
+    """Returns the step's products if they multiply stored rows by weights on tensor cores."""
     return [
         own
         for own in step.work
-        if isinstance(own, Product) and own.dtype == HALF and own.left.axes[0] == 0 and own.left.formula.only_reads
+        if isinstance(own, Product) and own.dtype != FLOAT and own.left.axes[0] == 0 and own.left.formula.only_reads
     ]
 
 

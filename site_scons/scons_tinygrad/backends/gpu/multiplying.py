@@ -30,13 +30,13 @@ def multiply(products: Sequence[Product], gpu: Gpu) -> KernelCall:
     ranked = _ranked(problem, replace(gpu, prefers=Gpu.prefers))
     tile = gpu.choose(name, [own for own in ranked if all(_suits(own, product, gpu) for product in products)])
     if isinstance(tile, StagedTile):
-        instructions = staged_instruction(tile.n) if gpu.has_warpgroups else ""
+        instructions = staged_instruction(tile.n, first.dtype) if gpu.has_warpgroups else ""
         kernel = staging_kernel(
             tile.threads, tile.splits, tile.blocks(problem), tile.resident(problem, gpu), gpu, instructions
         )
     else:
         kernel = Kernel(tile.threads)
-    blocks = 0
+    kernel.left_type, blocks = first.dtype, 0
     for product in products:
         first_block = blocks
         blocks += tile_count(product.results[0], tile.rows, tile.columns // len(product.rights)) * kernel.cluster
@@ -55,7 +55,7 @@ def _problem(products: Sequence[Product], gpu: Gpu) -> Problem:
     work = max(sum(results.formula.work for results in own.results) // len(own.rights) for own in products)
     right = first.rights[0]
     right_cost = (
-        _PLAIN_COST if right.are_halves else _cost(right.source, unit) if isinstance(right.source, Matrix) else 64
+        _PLAIN_COST if right.are_packed else _cost(right.source, unit) if isinstance(right.source, Matrix) else 64
     )
     sizes = *first.sizes[:2], sum(widths), first.left.sizes[2]
     return Problem(*sizes, unit, _cost(first.left, unit), work + _PLAIN_COST, right_cost, widths, bool(first.norm))
@@ -66,7 +66,7 @@ def _cost(matrix: Matrix, unit: MatrixUnit) -> int:
     count, testing = unit.load_width, 8 * bool(matrix.margins)
     if matrix.codes:
         return _UNPACKING_COST
-    if unit.dtype == HALF and matrix.is_plain:
+    if matrix.is_plain:
         return _PLAIN_COST + testing
     loads = count // matrix.lanes_along_depth(count) if matrix.runs_along_depth else count
     return loads * (4 * len(matrix.formula.operands) + testing) + count * (matrix.formula.work + unit.conversion_cost)
@@ -85,7 +85,7 @@ def _suits(tile: Tile | StagedTile, product: Product, gpu: Gpu) -> bool:
     if isinstance(tile, StagedTile):
         # Each thread copies a fragment along the depth, which is slow unless neighbouring threads' are adjacent.
         return not product.end and all(
-            own.are_halves or (isinstance(own.source, Matrix) and own.source.runs_along_depth) for own in product.rights
+            own.are_packed or (isinstance(own.source, Matrix) and own.source.runs_along_depth) for own in product.rights
         )
     n, rest = divmod(tile.n, len(product.rights))
     for own in product.rights:

@@ -31,11 +31,32 @@ extern __attribute__((address_space(3), aligned(1024))) char shared_memory[];
 INLINE u32 shuffle_word(u32 word, int mask) { return __nvvm_shfl_sync_bfly_i32(-1, word, mask, 31); }
 #define SHUFFLE(x, mask) SHUFFLE_BY_WORDS(x, mask)
 
-// The instruction is 16 deep. It takes other depths from a lane than those that the lane holds, which does no harm:
-// a sum is the same in any order that both operands share.
+// The parts of a matrix instruction's name that say what it multiplies.
+#define NAME_OF_f16 ".f16"
+#define NAME_OF_bf16 ".bf16"
+#define NAME_OF_i8 ".s8"
+#define NAME_OF_u8 ".u8"
+#define PASTED(first, second) first##second
+#define NAME_OF(type) PASTED(NAME_OF_, type)
+#if MULTIPLIES_BYTES
+#define STEP_DEPTH "k32"
+#define SUM_NAME ".s32"
+#define RIGHT_NAME ".s8"
+#define SUM_REGISTER "+r"
+#else
+#define STEP_DEPTH "k16"
+#define SUM_NAME ".f32"
+#define RIGHT_NAME NAME_OF(LEFT_TYPE)
+#define SUM_REGISTER "+f"
+#endif
+#define STEP_TYPES SUM_NAME NAME_OF(LEFT_TYPE) RIGHT_NAME
+
+// The instruction is half a step deep. It takes other depths from a lane than those that the lane holds, which does no
+// harm: a sum is the same in any order that both operands share.
 #define TENSOR_CORE(sums, upper0, lower0, upper1, lower1, right0, right1) \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w) \
+    asm volatile("mma.sync.aligned.m16n8" STEP_DEPTH ".row.col" STEP_TYPES SUM_NAME \
+        " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : SUM_REGISTER((sums)[0]), SUM_REGISTER((sums)[1]), SUM_REGISTER((sums)[2]), SUM_REGISTER((sums)[3]) \
         : "r"(upper0), "r"(lower0), "r"(upper1), "r"(lower1), "r"(right0), "r"(right1))
 #define MATRIX_STEP(m, n, sums, left, right) \
     EACH(half, 2) EACH(i, m) EACH(j, n) \
@@ -66,3 +87,5 @@ INLINE f32 quotient_of(f32 dividend, f32 divisor) {
 INLINE f32 reciprocal_root(f32 x) { return __nvvm_rsqrt_approx_f(x); }
 #define POWER_OF_TWO(x, by_formula) __nvvm_ex2_approx_ftz_f(x)
 #define EXPONENTIAL(x, by_formula) __nvvm_ex2_approx_ftz_f((x) * 1.442695041f)
+#define NEAREST(x, by_formula) __builtin_rintf(x)
+#define NEAREST_BFLOAT(x, by_formula) ((f32)(bf16)(x))

@@ -6,9 +6,9 @@
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(SHARED_ADDRESS(place)), "l"(address), "r"((is_inside) ? 16 : 0))
 #define END_COPIES() asm volatile("cp.async.commit_group;")
 
-INLINE u32 pair_of_halves(f32 first, f32 second) {
+INLINE u32 rounded_pair(f32 first, f32 second) {
     u32 pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    asm("cvt.rn" RIGHT_NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
     return pair;
 }
 
@@ -17,13 +17,13 @@ INLINE u32 pair_of_halves(f32 first, f32 second) {
     u32 left[depth][4]; \
     EACH(k, depth) EACH(word, 4) { \
         const f32 *pair = &(weights)[0][2 * k + word / 2][word % 2 * 2]; \
-        left[k][word] = pair_of_halves(pair[0], pair[1]); \
+        left[k][word] = rounded_pair(pair[0], pair[1]); \
     }
 
 #if WARPGROUPS
 // Tensor cores read shared memory by a path of their own, which sees a thread's writes only after this fence.
 #define AWAIT_COPIES(pending) asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" :: "n"(pending) : "memory")
-#define SETTLE(count, sums) EACH(number, count) asm volatile("" : "+f"(((f32 *)(sums))[number]) :: "memory")
+#define SETTLE(count, sums) EACH(number, count) asm volatile("" : SUM_REGISTER(((Sum *)(sums))[number]) :: "memory")
 #define START_STEPS(count, sums) { SETTLE(count, sums); asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 #define END_STEPS() asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory")
 #define AWAIT_STEPS(pending) asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory")
@@ -54,10 +54,7 @@ INLINE u32 pair_of_halves(f32 first, f32 second) {
 #define LOAD_MATRICES(words, place, transposed) \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 {%0,%1,%2,%3}, [%4];" \
         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(SHARED_ADDRESS(place)))
-#define MULTIPLY(sums, left, right) \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"((sums)[0]), "+f"((sums)[1]), "+f"((sums)[2]), "+f"((sums)[3]) \
-        : "r"((left)[0]), "r"((left)[1]), "r"((left)[2]), "r"((left)[3]), "r"((right)[0]), "r"((right)[1]))
+#define MULTIPLY(sums, left, right) TENSOR_CORE(sums, (left)[0], (left)[1], (left)[2], (left)[3], (right)[0], (right)[1])
 #define STAGED_STEP(m, n, depth, adds, sums, left, right) { \
     if (!(adds)) EACH(i, m) EACH(j, n) EACH(e, 4) (sums)[i][j][e] = 0; \
     EACH(k, depth) { \

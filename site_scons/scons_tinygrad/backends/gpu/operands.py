@@ -5,10 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from ...compiler.ir.dtypes import HALF
+from ...compiler.ir.dtypes import FLOAT, FLOATS_OF_16_BITS
 from ...compiler.ir.graph import Value
+from ...compiler.ir.levels import is_byte
+from ...compiler.ir.primitives import Conv, MatMul
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
+from .fragments import ON_TENSOR_CORES
 from .layout import CHEAP, GpuLayout
 from .matrices import Matrix
 from .weights import Weights
@@ -22,6 +25,11 @@ _USUAL_COLUMNS = 32  # of a block, all of which read the left operand
 def is_cheap(formula: Formula) -> bool:
     """Returns whether a kernel can afford to compute the formula again in each of its blocks."""
     return formula.work <= CHEAP and not formula.tables and not any(view.picks for view in formula.operands)
+
+
+def is_tiled(product: Conv | MatMul, left: Value) -> bool:
+    """Returns whether a product's types suit the tiled kernels. Integers do if `integer_products` has prepared them."""
+    return product.widens or left.dtype in (FLOAT, *FLOATS_OF_16_BITS)
 
 
 def rows_of(layout: GpuLayout, x: Value, stacks: Sequence[int]) -> Matrix:
@@ -38,13 +46,14 @@ def left_source(
     layout: GpuLayout, x: Value, order: Sequence[int], columns: int, arrange: Callable[[Formula], Matrix]
 ) -> Formula:
     """Returns what `arrange` should make the left operand from: the value in place, or a copy with axes in `order`."""
-    if not is_cheap(layout.peek(x)):
+    # A quantiser looks cheap, but it may divide, and its bytes take little to store.
+    if not is_cheap(peeked := layout.peek(x)) or (is_byte(x.dtype) and not peeked.only_reads):
         layout.view(x, order)
     copy = View.new(x.shape, x.dtype, order)
     matrix, ordered = arrange(layout.peek(x)), Formula.reading(copy, x.dtype)
     is_quick = matrix.runs_along_depth and (matrix.formula.only_reads or not matrix.margins)
     reads = math.prod(matrix.sizes) * max(columns // _USUAL_COLUMNS, 1)
-    if x.dtype == HALF and not layout.gpu.is_amd and reads > _WORTH_STAGING * layout.gpu.multiprocessors:
+    if x.dtype in ON_TENSOR_CORES and not layout.gpu.is_amd and reads > _WORTH_STAGING * layout.gpu.multiprocessors:
         is_quick = matrix.is_plain or (is_quick and not arrange(ordered).is_plain)
     if is_quick or reads <= _WORTH_A_LAUNCH * layout.gpu.multiprocessors or not arrange(ordered).runs_along_depth:
         return layout.formula(x)
@@ -54,4 +63,6 @@ def left_source(
 
 def weights_of(layout: GpuLayout, value: Value, key: Hashable, array: np.ndarray, panel_width: int | None) -> Weights:
     """Returns weights that are stored once for each encoding. The key says how the array was made from the value."""
-    return Weights(array, lambda encoding, encode: layout.stored((value, key, encoding), encode), panel_width)
+    return Weights(
+        array, value.dtype, lambda encoding, encode: layout.stored((value, key, encoding), encode), panel_width
+    )

@@ -12,7 +12,7 @@
 //   AWAIT_OPERANDS()       comes before any memory but the weights is touched: a kernel may start before the last has ended
 //   FETCH_TO_CACHE(address, bytes)   starts to bring weights into the GPU's cache. Only NVIDIA's have it
 //   reciprocal_root, POWER_OF_TWO   for float32, within two units of the last place. Likewise
-//   quotient_of, quick_quotient, EXPONENTIAL   for float32
+//   quotient_of, quick_quotient, EXPONENTIAL, NEAREST, NEAREST_BFLOAT   for float32
 //
 // All the lanes of a warp must reach the same shuffles and matrix steps, and all the threads of a block the same barriers.
 //
@@ -21,14 +21,26 @@
 //
 // On NVIDIA's it is 32 deep. With g = LANE / 4 and q = LANE % 4, a lane holds the eight halves from depth 8 q on of row
 // 8 i + g in left[i], and of column n g + j in right[j]. Its sums[i][j][2 h + e] is that of row 16 i + 8 h + g and
-// column n (2 q + e) + j.
+// column n (2 q + e) + j. LEFT_TYPE may also be bf16, or a byte: then there are 16 from depth 16 q on, in a step of 64.
 
 typedef _Bool flag;
 
 #define VECTOR_OF(type, count) type __attribute__((ext_vector_type(count)))
-typedef VECTOR_OF(u32, 4) Fragment;  // eight halves
+#ifndef GFX
+typedef __bf16 bf16;
+#endif
+#if MULTIPLIES_BYTES
+typedef i8 Right;
+typedef i32 Sum;
+#else
+typedef LEFT_TYPE Right;
+typedef f32 Sum;
+#endif
+enum { IN_A_FRAGMENT = 16 / sizeof(Right) };
+typedef VECTOR_OF(u32, 4) Fragment;
 typedef VECTOR_OF(f16, 8) Halves;
-typedef VECTOR_OF(f32, 4) Sums;
+typedef VECTOR_OF(LEFT_TYPE, IN_A_FRAGMENT) LeftElements;
+typedef VECTOR_OF(Sum, 4) Sums;
 
 #define LANE (THREAD % 32)
 #define WARP (THREAD / 32)
@@ -53,7 +65,7 @@ typedef VECTOR_OF(f32, 4) Sums;
     *(Aligned *)ALIGNED(address, ALIGNMENT(type, count)) = whole; \
 }
 #define LOAD_FRAGMENT(address) (*(const Fragment *)ALIGNED(address, 16))
-#define FRAGMENT_OF(array) ({ Halves halves; EACH(lane, 8) halves[lane] = (array)[lane]; (Fragment)halves; })
+#define FRAGMENT_OF(array) ({ LeftElements all; EACH(lane, IN_A_FRAGMENT) all[lane] = (array)[lane]; (Fragment)all; })
 #define SHUFFLE_BY_WORDS(x, mask) ({ \
     union { __typeof__(x) value; u32 words[2]; } moved = {.words = {0, 0}}; \
     moved.value = x; \

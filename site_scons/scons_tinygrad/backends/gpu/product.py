@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ...compiler.codegen.expr import Expr
-from ...compiler.ir.dtypes import HALF
 from ...compiler.ir.extents import Extent
 from ...compiler.ir.layers import Standardise
 from ...compiler.plan.views import View
@@ -35,11 +34,11 @@ class Columns(NamedTuple):
     @property
     def are_in_panels(self) -> bool:
         """Returns whether a lane can read any one column as quickly as any other."""
-        return self.are_halves or (isinstance(self.source, Matrix) and self.source.codes is not None)
+        return self.are_packed or (isinstance(self.source, Matrix) and self.source.codes is not None)
 
     @property
-    def are_halves(self) -> bool:
-        return isinstance(self.source, Weights) and self.source.array.dtype == HALF
+    def are_packed(self) -> bool:
+        return isinstance(self.source, Weights) and self.source.are_packed
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Product:
     left: Matrix
     rights: tuple[Columns, ...]
     results: tuple[Results, ...]
-    dtype: np.dtype  # of the operands: float16 or float32. The sums are float32
+    dtype: np.dtype  # of the left operand. The right one's is the same, or int8 with bytes of either sign
     end: Extent | None = None  # at which the sums stop
     norm: Standardise | None = None  # whose statistics of the left operand's rows the formulas read
 

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ...compiler.codegen.expr import Call, Expr, Name, address_of, all_of, minimum
 from ...compiler.codegen.statements import Barrier, Evaluate
 from ...compiler.ir.dtypes import FLOAT
@@ -67,11 +69,13 @@ def declare_tile(
 class PartialSums:
     """Holds a tile's sums in shared memory, in as many parts as there are warps and blocks that share its depth."""
 
-    def __init__(self, kernel: Kernel, parts: int, rows: int, columns: int, padding: int = NOTES) -> None:
+    def __init__(
+        self, kernel: Kernel, parts: int, rows: int, columns: int, padding: int = NOTES, dtype: np.dtype = FLOAT
+    ) -> None:
         """A block has `parts` of its own. The padding spreads the rows over the memory's banks."""
         self.kernel, self._own_parts, self.rows, self.columns = kernel, parts, rows, columns
         self.parts = parts * kernel.cluster
-        self.array = kernel.shared_array("partial", FLOAT, parts, rows, columns + padding)
+        self.array = kernel.shared_array("partial", dtype, parts, rows, columns + padding)
 
     def put(self, part: Expr | int, sums: Expr, m: int, n: int, first_row: Expr, first_column: Expr | int) -> None:
         """Stores a warp's sums, which lie in its lanes as staging.h says."""
@@ -80,21 +84,21 @@ class PartialSums:
             down = kernel.let(DOWN, first_row + 8 * i + MMA.group)
             with kernel.when(down < self.rows), kernel.each("j", n) as j:
                 own = address_of(self.array[part][down][first_column + 8 * j + 2 * MMA.member])
-                kernel.call("STORE", "f32", 2, own, sums[i // 2][j][i % 2 * 2 + VECTOR_LANE])
+                kernel.call("STORE", "Sum", 2, own, sums[i // 2][j][i % 2 * 2 + VECTOR_LANE])
 
     def read(self, array: Expr, part: Expr, column: Expr | int, lanes: int) -> None:
         """Fills an array from one part of the row DOWN."""
         address = address_of(self.array[part % self._own_parts][DOWN][column])
         address = Call("IN_BLOCK", part // self._own_parts, address) if self.kernel.cluster > 1 else address
         if lanes > 1:
-            self.kernel.call("LOAD", "f32", lanes, array, address)
+            self.kernel.call("LOAD", "Sum", lanes, array, address)
         else:
             self.kernel.assign(array[0], address[0])
 
     def total(self, name: str, column: Expr | int, lanes: int, weights: Expr | None = None) -> Expr:
         """Returns an array with the sums of all the parts, each times its weight."""
         kernel = self.kernel
-        total, terms = kernel.array("f32", name, lanes), kernel.array("f32", f"{name}_terms", self.parts, lanes)
+        total, terms = kernel.array("Sum", name, lanes), kernel.array("Sum", f"{name}_terms", self.parts, lanes)
         with kernel.each("part", self.parts) as part:
             self.read(terms[part], part, column, lanes)
         with kernel.each_lane(lanes) as lane:

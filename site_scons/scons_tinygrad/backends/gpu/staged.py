@@ -1,4 +1,4 @@
-"""The kernel for large products of halves on NVIDIA's GPUs, whose operands pass through a pipeline in shared memory.
+"""The kernel for large products on NVIDIA's tensor cores, whose operands pass through a pipeline in shared memory.
 
 Each stage of the pipeline holds a panel of both operands. The first panels of the weights are fetched while the
 previous kernel still runs.
@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from ...compiler.codegen.expr import Call, Expr, Name
 from ...compiler.codegen.statements import Barrier
-from .fragments import MMA
 from .gpu import Gpu
 from .kernel import WARP_NUMBER, Kernel
 from .matrices import Matrix, MatrixReader
@@ -25,13 +24,15 @@ _STEP = Name("step")
 
 def write_product(kernel: Kernel, product: Product, tile: StagedTile, gpu: Gpu, first_block: int) -> None:
     (_, rows, columns), depth, width = product.sizes, product.left.sizes[2], tile.columns // len(product.rights)
-    steps, ahead = tile.steps(depth), tile.ahead(depth, gpu)
+    unit, line_depth = gpu.unit_for(product.dtype), LINE_BYTES // product.dtype.itemsize
+    depth_bytes = depth * product.dtype.itemsize
+    steps, ahead = tile.steps(depth_bytes), tile.ahead(depth_bytes, gpu)
     # Blocks that run together should share the larger operand, which the cache may not hold.
     declare_tile(kernel, product.results[0], tile.rows, width, first_block, runs_down=rows <= columns)
     kernel.reserve_shared(tile.stages * tile.stage_bytes)
 
     def reader(matrix: Matrix) -> MatrixReader:
-        return MatrixReader(kernel, kernel.new_name("staged"), matrix, tile.splits * steps * PANEL_DEPTH, MMA)
+        return MatrixReader(kernel, kernel.new_name("staged"), matrix, tile.splits * steps * line_depth, unit.layout)
 
     left = Panel(reader(product.left), tile.rows, FIRST_ROW, rows)
     rights = [Panel(reader(as_matrix(own.source, gpu)), width, FIRST_COLUMN, columns, own.at) for own in product.rights]
@@ -42,7 +43,7 @@ def write_product(kernel: Kernel, product: Product, tile: StagedTile, gpu: Gpu, 
         return step % tile.stages * tile.stage_bytes
 
     def depth_of(step: Expr) -> Expr:
-        return (RANK * steps + step) * PANEL_DEPTH
+        return (RANK * steps + step) * line_depth
 
     def fetch(some: Sequence[tuple[Panel, int]], step: Expr) -> None:
         for panel, start in some:
@@ -58,7 +59,7 @@ def write_product(kernel: Kernel, product: Product, tile: StagedTile, gpu: Gpu, 
     with kernel.loop(_STEP, ahead, unroll=1, kind="unsigned"):
         fetch(early, _STEP)
     if ahead < steps:
-        in_a_panel = PANEL_DEPTH // MMA.step_depth
+        in_a_panel = line_depth // unit.step_depth
         prefetch(kernel, product, gpu, width, (RANK * steps + ahead) * in_a_panel, (steps - ahead) * in_a_panel)
     kernel.await_operands()
     with kernel.loop(_STEP, ahead, unroll=1, kind="unsigned"):
@@ -69,7 +70,7 @@ def write_product(kernel: Kernel, product: Product, tile: StagedTile, gpu: Gpu, 
     if statistics := product.norm and RowStatistics(kernel, product.norm, left.passes):
         with left.each_pass() as (number, line):
             statistics.start(number, left.reader, FIRST_ROW + line)
-    sums, count = kernel.filled("f32", "sums", tile.m, tile.n, 4, value=0), 4 * tile.m * tile.n
+    sums, count = kernel.filled("Sum", "sums", tile.m, tile.n, 4, value=0), 4 * tile.m * tile.n
     own_row = kernel.let("own_row", WARP_NUMBER % tile.bands * (16 * tile.m))
     own_column = kernel.let("own_column", WARP_NUMBER // tile.bands * (8 * tile.n))
     kernel.call("SETTLE", count, sums)
@@ -93,7 +94,7 @@ def write_product(kernel: Kernel, product: Product, tile: StagedTile, gpu: Gpu, 
     kernel.call("AWAIT_STEPS", 0)
     kernel.call("SETTLE", count, sums)
     kernel.add(Barrier())  # the sums take the pipeline's place
-    partial = PartialSums(kernel, 1, finish.rows, tile.columns, PADDING)
+    partial = PartialSums(kernel, 1, finish.rows, tile.columns, PADDING, unit.sum_type)
     partial.put(0, sums, tile.m, tile.n, own_row, own_column)
     if statistics:
         with left.each_pass() as (number, line):

@@ -7,7 +7,7 @@ from ...compiler.plan.calls import ceiling
 from .gpu import MOST_IN_A_CLUSTER, Gpu
 from .kernel import WARP
 from .occupancy import load_of, resident_blocks, slowest
-from .staging import LINE_BYTES, PADDING, PANEL_DEPTH
+from .staging import LINE_BYTES, PADDING
 from .tiles import MOST_PLAIN_COST, Problem
 
 _FEW_RESULTS = 2500  # on each multiprocessor. A shallow product with no more is faster without a pipeline
@@ -42,12 +42,13 @@ class StagedTile(NamedTuple):
     def stage_bytes(self) -> int:
         return (self.rows + self.columns) * LINE_BYTES
 
-    def steps(self, depth: int) -> int:
-        return ceiling(depth, PANEL_DEPTH * self.splits)
+    def steps(self, depth_bytes: int) -> int:
+        return ceiling(depth_bytes, LINE_BYTES * self.splits)
 
-    def ahead(self, depth: int, gpu: Gpu) -> int:
+    def ahead(self, depth_bytes: int, gpu: Gpu) -> int:
         """Returns how many stages are being filled at a time. A warpgroup still reads the stage before the current."""
-        return self.steps(depth) if self.steps(depth) <= self.stages else self.stages - 1 - gpu.has_warpgroups
+        steps = self.steps(depth_bytes)
+        return steps if steps <= self.stages else self.stages - 1 - gpu.has_warpgroups
 
     def blocks(self, problem: Problem) -> int:
         return problem.batches * ceiling(problem.rows, self.rows) * problem.tiles_across(self.columns) * self.splits
@@ -58,16 +59,16 @@ class StagedTile(NamedTuple):
         return resident_blocks(self.threads, max(4 * self.m * self.n + operands + 40, 80), shared, gpu.shared_bytes)
 
     def fits(self, problem: Problem, gpu: Gpu) -> bool:
-        steps = self.steps(problem.depth)
+        steps, is_shallow = self.steps(problem.depth_bytes), problem.depth_bytes <= 2 * LINE_BYTES
         return (
             problem.rows > 16
-            and (problem.depth > 2 * PANEL_DEPTH or problem.rows * problem.columns > _FEW_RESULTS * gpu.multiprocessors)
+            and not (is_shallow and problem.rows * problem.columns <= _FEW_RESULTS * gpu.multiprocessors)
             and self.rows < max(2 * problem.rows, 65)
             and self.threads * self.splits <= MOST_IN_A_CLUSTER
             and self.columns < 2 * max(problem.columns, 17)
-            and (self.splits - 1) * steps * PANEL_DEPTH < problem.depth  # no block is idle
+            and (self.splits - 1) * steps * LINE_BYTES < problem.depth_bytes  # no block is idle
             and self.stages <= steps
-            and self.ahead(problem.depth, gpu) >= min(steps, 1)
+            and self.ahead(problem.depth_bytes, gpu) >= min(steps, 1)
             and self.resident(problem, gpu) > 0
         )
 
@@ -82,7 +83,7 @@ class StagedTile(NamedTuple):
         else:
             multiplying, read = self.rows * self.columns * costs.mma, warps * (16 * self.m + 8 * self.n)
         is_fetched_ahead = max(problem.left_cost, problem.right_cost) <= MOST_PLAIN_COST
-        waiting = costs.latency / (self.ahead(problem.depth, gpu) if is_fetched_ahead else 1)
+        waiting = costs.latency / (self.ahead(problem.depth_bytes, gpu) if is_fetched_ahead else 1)
         step = slowest(
             load.blocks * multiplying,
             load.blocks * (read + lines) * costs.shared_line,
@@ -94,8 +95,8 @@ class StagedTile(NamedTuple):
         of_a_result = problem.finish_cost + costs.result + costs.part * parts
         finishing = results * of_a_result * (load.blocks * costs.finish + load.waves / warps * costs.finish_alone)
         starting = load.waves * (costs.wave + costs.cluster * bool(parts)) + costs.block * load.blocks + costs.launch
-        reading = problem.columns * problem.depth * costs.weight / gpu.multiprocessors
-        return slowest(self.steps(problem.depth) * step + finishing, reading) + starting
+        reading = problem.columns * problem.depth_bytes * costs.weight / gpu.multiprocessors
+        return slowest(self.steps(problem.depth_bytes) * step + finishing, reading) + starting
 
 
 class _Costs(NamedTuple):
@@ -108,7 +109,7 @@ class _Costs(NamedTuple):
     copy: float = 0.18  # for each instruction that a line takes
     copy_alone: float = 0.61  # likewise, where a warp has nothing to take turns with
     statistics: float = 32  # instructions for a line, if a norm is folded in
-    weight: float = 0.19  # for each that a multiprocessor reads from the GPU's memory
+    weight: float = 0.095  # for each byte that a multiprocessor reads from the GPU's memory
     latency: float = 690
     step: float = 110
     result: float = 14  # instructions beyond the formula's

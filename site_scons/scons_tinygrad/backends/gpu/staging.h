@@ -1,6 +1,6 @@
 // What a kernel adds to prelude.h if its operands pass through shared memory. nvidia_staging.h or host_staging.h follows.
 //
-// A panel is a run of lines of 64 halves each, and starts at a multiple of 1024 bytes. A line has eight fragments, whose
+// A panel is a run of lines of 128 bytes each, and starts at a multiple of 1024 bytes. A line has eight fragments, whose
 // order differs from line to line, so that eight lines' first fragments lie in different banks. Every place in shared
 // memory is given as a distance in bytes from its start.
 //
@@ -12,7 +12,7 @@
 //   SETTLE(count, sums)                     comes between that wait and any use of the sums
 //
 //   STAGED_STEP(m, n, depth, adds, sums, left, right)
-//       A warp multiplies 16 m lines from `left` on by 8 n lines from `right` on, over the first 16 `depth` halves of
+//       A warp multiplies 16 m lines from `left` on by 8 n lines from `right` on, over the first 32 `depth` bytes of
 //       each. With g = LANE / 4 and q = LANE % 4, sums[i][j][2 h + e] is for row 16 i + 8 h + g and column 8 j + 2 q + e.
 //       Unless `adds`, the products replace the sums.
 //   WEIGHED_STEP(n, depth, sums, weights, values, panel_bytes)

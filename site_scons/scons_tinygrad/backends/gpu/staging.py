@@ -12,7 +12,7 @@ from .kernel import STAGING_GOES_HERE, THREAD, Kernel
 from .matrices import MatrixReader
 from .occupancy import spreading_bytes
 
-PANEL_DEPTH, LINE_BYTES = 64, 128
+PANEL_DEPTH, LINE_BYTES = 64, 128  # that depth is in halves. A line holds twice as many bytes
 IN_A_LINE = PANEL_DEPTH // FRAGMENT  # fragments, each of which has a thread
 PADDING = 8  # floats after a row of sums, with which the pairs that a warp stores lie in different banks
 
@@ -60,12 +60,13 @@ class Panel(NamedTuple):
 
     def copy(self, place: Expr | int, first_depth: Expr | int) -> None:
         with self.each_pass() as (_, line), self.when_copied(line):
-            self.reader.stage(own_place(place, line), self.line_at(self.first + line), own_depth(first_depth))
+            depth = own_depth(first_depth, self.reader.layout.elements)
+            self.reader.stage(own_place(place, line), self.line_at(self.first + line), depth)
 
 
 def own_place(panel: Expr | int, line: Expr) -> Expr:
     return panel + Call("FRAGMENT_PLACE", line, THREAD % IN_A_LINE)
 
 
-def own_depth(first_depth: Expr | int) -> Expr:
-    return first_depth + THREAD % IN_A_LINE * FRAGMENT
+def own_depth(first_depth: Expr | int, in_a_fragment: int = FRAGMENT) -> Expr:
+    return first_depth + THREAD % IN_A_LINE * in_a_fragment

@@ -30,6 +30,10 @@ class Problem(NamedTuple):
         return sum(ceiling(width, columns) for width in self.widths or [self.columns])
 
     @property
+    def depth_bytes(self) -> int:
+        return self.depth * self.unit.dtype.itemsize
+
+    @property
     def steps(self) -> int:
         return ceiling(self.depth, self.unit.step_depth)
 
@@ -87,7 +91,7 @@ class Tile(NamedTuple):
         of_a_step = 2 * self.m * problem.left_cost + 2 * self.n + problem.unit.instructions * self.m * self.n
         finishing = rows * self.columns / self.threads * (problem.finish_cost + 2 * self.splits)
         of_a_warp = rounds * load_steps * of_a_step + finishing + 4 * self.m * self.n + 80
-        fetched = blocks * (rows + self.columns) * problem.depth * problem.unit.dtype.itemsize
+        fetched = blocks * (rows + self.columns) * problem.depth_bytes
         work = 300 * waves * (rounds + 1) + of_a_warp * (2 * waves + blocks * warps / 4) + 24 * blocks + fetched / 64
         return 0.8 * work + 2100 + 1500 * problem.has_norm  # as timed beside staged tiles
 

@@ -42,7 +42,7 @@ def with_sizes(path: Path, sizes: Mapping[str, object]) -> str:
 
 @functools.cache
 def element_type(dtype: np.dtype) -> str:
-    return "u8" if dtype == BOOL else f"{dtype.kind}{dtypes.bits(dtype)}"
+    return {BOOL: "u8", dtypes.BFLOAT: "bf16"}.get(dtype) or f"{dtype.kind}{dtypes.bits(dtype)}"
 
 
 def vector_type(dtype: np.dtype) -> str:

@@ -61,6 +61,7 @@ class Imported:
     images: Mapping[str, Image] = field(default_factory=dict)
     varying: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of the outputs, as a TensorSpec has them
     dimensions: tuple[Dimension, ...] = ()
+    in_bfloat16: frozenset[str] = frozenset()  # the ONNX nodes that the model declares so
 
     def how_to_fix_sizes(self) -> str:
         """With ranges it returns nothing, since no constant can stand for the size of a dimension."""

@@ -80,7 +80,8 @@ def load(
         if ranges:
             outputs, inputs = ranges.finished(outputs), inputs | ranges.inputs
         imported = Imported.of(inputs, outputs, found, importer.index_limits, ranges.inputs if ranges else {})
-    return replace(imported, images=fed.images, dimensions=ranges.variant.dimensions if ranges else ())
+    dimensions = ranges.variant.dimensions if ranges else ()
+    return replace(imported, images=fed.images, dimensions=dimensions, in_bfloat16=importer.bfloat_nodes.names)
 
 
 class _Importer:
@@ -98,6 +99,7 @@ class _Importer:
         self._same_numbers_as: dict[Any, str] = {x: name for name, x in inputs.items() if x.dtype.kind in "iu"}
         self._folded: dict[tuple[Any, ...], Items] = {}
         self.index_limits: dict[str, int] = {}
+        self.bfloat_nodes = small_casts.BfloatNodes()
 
     def with_lengths(self, inputs: dict[str, ragged.Tensor]) -> dict[str, ragged.Tensor]:
         self._same_numbers_as |= {x: name for name, x in inputs.items() if x.dtype.kind in "iu"}
@@ -107,6 +109,8 @@ class _Importer:
         weights = {own.name: constant(interned(onnx_source.array_of(own, self._file))) for own in graph.initializer}
         own = {**weights, **{value.name: item for value, item in zip(graph.input, given)}}
         scope = replace(outer, values=outer.values.new_child(own))
+        if not scope.depth:
+            self.bfloat_nodes.enter(graph)
         return self._run_nodes(graph.node, [value.name for value in graph.output], scope)
 
     def _run_nodes(self, nodes: Sequence[onnx.NodeProto], wanted: Sequence[str], scope: _Scope) -> list[Item]:
@@ -118,6 +122,10 @@ class _Importer:
             with coming_from([scope.caller or name_of(node)]), checking():
                 results = self._once_if_constant(node, inputs, scope)
             scope.values.update((name, result) for name, result in zip(node.output, results) if name)
+            if not scope.depth:
+                self.bfloat_nodes.follow(node, inputs, results)
+            elif not scope.caller:
+                self.bfloat_nodes.pass_over(node)
             if not scope.is_inner:
                 self._follow_indices(node, inputs, results)
             for name, result in zip(node.output, results) if not (scope.is_inner or scope.depth) else ():

@@ -35,4 +35,4 @@ class Combiner(enum.Enum):
 
 
 def roomy(x: np.ndarray) -> np.ndarray:
-    return x.astype(np.float64) if x.dtype.kind == "f" else x
+    return x.astype(np.float64) if dtypes.is_float(x.dtype) else x

@@ -8,12 +8,13 @@ HALF, FLOAT, DOUBLE = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.fl
 INT8, INT16, INT32, INT64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 UINT8, UINT16, UINT32, UINT64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 ALL = (BOOL, HALF, FLOAT, DOUBLE, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
-# Only a constant's data has these types. Its value is a float32.
+# Only a constant's data has these types, and its value is a float32. The exception is what `narrow_products` makes.
 BFLOAT = np.dtype(ml_dtypes.bfloat16)
 FLOATS_OF_8_BITS = tuple(
     np.dtype(getattr(ml_dtypes, f"float8_{own}")) for own in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
 )
 SMALL_FLOATS = (BFLOAT, *FLOATS_OF_8_BITS)
+FLOATS_OF_16_BITS = (HALF, BFLOAT)
 
 Number = bool | int | float
 
@@ -35,7 +36,7 @@ class NotConstant(Unsupported):
 
 
 def require(dtype: np.dtype) -> np.dtype:
-    if dtype not in ALL:
+    if dtype not in ALL and dtype != BFLOAT:
         raise Unsupported(f"computes with the type {dtype}", remedy=remedy_for(dtype))
     return dtype
 
@@ -44,6 +45,11 @@ def remedy_for(dtype: np.dtype) -> str:
     """For a type that we lack."""
     wanted = "float32 or float16" if "float" in dtype.name else "floats, booleans, or integers of 8 bits or more"
     return f"Export the model with {wanted} in its place."
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """numpy does not know that a bfloat16 is one."""
+    return dtype.kind == "f" or dtype == BFLOAT
 
 
 def bits(dtype: np.dtype) -> int:

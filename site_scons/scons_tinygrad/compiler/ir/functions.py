@@ -28,12 +28,12 @@ def clamp(x: A, low: A | Number, high: A | Number) -> A:
 
 def maximum(first: A, second: A) -> A:
     larger = at_least(first, second)
-    return is_nan(second).select(second, larger) if first.dtype.kind == "f" else larger
+    return is_nan(second).select(second, larger) if dtypes.is_float(first.dtype) else larger
 
 
 def minimum(first: A, second: A) -> A:
     smaller = at_most(first, second)
-    return is_nan(second).select(second, smaller) if first.dtype.kind == "f" else smaller
+    return is_nan(second).select(second, smaller) if dtypes.is_float(first.dtype) else smaller
 
 
 def square_root(x: A) -> A:

@@ -141,8 +141,11 @@ class Value(Arithmetic):
         return Value((), dtype, np.array(number, np.float64 if dtype.kind == "f" else dtype), is_literal=True)
 
     def convert(self, dtype: np.dtype) -> Value:
-        if self.small_type in dtypes.FLOATS_OF_8_BITS and dtype in (dtypes.HALF, dtypes.FLOAT):
-            return self if dtype == self.dtype else Value(self.shape, dtype, self.data)  # both hold all its numbers
+        holds_all = dtype in (dtypes.BFLOAT, dtypes.FLOAT) or (
+            dtype == dtypes.HALF and self.small_type != dtypes.BFLOAT
+        )
+        if self.small_type is not None and holds_all:
+            return self if dtype == self.dtype else Value(self.shape, dtype, self.data)
         if self.data is not None and (self.dtype, dtype) == (dtypes.HALF, dtypes.FLOAT) and not self.is_literal:
             return Value(self.shape, dtype, self.array())  # whoever reads the weights widens them
         return super().convert(dtype)

@@ -32,7 +32,7 @@ def _common_type(*operands: Value) -> np.dtype:
 
 
 def _wide(dtype: np.dtype) -> np.dtype:
-    return FLOAT if dtype.kind == "f" else INT32
+    return FLOAT if dtypes.is_float(dtype) else INT32
 
 
 def _with(shape: Shape, axis: int, size: int) -> Shape:
@@ -322,6 +322,7 @@ class Conv(Primitive):
     widens: bool = False  # as for MatMul
     allows_winograd: bool = False
     panel_width: int | None = None  # likewise
+    fill: int = 0  # of the margins. Only NVIDIA's products of bytes have any other, which is their zero point
 
     def fixes_depth_order(self, channels: int) -> bool:
         """Returns whether its weights must be packed channels-last, whatever the image's layout, to be shared."""
@@ -337,7 +338,8 @@ class Conv(Primitive):
     def evaluate(self, image: np.ndarray, weights: np.ndarray) -> np.ndarray:
         image = image.astype(_wide(image.dtype)) if self.widens else image
         extent, taps = self.window.extent(image.shape), math.prod(self.window.size)
-        patches = self.window.contents(roomy(image), 0).reshape(len(image), self.groups, -1, math.prod(extent), taps)
+        patches = self.window.contents(roomy(image), self.fill)
+        patches = patches.reshape(len(image), self.groups, -1, math.prod(extent), taps)
         filters = roomy(weights).reshape(self.groups, -1, weights.shape[1], taps)
         sums = np.einsum("bgcpt,gfct->bgfp", patches, filters)
         return sums.reshape(len(image), -1, *extent).astype(image.dtype)

@@ -28,6 +28,16 @@ def _has_one_zero(dtype: np.dtype) -> bool:
 
 def rounded(x: A, dtype: np.dtype, *, saturates: bool) -> A:
     """Rounds a float32 to the nearest number of a small type, with ties to even. The result is still a float32."""
+    return rounded_to_bfloat(x) if dtype == BFLOAT else _rounded(x, dtype, saturates=saturates)
+
+
+@formulas.function(lambda x: x.astype(BFLOAT), cost=8)
+def rounded_to_bfloat(x: A) -> A:
+    """It is one operation, so that the passes for transformers can see through it."""
+    return _rounded(x, BFLOAT, saturates=False)
+
+
+def _rounded(x: A, dtype: np.dtype, *, saturates: bool) -> A:
     limits, size = _limits(dtype), formulas.absolute(x)
     bits, spare = formulas.as_bits(size), _MANTISSA_BITS - limits.nmant
     # Without its payload, a NaN cannot overflow the sum.

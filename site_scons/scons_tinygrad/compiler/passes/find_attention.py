@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..ir import formulas, scalars, tensors
 from ..ir.combiner import Combiner
-from ..ir.dtypes import FLOAT, HALF
+from ..ir.dtypes import BFLOAT, FLOAT, HALF
 from ..ir.expression import Call, Expression, Literal, Operand
 from ..ir.graph import Elementwise, Graph, Shape, Value, coming_from
 from ..ir.layers import Attention
@@ -22,6 +22,7 @@ from .skip_padding import fill_of
 
 _MOST_STEPS, _MOST_OPERANDS = 24, 6  # between the first product and the softmax
 _MOST_PARTS = 3
+_FLOATS = (BFLOAT, HALF, FLOAT)
 
 
 class _Softmax(NamedTuple):
@@ -51,11 +52,11 @@ def find_attention(graph: Graph, deepest_head: int) -> Graph:
     def fused(value: Value, operands: list[Value]) -> Value | None:
         if value.made_by(Reshape) and operands[0].made_by(Reshape):  # the shape between might need a copy
             return tensors.reshape(operands[0], value.shape)
-        if not value.made_by(MatMul) or operands[0].dtype not in (HALF, FLOAT):
+        if not value.made_by(MatMul) or operands[0].dtype not in _FLOATS:
             return None
         # As onnxruntime's fused operators have it, a model of halves may attend in float32.
-        may_be_halves = operands[0].dtype == HALF or ends_as_halves(value)
-        return _attention(value, operands, deepest_head) if may_be_halves else None
+        may_be_narrow = operands[0].dtype != FLOAT or ends_as_halves(value)
+        return _attention(value, operands, deepest_head) if may_be_narrow else None
 
     return graph.rewritten(fused)
 
@@ -68,7 +69,11 @@ def _attention(result: Value, operands: list[Value], deepest_head: int) -> Value
         return None
     product, *steps = steps
     sides = [_side(x, product.shape[:-2]) for x in product.operands] + [_side(values, result.shape[:-2])]
-    if FLOAT in (product.operands[0].dtype, values.dtype):
+    types = {product.operands[0].dtype, values.dtype}
+    if BFLOAT in types and len(types) > 1:
+        return None
+    narrow = BFLOAT if BFLOAT in types else HALF
+    if FLOAT in types:
         narrowed = [_exactly_as_halves(side.source) for side in sides]
         sides = [side._replace(source=x) for side, x in zip(sides, narrowed) if x]
     leading = [x.shape[:-1] for x in (product, *steps, result)]
@@ -86,13 +91,13 @@ def _attention(result: Value, operands: list[Value], deepest_head: int) -> Value
     rows = _split(queries.shape[:-1], (*sides[0].spread, product.shape[-2]), finest)
     queries = tensors.broadcast(tensors.reshape(queries, (*rows, -1)), (*finest, queries.shape[-1]))
     key_parts, value_parts = (
-        [tensors.reshape(part, (*own[:stack_axes], *part.shape[-2:])) for part in _parts(x)]
+        [tensors.reshape(part.convert(narrow), (*own[:stack_axes], *part.shape[-2:])) for part in _parts(x)]
         for x, own in zip((keys, values), stacks)
     )
     nodes = (product, *steps, unconverted(weights), result)
     with coming_from(name for node in nodes if node.producer for name in node.producer.origins):
         head = Attention(scoring, (len(key_parts), len(value_parts)), length is not None, softmax.zeroes_nans)
-        found = head(*(x.convert(HALF) for x in (queries, *key_parts, *value_parts)), *others, *filter(None, [length]))
+        found = head(queries.convert(narrow), *key_parts, *value_parts, *others, *filter(None, [length]))
         found = found if sides[2].factor == 1 else found * sides[2].factor
         return tensors.reshape(found.convert(result.dtype), result.shape)
 
@@ -131,7 +136,7 @@ def _steps_after_product(scores: Value) -> list[Value] | None:
             seen.append(x)
             waiting += x.operands if x.made_by((Elementwise, Reshape)) else ()
     seen.sort(key=lambda x: x.producer.age if x.producer else 0)
-    steps = [x for x in seen if x.made_by(MatMul) and x.operands[0].dtype in (HALF, FLOAT)][-1:]
+    steps = [x for x in seen if x.made_by(MatMul) and x.operands[0].dtype in _FLOATS][-1:]
     for x in seen:
         if x.made_by((Elementwise, Reshape)) and any(operand in steps for operand in x.operands):
             steps.append(x)

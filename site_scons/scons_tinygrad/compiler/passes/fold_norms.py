@@ -55,7 +55,7 @@ def _norms(values: Sequence[Value], kept: Collection[int]) -> dict[Value, _Norm]
     for rows in dict.fromkeys(_unreshaped(value.operands[0]) for value in values if _weights(value) is not None):
         arrays = [array for use in uses(rows) if (array := _weights(use)) is not None and id(array) not in kept]
         norm = _norm(rows, readers) if len(arrays) == len(uses(rows)) else None
-        if norm and all(_stays_finite(array, norm.scale) for array in arrays):
+        if norm and all(_can_be_scaled(array, norm.scale) for array in arrays):
             found |= dict.fromkeys(uses(rows), norm)
     return found
 
@@ -138,9 +138,12 @@ def _unit_of(scale: np.ndarray) -> float:
     return 2.0 ** (math.frexp(float(np.median(np.abs(scale))))[1] - 1)
 
 
-def _stays_finite(weights: np.ndarray, scale: np.ndarray | None) -> bool:
-    largest = (weights.view(np.uint16) & 0x7FFF).max().view(HALF)
-    return bool(float(largest) * (1 if scale is None else np.abs(scale).max() / _unit_of(scale)) < np.finfo(HALF).max)
+def _can_be_scaled(weights: np.ndarray, scale: np.ndarray | None) -> bool:
+    """Scaled weights must not overflow, nor be so small that most of them would lose digits."""
+    if scale is None:
+        return True
+    largest = float((weights.view(np.uint16) & 0x7FFF).max().view(HALF))
+    return bool(largest >= 2**-10 and largest * np.abs(scale).max() / _unit_of(scale) < np.finfo(HALF).max)
 
 
 def _scaled(weights: np.ndarray, scale: np.ndarray | None) -> tuple[Value, float]:

@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass, field
 
+from ..ir.dtypes import INT32
 from ..ir.encoded import EncodedMatMul
 from ..ir.expression import Call, Entry, Expression, Literal, Operand, Total
 from ..ir.extents import Extent, Need
 from ..ir.graph import Elementwise, Graph, Shape, Value, coming_from
 from ..ir.layers import Attention
+from ..ir.levels import is_byte
 from ..ir.primitives import Broadcast, Conv, Fused, LookUp, MatMul, Pool, Reduce, Reshape, Slice, Transpose
 
 HEADS = (Attention, Conv, EncodedMatMul, MatMul, Pool, Reduce)
@@ -50,7 +52,10 @@ def _cost(value: Value) -> int:
 
 def fuse(graph: Graph, longest_row: int = 0) -> Graph:
     """A reduction of up to `longest_row` terms joins an expression that spreads its result over them, as in a norm."""
-    groups, new = _groups(graph, _of_rows(graph, longest_row)), dict[Value, Value]()
+    of_rows, new = _of_rows(graph, longest_row), dict[Value, Value]()
+    groups = _groups(graph, of_rows, {*graph.roots})
+    if quantised := _bytes_after_stored_sums(graph, groups):
+        groups = _groups(graph, of_rows, {*graph.roots, *quantised})
     for value in graph.computed():
         if (group := groups.get(value)) is None:
             new[value] = value.with_operands([new.get(item, item) for item in value.operands]).standing_for(value)
@@ -65,9 +70,9 @@ def fuse(graph: Graph, longest_row: int = 0) -> Graph:
     return Graph(graph.inputs, {name: new.get(value, value) for name, value in graph.outputs.items()}, needs=needs)
 
 
-def _groups(graph: Graph, of_rows: dict[Value, _Rows]) -> dict[Value, _Group]:
-    """Grows each backward from its last node, over the values that nothing else reads."""
-    readers, exported, shallow = graph.readers(), set(graph.roots), _shallow(graph)
+def _groups(graph: Graph, of_rows: dict[Value, _Rows], stored: set[Value]) -> dict[Value, _Group]:
+    """Grows each backward from its last node, over the values that nothing else reads and that need not be `stored`."""
+    readers, shallow = graph.readers(), _shallow(graph)
     groups: dict[Value, _Group] = {}
 
     def is_of_its_rows(value: Value, group: _Group) -> bool:
@@ -96,12 +101,28 @@ def _groups(graph: Graph, of_rows: dict[Value, _Rows]) -> dict[Value, _Group]:
 
     for value in reversed(graph.computed()):
         if value.made_by((Elementwise, LookUp, *HEADS)):
-            group = None if value in exported else groups.get(readers[value][0])
+            group = None if value in stored else groups.get(readers[value][0])
             groups[value] = group = group if group and can_join(value, group) else _Group()
             if is_total := bool(group.members) and value.made_by(Reduce) and is_of_its_rows(value, group):
                 group.axes, group.depth = of_rows[value].axes, of_rows[value].depth
             group.add(value, as_head=value.made_by(HEADS) and not is_total)
     return groups
+
+
+def _bytes_after_stored_sums(graph: Graph, groups: dict[Value, _Group]) -> list[Value]:
+    """Where two products of bytes meet, one of them is stored. Its quantised result is a quarter of its sums' size."""
+    heads, found = dict[Value, Value](), list[Value]()
+    for value in graph.computed():
+        if value.made_by((Conv, MatMul)) and value.dtype == INT32 and not groups[value].members:
+            heads[value] = value
+        elif heads and value.made_by(Elementwise):
+            sources = {heads.get(operand) for operand in value.operands if operand.data is None}
+            if len(sources) == 1 and (head := sources.pop()) and value.shape == head.shape:
+                if is_byte(value.dtype):
+                    found.append(value)
+                else:
+                    heads[value] = head
+    return found
 
 
 def _of_rows(graph: Graph, longest: int) -> dict[Value, _Rows]:

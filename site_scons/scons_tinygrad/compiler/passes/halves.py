@@ -3,12 +3,14 @@
 import functools
 from dataclasses import replace
 
+import numpy as np
+
 from ..ir import formulas, scalars
 from ..ir.combiner import Combiner
-from ..ir.dtypes import BOOL, FLOAT, HALF
+from ..ir.dtypes import BFLOAT, BOOL, FLOAT, HALF
 from ..ir.encoded import EncodedMatMul
 from ..ir.graph import Elementwise, Graph, Value
-from ..ir.loops import Loop
+from ..ir.loops import Loop, loop_of
 from ..ir.primitives import Broadcast, Concat, Conv, MatMul, Pad, Pool, Reshape, Slice, Transpose
 
 
@@ -43,27 +45,64 @@ def round_natively(graph: Graph) -> Graph:
     return graph.rewritten(direct)
 
 
-def narrow_products(graph: Graph) -> Graph:
-    """Stores as halves whatever a float32 convolution or matrix product reads. Sums, outputs and the rest stay."""
+def narrow_products(graph: Graph, dtype: np.dtype = HALF, nodes: frozenset[str] | None = None) -> Graph:
+    """Stores in 16 bits whatever a float32 convolution or matrix product reads. Sums, outputs and the rest stay.
+
+    If `nodes` is given, it does so only for the products of those ONNX nodes.
+    """
+
+    def is_chosen(value: Value) -> bool:
+        assert value.producer is not None
+        return _is_wide_product(value) and (nodes is None or nodes.issuperset(value.producer.origins))
+
+    def as_narrow(x: Value) -> Value:
+        return x.convert(dtype) if x.dtype == FLOAT else x
+
     narrowed, kept = set[Value](), _kept_wide(graph)
     for value in reversed(graph.computed()):
-        if _is_wide_product(value) or (value in narrowed and _only_selects(value)):
+        if is_chosen(value) or (value in narrowed and _only_selects(value)):
             narrowed.update(operand for operand in value.operands if operand.dtype == FLOAT and operand not in kept)
 
-    as_halves = functools.cache(_as_halves)  # so that weights with many uses are converted once
+    once_narrow = functools.cache(as_narrow)  # so that weights with many uses are converted once
 
     def stored(value: Value, operands: list[Value]) -> Value:
         assert value.producer is not None
         primitive = value.producer.primitive
-        if _is_wide_product(value):
-            result = replace(primitive, widens=True)(*map(as_halves, operands))  # type: ignore[type-var]
+        if is_chosen(value):
+            result = replace(primitive, widens=True)(*map(once_narrow, operands))  # type: ignore[type-var]
         elif value in narrowed and _only_selects(value):
-            result = primitive(*map(as_halves, operands))
+            result = primitive(*map(once_narrow, operands))
         else:
             result = primitive(*(new.convert(old.dtype) for old, new in zip(value.operands, operands)))
-        return _as_halves(result) if value in narrowed else result
+        return as_narrow(result) if value in narrowed else result
 
     return graph.rewritten(stored)
+
+
+def narrow_before_loops(graph: Graph) -> Graph:
+    """Hands a loop in 16 bits what it only reads so, such as a policy's cache, and saves converting it each time."""
+
+    def with_narrow_inputs(value: Value, operands: list[Value]) -> Value | None:
+        if not (loop := loop_of(value)):
+            return None
+        readers, narrow = loop.body.readers(), dict[Value, Value]()
+        for name, x in loop.body.inputs.items():
+            types = {reader.dtype if reader.made_by(scalars.CONVERT) else FLOAT for reader in readers[x]}
+            is_only_read = name not in loop.carried and x not in loop.body.outputs.values()
+            if x.dtype == FLOAT and is_only_read and types in ({HALF}, {BFLOAT}):
+                narrow[x] = Value(x.shape, types.pop())
+        body = loop.body.rewritten(
+            lambda old, new: new[0] if not narrow.keys().isdisjoint(old.operands) else None,
+            lambda leaf: narrow.get(leaf, leaf),
+        )
+        return replace(loop, body=body)(*(_converted(x, own.dtype) for x, own in zip(operands, body.inputs.values())))
+
+    return graph.rewritten(with_narrow_inputs)
+
+
+def _converted(x: Value, dtype: np.dtype) -> Value:
+    was_widened = x.dtype != dtype and x.made_by(scalars.CONVERT) and x.operands[0].dtype == dtype
+    return x.operands[0] if was_widened else x.convert(dtype)
 
 
 def _kept_wide(graph: Graph) -> set[Value]:
@@ -95,7 +134,3 @@ def _only_selects(value: Value) -> bool:
     primitive = value.producer and value.producer.primitive
     is_largest = isinstance(primitive, Pool) and primitive.combiner is Combiner.MAXIMUM
     return is_largest or isinstance(primitive, Broadcast | Concat | Pad | Reshape | Slice | Transpose)
-
-
-def _as_halves(x: Value) -> Value:
-    return x.convert(HALF) if x.dtype == FLOAT else x

@@ -15,6 +15,7 @@ from ..ir.primitives import CentredConv, Combiner, Conv, MatMul, Pool
 
 _DEEPEST = (1 << 31) // (255 * 255)
 _MOST_EXACT_TAPS = (1 << 24) // (255 * 255)
+_FEWEST_GROUPED_CHANNELS = 8
 _LARGEST_WINOGRAD_SUM = (1 << 25) - 1  # it is found 64 times too large
 
 
@@ -24,6 +25,8 @@ class Dot:
 
     dtype: np.dtype
     group: int
+    # Tensor cores take bytes of either sign, and would mostly multiply zeros in a convolution of small groups.
+    is_of_tensor_cores: bool = False
 
 
 class _Centred(NamedTuple):
@@ -59,7 +62,7 @@ def integer_products(graph: Graph, dot: Dot, is_worth_winograd: Callable[[Conv, 
         steps, scale = _without_scale(operands[0])
         if not (x := _centred(steps)):
             return None
-        if isinstance(primitive, Conv) and _is_depthwise(primitive, operands[1]):
+        if isinstance(primitive, Conv) and not dot.is_of_tensor_cores and _is_depthwise(primitive, operands[1]):
             sums = CentredConv(primitive.window, primitive.groups)(x.steps, operands[1], x.zero)
         elif _suits(primitive, operands[1], dot):
             if (steps, x.steps) not in read:
@@ -118,6 +121,8 @@ def _suits(product: Conv | MatMul, weights: Value, dot: Dot) -> bool:
     """A group must lie side by side in memory: in the channels, or in a row of the window."""
     if isinstance(product, MatMul):
         return weights.size == math.prod(weights.shape[-2:]) and dot.group <= weights.shape[-2] <= _DEEPEST
+    if dot.is_of_tensor_cores and product.groups > 1 and weights.shape[1] < _FEWEST_GROUPED_CHANNELS:
+        return False
     has_run = weights.shape[1] >= dot.group or (weights.shape[-1] >= dot.group and product.window.dilations[-1] == 1)
     return has_run and math.prod(weights.shape[1:]) <= _DEEPEST
 
@@ -136,7 +141,7 @@ def _for_the_machine(x: _Centred, dot: Dot) -> _Centred:
         if x.zero.data is not None:
             centred.standing_for(x.steps, less=int(x.zero.data))
         return _Centred(centred, constant(0, INT32))
-    if x.steps.dtype == dot.dtype:
+    if x.steps.dtype == dot.dtype or dot.is_of_tensor_cores:
         return x
     shift = 128 if dot.dtype == UINT8 else -128
     flipped = (x.steps.bitcast(UINT8) ^ 0x80).bitcast(dot.dtype)

@@ -2,19 +2,17 @@
 
 from ..ir import formulas, scalars
 from ..ir.combiner import Combiner
+from ..ir.dtypes import FLOAT, FLOATS_OF_16_BITS
 from ..ir.graph import Value
 from ..ir.primitives import Reduce
 from ..ir.scalars import ScalarOp
+from ..ir.small_floats import rounded_to_bfloat
 
 
 def is_conversion(x: Value) -> bool:
     """Returns whether a value is another float, perhaps rounded."""
-    converts = x.made_by(scalars.CONVERT) or x.made_by(formulas.rounded_to_half)
-    return (
-        converts
-        and x.dtype.kind == x.operands[0].dtype.kind == "f"
-        and max(x.dtype.itemsize, x.operands[0].dtype.itemsize) <= 4
-    )
+    converts = any(map(x.made_by, (scalars.CONVERT, formulas.rounded_to_half, rounded_to_bfloat)))
+    return converts and {x.dtype, x.operands[0].dtype} <= {FLOAT, *FLOATS_OF_16_BITS}
 
 
 def unconverted(x: Value) -> Value:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..ir import tensors
 from ..ir.graph import Graph, Value, constant
+from ..ir.levels import is_byte
 from ..ir.primitives import Conv, Pad
 
 
@@ -15,7 +16,11 @@ def dissolve_pads(graph: Graph) -> Graph:
 
 def _into_margins(value: Value, operands: list[Value]) -> Value | None:
     conv, pad = (item.producer and item.producer.primitive for item in (value, operands[0]))
-    if not (isinstance(conv, Conv) and isinstance(pad, Pad)) or pad.fill != 0 or any(pad.before[:2] + pad.after[:2]):
+    if not (isinstance(conv, Conv) and isinstance(pad, Pad)) or any(pad.before[:2] + pad.after[:2]):
+        return None
+    if conv.widens and is_byte(operands[0].dtype) and not any(conv.window.before + conv.window.after):
+        conv = replace(conv, fill=int(pad.fill))
+    if pad.fill != conv.fill:
         return None
     before, after = (
         tuple(np.add(own, more[2:]).tolist())

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ..ir import tensors
-from ..ir.dtypes import INT32
+from ..ir.dtypes import INT32, is_float
 from ..ir.graph import Graph, Value, constant
 from ..ir.interning import interned
 from ..ir.loops import computed_in_loops_too, in_loops_too
@@ -78,7 +78,7 @@ def weights_of(value: Value) -> np.ndarray | None:
     if not isinstance(primitive, Conv | MatMul | Take):
         return None
     weights = value.operands[0 if isinstance(primitive, Take) else 1]
-    if weights.data is None or weights.size < _SMALLEST_SHARED or weights.dtype.kind != "f":
+    if weights.data is None or weights.size < _SMALLEST_SHARED or not is_float(weights.dtype):
         return None
     if isinstance(primitive, Take):
         is_table = weights.rank == 2 and len(primitive.axes) == 1

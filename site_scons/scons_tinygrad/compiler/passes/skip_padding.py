@@ -12,7 +12,7 @@ import numpy as np
 
 from ..ir import extents, scalars
 from ..ir import primitives as p
-from ..ir.dtypes import FLOAT, HALF, INT32, INT64
+from ..ir.dtypes import BFLOAT, FLOAT, HALF, INT32, INT64, is_float
 from ..ir.encoded import EncodedMatMul
 from ..ir.extents import OVERRUN, Extent, Extents, Need
 from ..ir.graph import Elementwise, Graph, Shape, Value
@@ -84,7 +84,7 @@ def fill_of(value: Value) -> Fill | None:
 
 def _without_zeros(value: Value, operands: list[Value], depths: dict[Value, Value]) -> Value | None:
     """A product that stops at the end of its depth needs no zeros after it. To write those would copy a cache."""
-    if not (value.producer and value.made_by(p.MatMul) and operands[0].dtype in (HALF, FLOAT)):
+    if not (value.producer and value.made_by(p.MatMul) and operands[0].dtype in (BFLOAT, HALF, FLOAT)):
         return None
     left, right = (_unfilled(x, x.rank - back) for x, back in zip(operands, (1, 2)))
     if not (left and right and left[1] is right[1]) or right[0].data is not None:
@@ -98,7 +98,7 @@ def _without_zeros(value: Value, operands: list[Value], depths: dict[Value, Valu
 
 
 def _unfilled(x: Value, axis: int) -> tuple[Value, Value] | None:
-    if x.made_by(scalars.CONVERT) and x.operands[0].dtype.kind == "f":
+    if x.made_by(scalars.CONVERT) and is_float(x.operands[0].dtype):
         found = _unfilled(x.operands[0], axis)
         return found and (found[0].convert(x.dtype), found[1])
     fill = fill_of(x)

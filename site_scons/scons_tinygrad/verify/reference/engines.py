@@ -1,6 +1,7 @@
 """The two programs that can run a reference, best first."""
 
 import importlib
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,6 +14,8 @@ from ...errors import Error, first_line
 
 Session = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
 _FATAL_ONLY = 4
+# A model with so many weights runs on several threads. Their number changes the last bits, so it is the same anywhere.
+_LARGE_ELEMENTS, _THREADS_OF_A_LARGE_MODEL = 100_000_000, 16
 
 
 class Unavailable(Error):
@@ -27,7 +30,10 @@ def import_onnxruntime() -> ModuleType:
 def _onnxruntime(model: onnx.ModelProto) -> Session:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
+    elements = sum(math.prod(dim.dim_value for dim in own.type.tensor_type.shape.dim) for own in model.graph.input)
+    options.intra_op_num_threads = _THREADS_OF_A_LARGE_MODEL if elements >= _LARGE_ELEMENTS else 1
+    options.log_severity_level = _FATAL_ONLY
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # In the graph's own order, a probe runs right after its tensor is made, and does not keep it in memory.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED

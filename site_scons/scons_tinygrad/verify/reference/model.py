@@ -55,7 +55,7 @@ class Reference:
         self.engine, self._weights, self._borrow_cores = engine, skeleton.weights, borrow_cores
         exact = plain.sharpened(skeleton, engine)
         self._noisy = copy.deepcopy(exact)
-        perturbed = Perturb(self._noisy.graph, skeleton.inputs, halves, skeleton.stored_as_halves)
+        perturbed = Perturb(self._noisy.graph, skeleton, halves)
         self._sites, types = perturbed.sites, perturbed.types
         self.outputs = {value.name: perturbed.lineages[value.name] for value in exact.graph.output}
         self._requantised = [name for name, lineage in self.outputs.items() if lineage.requantised]
@@ -117,7 +117,8 @@ class Reference:
     def _trial(self, session: engines.Session, step: int, inputs: Arrays, number: int) -> Arrays:
         """An odd trial mirrors the one before it, so that a near tie tips over in one of the two."""
         sign, loudness = (-1) ** number * (number != SILENT_TRIAL), _LOUDER_FOR_TIES if number >= QUIET_TRIALS else 1
-        strengths = {Noise.FLOAT32: sign, Noise.COORDINATE: sign, Noise.FLOAT16: sign * loudness}
+        strengths = {Noise.FLOAT32: sign, Noise.COORDINATE: sign}
+        strengths |= {Noise.FLOAT16: sign * loudness, Noise.BFLOAT16: sign * loudness}
         return self._outputs(session(self._noisy_feed(inputs, strengths, (number // 2, step))))
 
     def stepped(self, inputs: Mapping[str, np.ndarray]) -> list[Arrays]:

@@ -1,8 +1,10 @@
 """How each ONNX operator rounds. One that is not listed is taken to round its operands and its results."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from onnx import NodeProto, TensorProto
+from onnx import GraphProto, NodeProto, TensorProto
+
+from . import editing
 
 
 def _names(text: str) -> frozenset[str]:
@@ -66,3 +68,12 @@ def samples_in_steps(node: NodeProto) -> bool:
 
 def quantises(op: str) -> bool:
     return op in ("QuantizeLinear", "DynamicQuantizeLinear", "QGemm") or op.startswith(("QLinear", "DynamicQuantize"))
+
+
+def operands_of_products(graph: GraphProto, known: Iterable[str] = ()) -> set[str]:
+    """With what they were selected from, which tinygrad lets other readers take from the same image."""
+    found = set(known)
+    for node in reversed(list(editing.all_nodes(graph))):
+        if node.op_type in PRODUCTS or (node.op_type in SELECTING and found & set(node.output)):
+            found.update(node.input)
+    return found

@@ -66,6 +66,7 @@ def reading(skeleton: Skeleton, given: Mapping[str, np.ndarray], kinds: Mapping[
         model=model,
         inputs=[*skeleton.inputs, *map(input_for, given)],
         stored_as_halves=frozenset([*halves, *map(input_for, halves)]),
+        bfloats=skeleton.bfloats.union(map(input_for, skeleton.bfloats.intersection(given))),
     )
 
 

@@ -4,7 +4,6 @@ import enum
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto, TensorProto, helper
@@ -13,6 +12,7 @@ from ...formats.precision import Halves, Precision
 from ..lineage import Lineage
 from . import editing, long_sums, operators
 from .editing import FLOATS, HALVES, Rewrite
+from .skeleton import Skeleton
 from .small_types import SMALL_FLOATS
 
 # The errors that we inject are this many times the real ones. In fp32 a result that is near a tie then tips over in the
@@ -26,8 +26,12 @@ class Noise(enum.Enum):
 
     FLOAT32 = FLOAT32_GAIN * 2.0**-24
     FLOAT16 = FLOAT16_GAIN * 2.0**-11
+    BFLOAT16 = FLOAT16_GAIN * 2.0**-8
     COORDINATE = 2.0**-20
     STEPS = 6  # of a quantiser, in trials of their own
+
+
+_OF_16_BITS = {Noise.FLOAT16: Precision.FP16, Noise.BFLOAT16: Precision.BF16}
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,20 @@ class Site:
 
 
 class Perturb(Rewrite):
-    def __init__(self, graph: GraphProto, inputs: list[str], halves: Halves, stored_as_halves: Iterable[str]) -> None:
+    def __init__(self, graph: GraphProto, skeleton: Skeleton, halves: Halves) -> None:
+        """The graph is a rewritten copy of the skeleton's."""
         super().__init__()
+        inputs = skeleton.inputs
         self.sites: list[Site] = []
         self._inputs, self._halves = inputs, halves
         self.varying = editing.varying_tensors(graph, inputs)
         self._unsized = editing.of_varying_size(graph, self.varying)
-        self._images = _operands_of_products(graph, stored_as_halves) if Halves.IN_PRODUCTS in halves else set()
+        narrows = Halves.IN_PRODUCTS in halves
+        self._images = operators.operands_of_products(graph, skeleton.stored_as_halves) if narrows else set()
+        self._bfloats = skeleton.bfloats if Halves.AS_BFLOATS in halves else frozenset()
+        # A loop's weights get their noise as an input too. To draw it in each iteration would take minutes.
+        outer = (*(value.name for value in graph.input), *(name for node in graph.node for name in node.output))
+        self._shaped_like = {name: name for name in outer if name not in self.varying}
         self._exposed = editing.reaching_outputs(graph, lambda op: op in operators.PRODUCTS or operators.quantises(op))
         self._carried: dict[str, Noise] = {}  # what a tensor's elements are already off by
         self._computed_halves: set[str] = set()
@@ -56,19 +67,18 @@ class Perturb(Rewrite):
 
     def begin(self) -> None:
         for name in self._inputs if not self.depth else ():
-            if self.types[name] in FLOATS and self._noise_of(name) is Noise.FLOAT16:
-                self._rounded_inputs[name] = self._scaled(name, name, Noise.FLOAT16)
-                self._carried[name], self.lineages[name] = Noise.FLOAT16, Lineage(Precision.FP16)
+            if self.types[name] in FLOATS and (noise := self._noise_of(name)) in _OF_16_BITS:
+                self._rounded_inputs[name] = self._scaled(name, name, noise)
+                self._carried[name], self.lineages[name] = noise, Lineage(_OF_16_BITS[noise])
 
     def rewrite(self, node: NodeProto) -> None:
         if not self.varying.intersection(node.output):
             self._keep_constant(node)
             return
-        if operators.narrows_to_half(node, self.types) and node.input[0] in self._carried:
-            # Where an earlier error tips the rounding, the result is off by a whole step of a half.
-            name, node.input[0] = node.input[0], self._scaled(node.input[0], node.input[0], Noise.FLOAT16)
+        if noise := self._noise_of_cast(node):
+            name, node.input[0] = node.input[0], self._scaled(node.input[0], node.input[0], noise)
             self.keep(node)
-            self.lineages[node.output[0]] = self.lineages[name] | Lineage(Precision.FP16)
+            self.lineages[node.output[0]] = self.lineages[name] | Lineage(_OF_16_BITS[noise])
             return
         given, results, first_site = editing.operands(node), list(node.output), len(self.sites)
         floats = [name for name in given if self.types.get(name) in FLOATS]
@@ -82,6 +92,13 @@ class Perturb(Rewrite):
                 self._result(node, position, floats)
         self.lineages |= dict.fromkeys(results, self._lineage(node, given, results[0], self.sites[first_site:]))
 
+    def _noise_of_cast(self, node: NodeProto) -> Noise | None:
+        """Where an earlier error tips the rounding to 16 bits, the result is off by a whole step."""
+        if operators.narrows_to_half(node, self.types) and node.input[0] in self._carried:
+            return Noise.FLOAT16
+        is_to_bfloat = any(item.name == "to" and item.i == TensorProto.BFLOAT16 for item in node.attribute)
+        return Noise.BFLOAT16 if self._bfloats and is_to_bfloat and self.types.get(node.input[0]) in FLOATS else None
+
     def _result(self, node: NodeProto, position: int, floats: list[str]) -> None:
         op, name = node.op_type, node.output[position]
         noise, carried = self._noise_of(name), [self._carried.get(item) for item in floats if item in self.varying]
@@ -89,14 +106,14 @@ class Perturb(Rewrite):
             node.output[position] = self.fresh_name()
             self._round(node, self._stepped(node, node.output[position], name), name, noise)
         elif op not in operators.DECIDING and carried and None not in carried:
-            self._carried[name] = Noise.FLOAT32 if Noise.FLOAT32 in carried else Noise.FLOAT16
+            self._carried[name] = next(own for own in (Noise.FLOAT32, *_OF_16_BITS) if own in carried)
 
     def _lineage(self, node: NodeProto, given: list[str], result: str, sites: list[Site]) -> Lineage:
         op, lineage = node.op_type, functools.reduce(operator.or_, map(self.lineages.__getitem__, given), Lineage())
         if operators.quantises(op):
             lineage |= Lineage(Precision.INT8, requantised=lineage.precision is Precision.INT8)
-        if any(site.noise is Noise.FLOAT16 for site in sites):
-            lineage |= Lineage(Precision.FP16)
+        for noise in _OF_16_BITS.keys() & {site.noise for site in sites}:
+            lineage |= Lineage(_OF_16_BITS[noise])
         decides = op in operators.DECIDING and (op != "Cast" or self.types.get(result) not in FLOATS)
         decides |= op in ("TopK", "NonMaxSuppression") or operators.samples_in_steps(node)
         jumps = decides and self.types.get(given[0]) in FLOATS
@@ -114,9 +131,13 @@ class Perturb(Rewrite):
             computes and "Constant" not in node.op_type and self.types.get(node.output[0]) in HALVES
         ):
             self._computed_halves.update(node.output)
+        if self.depth and node.op_type == "Cast" and node.input[0] in self._shaped_like:
+            self._shaped_like[node.output[0]] = self._shaped_like[node.input[0]]
         self.keep(node)
 
     def _noise_of(self, name: str) -> Noise:
+        if name in self._bfloats:
+            return Noise.BFLOAT16
         return Noise.FLOAT16 if self._is_declared_half(name) or name in self._images else Noise.FLOAT32
 
     def _is_declared_half(self, name: str) -> bool:
@@ -130,9 +151,9 @@ class Perturb(Rewrite):
     @staticmethod
     def _rounds_result(op: str, noise: Noise, carried: list[Noise | None]) -> bool:
         if op == "Cast":
-            return noise is Noise.FLOAT16
+            return noise in _OF_16_BITS
         if op in operators.SCALING:
-            return noise is Noise.FLOAT16 or not carried or None in carried
+            return noise in _OF_16_BITS or not carried or None in carried
         return not any(op in family for family in (operators.SELECTING, operators.DECIDING, operators.CONTROL_FLOW))
 
     def _operand(self, node: NodeProto, name: str) -> str:
@@ -141,14 +162,15 @@ class Perturb(Rewrite):
         if name in self._rounded_inputs or self.types.get(name) not in FLOATS:
             return self._rounded_inputs.get(name, name)
         if name in self.varying:
-            disturbed = self._rounds_operands(op) and self._carried.get(name) not in (noise, Noise.FLOAT16)
+            carried = self._carried.get(name)
+            disturbed = self._rounds_operands(op) and not (carried and carried.value >= noise.value)
             if op in operators.CENTRING and not disturbed:
                 disturbed, noise = True, Noise.FLOAT32
         elif name in self._computed_halves and op != "Resize":
             disturbed, noise = True, Noise.FLOAT16
         else:
             # The float constants of a quantised operator are its scales.
-            disturbed = operators.quantises(op) or (op in operators.PRODUCTS and noise is Noise.FLOAT16)
+            disturbed = operators.quantises(op) or (op in operators.PRODUCTS and noise in _OF_16_BITS)
         rounded = self._scaled(name, name, noise) if disturbed else name
         if op == "GridSample" and name == node.input[1] and name in self.varying:
             # A coordinate near 0 is rounded again when it is counted from the edge.
@@ -193,7 +215,10 @@ class Perturb(Rewrite):
 
     def _scaled(self, exact: str, name: str, noise: Noise, into: str = "") -> str:
         factor = self._site(exact, name, noise, is_factor=True)
-        if noise is Noise.FLOAT32 or self.types[name] == TensorProto.DOUBLE:
+        is_exact_in_halves = self._is_declared_half(name) and not (
+            name in self.varying or name in self._computed_halves
+        )
+        if noise is not Noise.FLOAT16 or self.types[name] == TensorProto.DOUBLE or is_exact_in_halves:
             return self.emit("Mul", exact, factor, into=into)
         # Halves under 6e-5 lose digits. Rounding a smaller copy magnifies that loss as the factor does the rest.
         gain = self.constant(FLOAT16_GAIN)
@@ -201,7 +226,8 @@ class Perturb(Rewrite):
         return self.emit("Mul", self.emit("Cast", small, to=TensorProto.FLOAT), gain, into=into)
 
     def _site(self, exact: str, name: str, noise: Noise, *, is_factor: bool) -> str:
-        site = Site(self.fresh_name(), None if self.depth or name in self._unsized else name, noise, is_factor)
+        tensor = self._shaped_like.get(name) if self.depth else None if name in self._unsized else name
+        site = Site(self.fresh_name(), tensor, noise, is_factor)
         self.sites.append(site)
         error = site.input
         if site.tensor is None:
@@ -209,12 +235,3 @@ class Perturb(Rewrite):
             spread = self.emit("RandomUniformLike", exact, dtype=1, low=-2.0, high=2.0, seed=float(len(self.sites)))
             error = self.emit("Add", self.emit("Mul", self.emit("Sub", error, neutral), spread), neutral)
         return self.emit("Cast", error, to=TensorProto.DOUBLE) if self.types[name] == TensorProto.DOUBLE else error
-
-
-def _operands_of_products(graph: GraphProto, known: Iterable[str]) -> set[str]:
-    """With what they were selected from, which tinygrad lets other readers take from the same image."""
-    found = set(known)
-    for node in reversed(list(editing.all_nodes(graph))):
-        if node.op_type in operators.PRODUCTS or (node.op_type in operators.SELECTING and found & set(node.output)):
-            found.update(node.input)
-    return found

@@ -13,7 +13,7 @@ from ...formats.model_file import ModelFile
 from ...formats.onnx_cut import Cut, capped_nodes
 from ...formats.onnx_order import branches, needed_in_order, reads
 from ...formats.onnx_random import add_generator
-from . import editing, lacking, small_types, types
+from . import editing, lacking, operators, small_types, types
 
 _SMALL_ELEMENTS = 1024  # shapes and settings stay in the graph
 _FED_TYPES = (*editing.FLOATS, TensorProto.BFLOAT16, TensorProto.INT8, TensorProto.UINT8)
@@ -29,6 +29,7 @@ class Skeleton:
     capacities: dict[str, int]  # by the name of a node
     images: dict[str, Image]
     stored_as_halves: frozenset[str] = frozenset()  # tensors that an artifact is known to round for a product
+    bfloats: frozenset[str] = frozenset()  # the tensors of bfloat16 that products read. In `model` they are float32
 
     def part_before(
         self, tensor: str, given: Mapping[str, np.ndarray]
@@ -84,8 +85,10 @@ def read(file: ModelFile, cut: Cut) -> Skeleton:
     capacities = dict.fromkeys(capped_nodes(light.graph), cut.capacity) if cut.capacity else {}
     light = onnx.shape_inference.infer_shapes(light)
     types.complete(light)
+    declared = small_types.tensors_of_bfloat16(light.graph)
+    bfloats = frozenset(declared and declared & operators.operands_of_products(light.graph))
     small_types.widen(light, weights)
-    return Skeleton(lacking.spelled_out(light), weights, names, capacities, cut.images)
+    return Skeleton(lacking.spelled_out(light), weights, names, capacities, cut.images, bfloats=bfloats)
 
 
 def _sort_nodes(graph: onnx.GraphProto) -> None:

@@ -41,6 +41,15 @@ def widen(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> None:
         _put_off_constants(model.graph, weights)
 
 
+def tensors_of_bfloat16(top: GraphProto) -> set[str]:
+    found = set[str]()
+    for graph in editing.all_graphs(top):
+        declared = (*graph.input, *graph.output, *graph.value_info)
+        found.update(own.name for own in declared if own.type.tensor_type.elem_type == _BFLOAT)
+        found.update(own.name for own in graph.initializer if own.data_type == _BFLOAT)
+    return found
+
+
 def _declarations(graph: GraphProto) -> Iterator[onnx.TypeProto.Tensor]:
     for value in (*graph.input, *graph.output, *graph.value_info):
         declared = value.type
