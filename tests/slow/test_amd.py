@@ -149,7 +149,7 @@ def test_each_shape_of_a_warps_tile_on_the_emulator(project, generation):
     shapes = [(m, n) for m in (1, 2, 4) for n in (2, 4, 8) if m * n <= 16]
     depths = range(72, 72 + 8 * len(shapes), 8)
     for depth, shape in zip(depths, shapes):
-        found = tiles.candidates(tiles.Problem(1, 70, 43, depth, gpu.unit_for(HALF), 4, 4), gpu)
+        found = tiles.candidates(tiles.Problem(1, 70, 43, depth, gpu.unit_for(np.dtype(HALF)), 4, 4), gpu)
         tile = random.choice([tile for tile in found if (tile.m, tile.n) == shape])
         record[f"matmul_70_43_{depth}"] = {"tile": tile.tolist()}
 

@@ -36,7 +36,7 @@ def unpacked(project):
     data = np.fromfile(project / manifest["chunks"][0]["name"], np.uint8, offset=manifest["program"][0])
     file = ProgramFile(data)
     stream, texts, machine_code = io.BytesIO(zlib.decompress(file.section(file.header["kernels"]))[16:]), [], []
-    while stream.read(8):
+    while stream.read(16):
         _, ptx, code = (stream.read(8 * int.from_bytes(stream.read(8), "little")) for _ in range(3))
         texts.append(ptx.rstrip(b"\0").decode())
         machine_code += [code] * code.startswith(b"\x7fELF")

@@ -55,7 +55,7 @@ def test_a_sample_of_all_tiles(project, dtype):
     """Each product has another depth, and so an entry of its own in the tuning record."""
     depths, gpu, random, record = range(264, 264 + 8 * 8, 8), Gpu(90, 132), np.random.default_rng(0), {}
     for depth in depths:
-        found = tiles.candidates(tiles.Problem(1, 70, 43, depth, gpu.unit_for(dtype), 4, 4), gpu)
+        found = tiles.candidates(tiles.Problem(1, 70, 43, depth, gpu.unit_for(np.dtype(dtype)), 4, 4), gpu)
         tile = found[random.integers(len(found))]
         record[f"matmul{'' if dtype is HALF else 32}_70_43_{depth}"] = tile
 

@@ -29,6 +29,9 @@ typedef _Bool flag;
 #ifndef GFX
 typedef __bf16 bf16;
 #endif
+#ifndef LEFT_TYPE
+#define LEFT_TYPE f16
+#endif
 #if MULTIPLIES_BYTES
 typedef i8 Right;
 typedef i32 Sum;
