@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from support import decoders, emulation, fake_cuda, graphs, ranged_cases, small_weights, transformers
 from support.gpu_networks import HALF, Halves
-from support.transformers import linear, norm, shaped, turned
+from support.transformers import cut, linear, norm, shaped, turned
 
 ARCHS = ["sm_90", "sm_87", "sm_120"]  # with warpgroups and clusters, with neither, and with clusters alone
 WRITERS = [transformers.layer, transformers.attention_alone, transformers.products]
@@ -146,3 +146,47 @@ def test_quantised_blocks_with_any_tiles(builder, arch):
         known.blocked_product((rows,), 72, depth, dtype=HALF, **form | {"block": 128, "zeros": "packed"})
     with emulation.drawn_tiles(2):
         known.check(emulation.emulated(builder, known.model(), arch), 2e-3)
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_a_gate_of_a_few_columns(builder, width):
+    """A policy's last layer is so narrow."""
+
+    def write(net):
+        x = net.x(1, 64)
+        net.output(net.op("Mul", net.op("Sigmoid", linear(net, x, 64, width)), linear(net, x, 64, width)))
+        both = linear(net, net.x(3, 64), 64, 2 * width)
+        net.output(net.op("Add", cut(net, both, 0, width), net.op("Tanh", cut(net, both, width, 2 * width))))
+
+    assert_right(builder, emulation.emulated(builder, in_both_types(builder, write), "sm_90"))
+
+
+def test_a_pair_and_a_slice_of_columns_that_are_not_weights(builder):
+    def write(net):
+        x = net.x(24, 24)
+        first, second = (net.op("MatMul", x, net.x(24, width)) for width in (48, 40))
+        net.output(net.op("Mul", cut(net, first, 0, 24), cut(net, first, 24, 48)))
+        for span in ((8, 16), (16, 40)):
+            net.output(net.op("Tanh", cut(net, second, *span)))
+
+    assert_right(builder, emulation.emulated(builder, in_both_types(builder, write), "sm_90"))
+
+
+def test_a_gate_that_is_also_an_operand_is_stored(builder):
+    def write(net):
+        x = net.x(24, 24)
+        gate = net.op("MatMul", x, net.x(24, 24))
+        net.output(net.op("Mul", net.op("MatMul", x, turned(net, gate, 1, 0)), gate))
+
+    assert_right(builder, emulation.emulated(builder, in_both_types(builder, write), "sm_90"))
+
+
+def test_a_gate_whose_depth_is_a_range(builder):
+    def write(net):
+        x = net.input((5, "depth"), dtype=net.dtype)
+        net.output(net.op("Mul", *(net.op("MatMul", x, net.input(("depth", 32), dtype=net.dtype)) for _ in range(2))))
+
+    model = emulation.emulated(builder, in_both_types(builder, write), "sm_90", shapes={"x0": (5, range(1, 200))})
+    whole = graphs.inputs_for(model)
+    for depth in (199, 70, 1):
+        assert_right(builder, model, {key: x[:, :depth] if key == "x0" else x[:depth] for key, x in whole.items()})

@@ -46,9 +46,7 @@ def followed_by(product: Product, maps: Sequence[Map]) -> list[Product] | None:
             return None
         groups[found[0]].append(found[1])
     repeats_work = sum(len(own.starts) * own.columns for own in groups) > product.sizes[2]
-    # Only weights in panels can be read a column at a time.
-    splits_fragments = any(size % FRAGMENT for own in groups for size in (*own.starts, own.run, own.period))
-    if repeats_work or len(maps) > _MOST_RESULTS or (splits_fragments and not right.are_in_panels):
+    if repeats_work or len(maps) > _MOST_RESULTS or not all(_can_be_read(own, product) for own in groups):
         return None
     return [
         replace(
@@ -58,6 +56,14 @@ def followed_by(product: Product, maps: Sequence[Map]) -> list[Product] | None:
         )
         for own, results in groups.items()
     ]
+
+
+def _can_be_read(selection: _Selection, product: Product) -> bool:
+    """Only weights in panels can be read a column at a time. Others must suit a tile that a pair can share."""
+    if product.end and len(selection.starts) > 1:
+        return False
+    columns, sizes = 2 * FRAGMENT // len(selection.starts), (*selection.starts, selection.run, selection.period)
+    return product.rights[0].are_in_panels or not any(size % columns for size in sizes)
 
 
 def _as_results(first: Results, own: Map) -> tuple[_Selection, Results] | None:
@@ -140,6 +146,8 @@ def paired(gate: Product, other: Product) -> list[Product] | None:
         not are_alike(gate, other)
         or len(other.rights) + len(other.results) + len(reads) > 3
         or gate.sizes != other.sizes
+        or gate.end
+        or other.end
     ):
         return None
     if not (found := [view for view in results.formula.operands if view in reads]) or gate.results[0].condition:

@@ -41,7 +41,8 @@ class _Schedule:
         places = sorted(map(self.steps.index, members))
         span = self.steps[places[0] : places[-1] + 1]
         merged = Step(tuple(products), joined_origins(step.origins for step in span if step in members))
-        if len(span) > _FARTHEST or merged.must_follow(merged):
+        # What a member stored may be gone now, so nothing must be left that reads it.
+        if len(span) > _FARTHEST or any(merged.read & own.written for own in (merged, *members)):
             return None
         before, after, passed = list[Step](), list[Step](), list[Step]()
         for step in span:

@@ -58,7 +58,11 @@ def _problem(products: Sequence[Product], gpu: Gpu) -> Problem:
         _PLAIN_COST if right.are_packed else _cost(right.source, unit) if isinstance(right.source, Matrix) else 64
     )
     sizes = *first.sizes[:2], sum(widths), first.left.sizes[2]
-    return Problem(*sizes, unit, _cost(first.left, unit), work + _PLAIN_COST, right_cost, widths, bool(first.norm))
+    costs, has_pairs = (
+        (_cost(first.left, unit), work + _PLAIN_COST, right_cost),
+        any(own.rights[1:] for own in products),
+    )
+    return Problem(*sizes, unit, *costs, widths, bool(first.norm), has_pairs)
 
 
 def _cost(matrix: Matrix, unit: MatrixUnit) -> int:

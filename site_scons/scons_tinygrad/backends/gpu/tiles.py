@@ -25,6 +25,7 @@ class Problem(NamedTuple):
     right_cost: int = 4  # as for the left
     widths: tuple[int, ...] = ()  # the columns of each of the products that share the launch
     has_norm: bool = False  # it finds the statistics of the left operand's rows too
+    has_pairs: bool = False  # a product has two right operands, and each takes half of a tile's columns
 
     def tiles_across(self, columns: int) -> int:
         return sum(ceiling(width, columns) for width in self.widths or [self.columns])
@@ -74,9 +75,10 @@ class Tile(NamedTuple):
 
     def fits(self, problem: Problem) -> bool:
         groups = problem.unit.layout.groups
+        narrowest = groups * (1 + problem.has_pairs)
         return (
             self.rows // 2 < max(problem.rows, 9)
-            and groups <= self.columns < 2 * max(problem.columns, groups // 2 + 1)
+            and narrowest <= self.columns < 2 * max(problem.columns, narrowest // 2 + 1)
             and self.n <= problem.unit.most_n
             and 4 * self.splits * min(self.rows, problem.rows) * (self.columns + NOTES) <= MOST_SHARED_BYTES
             and (self.splits - 1) * math.prod(self.rounds_and_load_steps(problem)) < problem.steps  # no warp is idle
