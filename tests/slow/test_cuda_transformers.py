@@ -190,3 +190,31 @@ def test_a_gate_whose_depth_is_a_range(builder):
     whole = graphs.inputs_for(model)
     for depth in (199, 70, 1):
         assert_right(builder, model, {key: x[:, :depth] if key == "x0" else x[:depth] for key, x in whole.items()})
+
+
+def test_queries_that_fit_halves_only_once_they_are_scaled(builder):
+    def write(net):
+        queries = net.op("Tanh", net.op("Mul", net.input((2, 20, 16)), net.constant(1e-7, "f")))
+        queries = transformers.narrowed(net, net.op("Mul", queries, net.constant(1e7, "f")))
+        scores = net.op("MatMul", queries, net.x(2, 16, 20))
+        net.output(net.op("MatMul", net.op("Softmax", scores), net.x(2, 20, 16)))
+
+    assert_right(builder, emulation.emulated(builder, in_both_types(builder, write), "sm_90"), tolerance=5e-3)
+    assert "attention" in kernels(builder.manifest())
+
+
+@pytest.mark.parametrize("tokens", [20, range(1, 21)])
+def test_onnxs_attention_is_one_kernel_and_gives_zeros_to_a_query_that_sees_no_key(builder, tokens):
+    net = Halves(HALF)
+    net.opset, sides = 23, [(1, heads, "tokens", 16) for heads in (4, 2, 2)]
+    mixed = net.op("Attention", *(net.input(own, dtype=HALF) for own in sides), net.input(("tokens",) * 2, dtype=bool))
+    net.output(net.op("MatMul", mixed, net.number(np.eye(16))))
+    model = emulation.emulated(builder, net.model(), "sm_90", shapes={"x0": (1, 4, tokens, 16)})
+    count = 20 if tokens == 20 else 13
+    *operands, is_seen = graphs.inputs_for(model).values()
+    (queries, keys, values), is_seen = (x[:, :, :count] for x in operands), is_seen[:count, :count]
+    is_seen[3] = False
+    powers = np.exp(queries @ keys.repeat(2, 1).swapaxes(2, 3) / 4) * is_seen
+    expected = powers @ values.repeat(2, 1) / np.maximum(powers.sum(-1, keepdims=True), 1e-30)
+    graphs.assert_close(model(dict(zip(model.inputs, (queries, keys, values, is_seen)))), {"y0": expected}, 3e-3)
+    assert "attention" in kernels(builder.manifest())

@@ -63,6 +63,7 @@ def find_attention(graph: Graph, deepest_head: int) -> Graph:
 
 def _attention(result: Value, operands: list[Value], deepest_head: int) -> Value | None:
     (weights, length), (values, values_length) = _unfilled(operands[0], -1, 0), _unfilled(operands[1], -2, 0)
+    weights, is_blind = _unguarded(weights)
     if not (softmax := _softmax(weights)) or not softmax.length is length is values_length:
         return None
     if not (steps := _steps_after_product(softmax.scores)):
@@ -99,7 +100,16 @@ def _attention(result: Value, operands: list[Value], deepest_head: int) -> Value
         head = Attention(scoring, (len(key_parts), len(value_parts)), length is not None, softmax.zeroes_nans)
         found = head(queries.convert(narrow), *key_parts, *value_parts, *others, *filter(None, [length]))
         found = found if sides[2].factor == 1 else found * sides[2].factor
+        if is_blind:
+            found = is_blind.select(0, tensors.reshape(found, (*weights.shape[:-1], -1)))
         return tensors.reshape(found.convert(result.dtype), result.shape)
+
+
+def _unguarded(weights: Value) -> tuple[Value, Value | None]:
+    """ONNX's Attention zeroes the weights of a query that sees no key. Returns them unzeroed, and which queries."""
+    choice = operands_of(guarded := _with_same_rows(weights), scalars.SELECT)
+    is_of_rows = choice and choice[0].shape[-1:] in ((), (1,)) and choice[2].shape == guarded.shape
+    return (choice[2], choice[0]) if is_of_rows and number_in(choice[1]) == 0 else (weights, None)
 
 
 def _unfilled(x: Value, axis: int, number: float) -> tuple[Value, Value | None]:
@@ -110,10 +120,15 @@ def _unfilled(x: Value, axis: int, number: float) -> tuple[Value, Value | None]:
     return x, None
 
 
+def _with_same_rows(x: Value) -> Value:
+    """Passes back over conversions, and over reshapes that leave the last axis alone."""
+    while (x := unconverted(x)).made_by(Reshape) and x.operands[0].shape[-1:] == x.shape[-1:]:
+        x = x.operands[0]
+    return x
+
+
 def _softmax(weights: Value) -> _Softmax | None:
-    while (weights := unconverted(weights)).made_by(Reshape) and weights.operands[0].shape[-1:] == weights.shape[-1:]:
-        weights = weights.operands[0]
-    if choice := operands_of(weights, scalars.SELECT):
+    if choice := operands_of(weights := _with_same_rows(weights), scalars.SELECT):
         is_guard = operands_of(choice[0], scalars.NOT_EQUAL) == [choice[2]] * 2 and number_in(choice[1]) == 0
         inner = _softmax(choice[2]) if is_guard else None
         return inner and inner._replace(zeroes_nans=True)
@@ -175,11 +190,14 @@ def _parts(x: Value) -> list[Value]:
 
 
 def _scaled(x: Value) -> tuple[Value, float] | None:
-    """A float32 keeps a small factor, without which it might not fit a half."""
+    """A float32 keeps a factor that is far from 1, without which a half might overflow or lose its digits."""
     for op, power in ((scalars.MULTIPLY, 1), (scalars.DIVIDE, -1)):
         parts = with_constant(x, op)
         if parts and (number := number_in(parts[1])) and math.isfinite(number):
-            return (parts[0], number**power) if _exactly_as_halves(parts[0]) or abs(number**power) >= 1 / 16 else None
+            given = next(own for own in unconverted(x).operands if unconverted(own) is parts[0])
+            if _exactly_as_halves(given):
+                return given, number**power
+            return (parts[0], number**power) if 1 / 16 <= abs(number) <= 16 else None
     return None
 
 
