@@ -218,3 +218,16 @@ def test_onnxs_attention_is_one_kernel_and_gives_zeros_to_a_query_that_sees_no_k
     expected = powers @ values.repeat(2, 1) / np.maximum(powers.sum(-1, keepdims=True), 1e-30)
     graphs.assert_close(model(dict(zip(model.inputs, (queries, keys, values, is_seen)))), {"y0": expected}, 3e-3)
     assert "attention" in kernels(builder.manifest())
+
+
+def test_a_folded_norm_gives_its_shift_for_a_row_of_equal_numbers(builder):
+    """BERT's epsilon would magnify the rounding of the sums a million times."""
+
+    def write(net):
+        normed = net.op("LayerNormalization", net.x(3, 520), net.w(520), net.w(520), epsilon=1e-12)
+        net.output(linear(net, normed, 520, 40))
+
+    model = emulation.emulated(builder, in_both_types(builder, write), "sm_90")
+    on_zeros = graphs.reference(builder / "exact.onnx", {"x0": np.zeros((3, 520), "f")})
+    graphs.assert_close(model({"x0": np.full((3, 520), [[0], [3.3], [-70]], "f")}), on_zeros, 2e-3)
+    assert "rows" not in kernels(builder.manifest())

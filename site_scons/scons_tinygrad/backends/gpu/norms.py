@@ -75,5 +75,7 @@ def finished_statistics(partial: PartialSums, norm: Standardise, depth: int) -> 
     variance = kernel.let("variance", notes[_SQUARES] * share - distance * distance, "f32")
     # MAX passes on a NaN that comes second.
     factor = kernel.let("factor", Call("reciprocal_root", maximum(0, variance) + f"(f32){norm.epsilon!r}"), "f32")
+    if norm.centres:  # a row of equal numbers leaves only the rounding of its sums, which the factor would magnify
+        kernel.assign(factor, Conditional(notes[_SQUARES].equals(0), 0, factor))
     origin = partial.array[0][DOWN][partial.columns + _ORIGIN]  # each part has the same
     return {_FACTOR.storage: factor, _MEAN.storage: kernel.let("mean", origin + distance, "f32")}
