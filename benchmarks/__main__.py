@@ -1,8 +1,8 @@
 """Runs us beside the baselines, and prints the tables of docs/benchmarks.md.
 
 Usage: python -m benchmarks [SUITE]...
-The suites are cpu, peers, arm64, bump, release, operators, library, sizes, speech, policies, large, scale, nodes,
-adreno, opencl, cross and qcom.
+The suites are cpu, peers, int8, arm64, bump, release, operators, library, sizes, speech, policies, large, scale,
+nodes, adreno, opencl, cross and qcom.
 It needs ../shared/models, libLLVM, llvm-mca 17 or later, nginx and an OpenCL driver.
 """
 
@@ -18,6 +18,7 @@ from . import (
     bump,
     cross_cuda,
     cross_qcom,
+    int8,
     large,
     library,
     nodes,
@@ -35,6 +36,7 @@ from . import cpu as cpu_suite
 SUITES = {
     "cpu": cpu_suite,
     "peers": peers,
+    "int8": int8,
     "arm64": arm64,
     "bump": bump,
     "release": release,

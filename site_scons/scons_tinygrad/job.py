@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from .formats import quantisation
 from .formats.artifact import Source
+from .formats.model_file import ModelFile
 from .formats.pinned import Pin
 from .request import Request, Setup, Toolset
 
@@ -51,6 +53,20 @@ class Job:
     def pins(self) -> dict[str, Pin]:
         """Returns those of the model and its external data."""
         return self.sources[self.request.variant.entry][1] if self.sources else {}
+
+    @property
+    def float_model(self) -> ModelFile:
+        assert self.request.onnx is not None
+        return ModelFile(self.request.onnx, self.pins)
+
+    @property
+    def quantised_model(self) -> Path:
+        return self.scratch / quantisation.FOLDER / quantisation.file_name(self.request.variant.entry)
+
+    @property
+    def model(self) -> ModelFile:
+        """Returns the one that is compiled and verified."""
+        return ModelFile(self.quantised_model) if self.request.quantises else self.float_model
 
     @property
     def scratch(self) -> Path:

@@ -10,6 +10,8 @@ from .formats.artifact import MAX_EMBEDDED_BYTES, Extras, Kind, Variant
 from .formats.fingerprint import Fingerprint
 from .formats.images import Image
 from .formats.onnx_cut import Cut
+from .formats.precision import Precision
+from .formats.quantisation import DEFAULT_MAX_ERROR
 from .formats.warp import Warp
 from .profiles import Profile
 
@@ -25,11 +27,13 @@ class Request:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     state: dict[str, str] | None = None  # input to the output that feeds it; None finds `next_X`
     tolerance: float | dict[str, float] | None = None  # for every output, or by name
-    inputs: Path | None = None
+    inputs: Path | None = None  # a file or a folder
     known_good: Path | None = None
     known_good_tolerance: float = 1e-2
     budget: dict[str, int] = field(default_factory=dict)
     precision: str | None = None
+    weights: str | None = None
+    max_error: float | dict[str, float] | None = None  # for every output, or by name
     outputs: tuple[str, ...] = ()  # none are the model's own
     constants: dict[str, Any] = field(default_factory=dict)
     capacity: int | None = None
@@ -69,6 +73,23 @@ class Request:
     @property
     def by_keyword(self) -> bool:
         return self.warp is None or self.warp.form is not None
+
+    @property
+    def quantises(self) -> bool:
+        return self.precision == Precision.INT8 or self.weights is not None
+
+    @property
+    def measures_error(self) -> bool:
+        return self.quantises or self.max_error is not None
+
+    def error_limits(self, outputs: Sequence[str]) -> dict[str, float]:
+        """Seeded inputs say too little of real ones for a limit on them to be the default."""
+        default = dict.fromkeys(outputs, DEFAULT_MAX_ERROR) if self.quantises and self.inputs else {}
+        if not isinstance(self.max_error, dict):
+            return default if self.max_error is None else dict.fromkeys(outputs, self.max_error)
+        for name in self.max_error.keys() - set(outputs):
+            raise Error(f"max_error names {name!r}, which is not an output. {choices(name, outputs)}")
+        return default | self.max_error
 
     def tolerances(self, outputs: Sequence[str]) -> dict[str, float]:
         if not isinstance(self.tolerance, dict):

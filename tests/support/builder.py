@@ -34,6 +34,8 @@ _CHECKERS = {
     "tolerance": arguments.tolerances,
     "budget": arguments.budget,
     "precision": arguments.precision,
+    "weights": arguments.weights,
+    "max_error": arguments.max_error,
     "outputs": arguments.outputs,
     "constants": arguments.constants,
     "capacity": arguments.capacity,

@@ -52,13 +52,16 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument("--trace", type=Path, help="write a trace that Perfetto opens")
     layers = command("layers", "List each layer's error and range, and what overflows fp16.", "artifact", runs=True)
     layers.add_argument("--onnx", type=Path, required=True, help="the model that it was built from")
-    layers.add_argument("--inputs", type=Path, help="real inputs as .npz (default: seeded ones)")
-    command("diff", "Compare two artifacts' provenance, outputs and speed.", "artifact", "other", runs=True, times=True)
+    layers.add_argument("--inputs", type=Path, help="real inputs as .npz, or a folder (default: seeded ones)")
+    diff = command(
+        "diff", "Compare two artifacts' provenance, outputs and speed.", "artifact", "other", runs=True, times=True
+    )
+    diff.add_argument("--inputs", type=Path, help="real inputs as .npz, or a folder (default: seeded ones)")
     known_good = command(
         "known-good", "Save or update an artifact's outputs, for later builds to match.", "artifact", "file", runs=True
     )
     known_good.add_argument(
-        "--inputs", type=Path, help="real inputs as .npz (default: those in the file, else seeded ones)"
+        "--inputs", type=Path, help="real inputs as .npz, or a folder (default: those in the file, else seeded ones)"
     )
     workgroups = command(
         "workgroups", "Time Adreno workgroup sizes on the target, and record the best.", "artifact", runs=True

@@ -6,7 +6,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from ..errors import Error
-from ..formats import onnx_file, precision
+from ..formats import onnx_file, precision, quantisation
 from ..formats.manifest import Manifest
 from ..formats.model_file import ModelFile
 from ..formats.onnx_cut import Cut
@@ -47,7 +47,13 @@ def check(opened: Opened, path: Path) -> tuple[str, dict[str, float]]:
 
 def skeleton_for(opened: Opened, path: Path) -> skeleton.Skeleton:
     """The model, cut as it was for the artifact."""
-    onnx_file.scan(path)  # which names what is wrong with a file
+    sha256 = onnx_file.scan(path)["sha256"]  # which names what is wrong with a file
+    if opened.manifest and opened.manifest.quantisation.get("model_sha256", sha256) != sha256:
+        kept = f"build/tinygrad/TARGET/{quantisation.FOLDER}/{quantisation.file_name(opened.manifest.variant.entry)}"
+        raise Error(
+            f"its build quantised the model, and {path} is not the result. Name {kept}, "
+            "which a build leaves unless it takes the artifact from a cache."
+        )
     manifest, other = (
         opened.manifest,
         f"it has other inputs or outputs than {path}. Name the model that it was built from.",

@@ -2,12 +2,14 @@
 
 import argparse
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Required, TypedDict
 
 from ..errors import Error
-from ..verify import compare, limits, vectors
+from ..formats.manifest import CHECKS, LENGTHS
+from ..verify import compare, limits, relative_error, vectors
+from ..verify.samples import Arrays
 from . import inspect, text
 from .opened import Opened, runs_of
 
@@ -20,6 +22,8 @@ class Result(TypedDict, total=False):
     provenance: Required[dict[str, list[Any]]]
     total_ms: list[float]
     largest_difference: dict[str, float]
+    frames: int
+    error: dict[str, float]  # of the second artifact from the first on those, as `max_error` counts it
     beyond_rounding: dict[str, str | None]
     failures: list[str]
 
@@ -37,20 +41,51 @@ def run(options: argparse.Namespace) -> Result:
     except Error as error:
         return {**result, "failures": [f"outputs and speed were not compared: {error}"]}
     result["total_ms"] = [1e3 * statistics.median(opened.time_calls(runs)[1]) for opened in pair]
-    inputs = pair[0].sample(1)
+    largest, sums = dict[str, float](), list[relative_error.FrameSums]()
     try:
-        ours, theirs = (opened.model._padded()(inputs) for opened in pair)
+        for ours, theirs in _outputs(pair, options.inputs):
+            sums.append(_sums(ours, theirs, pair[0].model.slices, largest))
     except Error as error:
         return {**result, "failures": [f"outputs were not compared: {error}"]}
-    shared = {
-        name: compare.distance(array, theirs[name])
-        for name, array in ours.items()
-        if name in theirs and array.shape == theirs[name].shape
-    }
-    if (name := next(iter(ours))) in shared:
-        shared |= {f"{name}.{key}": shared[name][..., part] for key, part in pair[0].model.slices.items()}
-    result["largest_difference"] = {name: float(distance.max(initial=0)) for name, distance in shared.items()}
+    result["largest_difference"] = largest
+    if options.inputs:
+        in_all = [name for name in sums[0] if all(name in frame for frame in sums)]
+        result["frames"] = len(sums)
+        result["error"] = relative_error.errors_of([{name: frame[name] for name in in_all} for frame in sums])
     return {**result, "beyond_rounding": _beyond_rounding(*pair)}
+
+
+def _outputs(pair: Sequence[Opened], path: Path | None) -> Iterator[list[Arrays]]:
+    """If the frames leave out state of a fixed size, each artifact carries its own from one to the next."""
+    models = [opened.model._padded() for opened in pair]
+    if path is None:
+        yield [model(pair[0].sample(1)) for model in models]
+        return
+    recordings = [opened.recording(path) for opened in pair]
+    for model in models:
+        model.reset()
+    for file in recordings[0].files:
+        contents = [recording.read(file) for recording in recordings]
+        for samples in zip(*(own.samples for own in contents)):
+            yield [
+                model({name: array for name, array in sample.items() if name not in own.missing or not array.size})
+                for model, sample, own in zip(models, samples, contents)
+            ]
+
+
+def _sums(
+    ours: Arrays, theirs: Arrays, slices: Mapping[str, slice], largest: dict[str, float]
+) -> relative_error.FrameSums:
+    """Compares one frame's outputs and their slices, and brings the `largest` differences up to date."""
+    shared = [name for name, array in ours.items() if name in theirs and array.shape == theirs[name].shape]
+    if (first := next(iter(ours))) in shared:
+        ours, theirs = (
+            own | {f"{first}.{key}": own[first][..., part] for key, part in slices.items()} for own in (ours, theirs)
+        )
+        shared += (f"{first}.{key}" for key in slices)
+    for name in shared:
+        largest[name] = float(compare.distance(ours[name], theirs[name]).max(initial=largest.get(name, 0)))
+    return relative_error.sums_of(theirs, ours, [name for name in shared if name not in (CHECKS, LENGTHS)])
 
 
 def _beyond_rounding(first: Opened, second: Opened) -> dict[str, str | None]:
@@ -92,6 +127,10 @@ def show(result: Result) -> None:
     text.table((key, *(str(value)[:48] for value in values)) for key, values in result["provenance"].items())
     text.table(
         ("largest difference", name, f"{value:.3g}") for name, value in result.get("largest_difference", {}).items()
+    )
+    text.table(
+        (f"error over {result['frames']} frames", name, f"{value:.3g}")
+        for name, value in result.get("error", {}).items()
     )
     for name, difference in result.get("beyond_rounding", {}).items():
         print(difference or f"output {name!r} agrees to within rounding")

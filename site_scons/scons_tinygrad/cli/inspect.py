@@ -4,10 +4,11 @@ import argparse
 import dataclasses
 from typing import Any
 
-from ..formats import thneed, verdict
+from ..formats import quantisation, thneed, verdict
 from ..formats.artifact import artifact_of
 from ..formats.images import Image
 from ..formats.manifest import Manifest
+from ..formats.quantisation import Quantisation
 from ..formats.sizes import in_words
 from ..formats.verification import Verification
 from ..runtime.thneed_engine import spec_of
@@ -70,6 +71,7 @@ def _variant_rows(found: dict[str, Any]) -> list[tuple[str, Any]]:
             ("source", source and f"{source['path']} ({source['sha256'][:12]})"),
             ("checkpoint", found["checkpoint"]),
             *_verification_rows(found["verification"]),
+            *_quantisation_rows(found["quantisation"]),
             *(("dimension", _dimension_line(own)) for own in shared.get("dimensions", ())),
             *(("state", f"{output} of another entry feeds {name}") for name, output in shared["reads"].items()),
             *(("state", f"{output} feeds {name} of another entry") for name, output in shared["writes"].items()),
@@ -112,6 +114,22 @@ def _shape_of(spec: dict[str, Any]) -> str:
 def _short(value: object) -> str:
     line = " ".join(str(value).split())
     return line if len(line) <= _WIDEST else f"{line[:_WIDEST]}..."
+
+
+def _quantisation_rows(record: Quantisation) -> list[tuple[str, str]]:
+    if not record:
+        return []
+    rows = [("layers", quantisation.summary(record)), ("measured on", quantisation.measured_on(record))]
+    for name, error in record["errors"].items():
+        limit = record["limits"].get(name)
+        rows.append(("error", f"{name}: {error:.3g}, {'with no limit' if limit is None else f'limit {limit:g}'}"))
+    for layer in record["kept"]:
+        facts = f"{layer['share']:.1%} of the {quantisation.whole_of(record)}"
+        cost = f"alone in {record['precision']} it would cost {quantisation.cost_of(layer)}"
+        rows.append((f"kept in {layer['precision']}", f"{quantisation.title_of(layer['nodes'])}: {facts}; {cost}"))
+    if unreached := record.get("unreached"):
+        rows.append(("not quantised", quantisation.title_of(unreached)))
+    return [*rows, *(("warning", line) for line in quantisation.warnings(record))]
 
 
 def _verification_rows(checked: Verification) -> list[tuple[str, str | None]]:

@@ -7,6 +7,7 @@ from ..verify import recorded
 from .opened import Opened
 
 _SEEDS = (21, 22)
+_MOST_FRAMES = 16  # of a folder. The file holds each one whole
 
 
 class Result(TypedDict):
@@ -23,7 +24,7 @@ def run(options: argparse.Namespace) -> Result:
     else:
         inputs = [opened.sample(seed) for seed in _SEEDS]
     if options.inputs:
-        inputs = recorded.read_inputs(options.inputs, specs, opened.model.state)
+        inputs = opened.recording(options.inputs).for_checking(_MOST_FRAMES)
     recorded.write_known_good(options.file, [(sample, opened.model(sample)) for sample in inputs])
     return {"file": str(options.file), "samples": len(inputs)}
 

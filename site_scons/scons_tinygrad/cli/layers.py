@@ -18,7 +18,6 @@ from ..formats.artifact import artifact_of
 from ..formats.manifest import Manifest
 from ..formats.model_file import ModelFile
 from ..host import toolchain
-from ..verify import recorded
 from ..verify.samples import warped_images
 from . import text
 from .opened import Opened, manifest_of, refuse_library, variant_of
@@ -91,11 +90,7 @@ def _compared(opened: Opened, manifest: Manifest, options: argparse.Namespace) -
     graph = skeleton_for(opened, options.onnx)
     if set(graph.inputs) != opened.model.inputs.keys() - warped_images(manifest.inputs):
         raise Error(f"{opened.path}: it has other inputs than {options.onnx}. Name the model that it was built from.")
-    samples = (
-        recorded.read_inputs(options.inputs, list(opened.model.inputs.values()), manifest.state)
-        if options.inputs
-        else [opened.sample(_POSITIVE_SEED)]
-    )
+    samples = opened.recording(options.inputs).samples() if options.inputs else [opened.sample(_POSITIVE_SEED)]
     halves = precision.halves_on(manifest.target.device, manifest.flags, manifest.precision)
     found = []
     for inputs in samples:

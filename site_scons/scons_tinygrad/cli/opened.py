@@ -12,6 +12,7 @@ from ..formats import sizes as sizing
 from ..formats.artifact import Kind, artifact_of, manifest_path
 from ..formats.manifest import Manifest
 from ..runtime import loader
+from ..verify.recording import Recording
 from ..verify.samples import Arrays, Sample, at_share
 
 MAX_RUNS = 1_000_000
@@ -62,6 +63,9 @@ class Opened:
         """If there are ranges, it is at the top of them."""
         interface = self.model._interface
         return at_share(Sample(seed), interface, 1).for_call(interface, self.manifest.warp if self.manifest else None)
+
+    def recording(self, path: Path) -> Recording:
+        return Recording(path, [self.model._interface])
 
     def time_calls(self, runs: int) -> tuple[list[float], list[float]]:
         """Seconds until the work is enqueued, and until its outputs are numpy arrays."""

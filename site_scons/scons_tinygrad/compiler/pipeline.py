@@ -9,7 +9,7 @@ from .ir.graph import Graph
 from .ir.loops import in_loops_too
 from .passes.boundary import set_boundary
 from .passes.fold_scales import fold_scales
-from .passes.halves import narrow_products, widen_halves
+from .passes.halves import keep_in_float, narrow_products, widen_halves
 from .passes.keep_encoded import keep_encoded
 from .passes.keep_levels import keep_levels
 from .passes.long_products import split_long_products
@@ -37,6 +37,8 @@ def passes(halves: Halves) -> list[Pass]:
     return [set_boundary, *widening, keep_encoded, *keeping_types]
 
 
-def optimised(graph: Graph, halves: Halves) -> Graph:
+def optimised(graph: Graph, halves: Halves, kept_in_float: frozenset[str] = frozenset()) -> Graph:
+    """The products of the ONNX nodes in `kept_in_float` read float32, even where the others read halves."""
     dumping.graph("imported", graph)
-    return run(passes(halves), graph)
+    keeping: list[Pass] = [functools.partial(keep_in_float, nodes=kept_in_float)] if kept_in_float else []
+    return run([*keeping, *passes(halves)], graph)

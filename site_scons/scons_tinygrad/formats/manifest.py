@@ -15,6 +15,7 @@ from .files import plain_name, read_versioned, sha256_file, sha256_json, write_j
 from .fingerprint import Fingerprint
 from .images import Image
 from .onnx_cut import Cut
+from .quantisation import Quantisation
 from .verification import Vector, Verification
 
 Item = TypeVar("Item")
@@ -231,6 +232,7 @@ class Manifest:
     extras: Extras | None = None  # of a TinyJit. Format 1 does not say
     has_tinygrads_container: bool = False  # the checkout of tinygrad wrote the file, and only that can read it
     precision: str | None = None  # as the build file asked
+    quantisation: Quantisation = field(default_factory=Quantisation)
     metadata: dict[str, str] = field(default_factory=dict)  # the ONNX model's properties
     # The build file's `outputs`, `constants` and `capacity`:
     chosen_outputs: tuple[str, ...] = ()

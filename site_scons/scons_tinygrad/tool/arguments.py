@@ -7,13 +7,15 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import SCons.Node.FS
+
 from ..errors import Error, choices, whole_number
 from ..formats import images as image_formats
 from ..formats import onnx_cut, parts
 from .settings import MAX_BYTES, value_of
 
 BUDGETS = ("kernels", "image_reads", "memory_bytes")
-PRECISIONS = ("fp16",)
+PRECISIONS, WEIGHTS = ("fp16", "int8"), ("int8", "int4")
 MAX_CAPACITY = 1 << 24
 MAX_LISTED_SIZES, MAX_RANGED_SIZE = 64, 1 << 24
 MAX_DIMENSION = (1 << 31) - 1
@@ -162,8 +164,26 @@ def tolerances(value: Any) -> float | dict[str, float] | None:
 
 def precision(value: Any) -> str | None:
     if value is not None and value not in PRECISIONS:
-        raise Error(f"precision is {value!r}. Give 'fp16', or leave it out to compute as the model declares.")
+        raise Error(f"precision is {value!r}. Give 'fp16' or 'int8', or leave it out to compute as the model declares.")
     return value
+
+
+def weights(value: Any) -> str | None:
+    if value is not None and value not in WEIGHTS:
+        raise Error(f"weights is {value!r}. Give 'int8' or 'int4', or leave it out to keep them as they are.")
+    return value
+
+
+def max_error(value: Any) -> float | dict[str, float] | None:
+    def share(name: str, number: Any) -> float:
+        if isinstance(number, bool) or not isinstance(number, int | float) or not 0 <= number <= 1:
+            raise Error(f"{name} is {number!r}. Give a share from 0 to 1, such as 0.02 for 2%.")
+        return float(number)
+
+    if not isinstance(value, Mapping):
+        return None if value is None else share("max_error", value)
+    by_output = mapping("max_error", value, "{'scores': 0.02}")
+    return {name: share(f"the max_error of {name!r}", number) for name, number in sorted(by_output.items())}
 
 
 def chunk_bytes(env: Any, value: Any) -> int:
@@ -196,6 +216,21 @@ def file_node(env: Any, value: Any) -> Any:
     if "\n" in text or not os.path.basename(text):
         raise Error(f"{text!r} is not a file name that can be used. Rename it.")
     return env.fs.File(text)
+
+
+def file_or_folder_node(env: Any, value: Any) -> Any:
+    if isinstance(value, str | os.PathLike) and (text := os.fspath(value)):
+        # Looking it up as an entry leaves it open which of the two it is.
+        entry = env.fs.Entry(env.subst(text) if "$" in text and not os.path.exists(text) else text)
+        if text.endswith("/") or os.path.isdir(entry.abspath) or os.path.isdir(_source_path(entry)):
+            return env.fs.Dir(entry.abspath)
+        value = entry if isinstance(entry, SCons.Node.FS.Dir) else value
+    nodes = env.Flatten([value])
+    return nodes[0] if len(nodes) == 1 and isinstance(nodes[0], SCons.Node.FS.Dir) else file_node(env, value)
+
+
+def _source_path(entry: Any) -> str:
+    return os.path.join(entry.dir.srcnode().abspath, entry.name)
 
 
 def folder_node(env: Any, value: Any) -> Any:

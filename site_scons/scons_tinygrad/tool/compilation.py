@@ -11,7 +11,7 @@ from ..cache import counters
 from ..cache import local as local_cache
 from ..errors import Error
 from ..formats import manifest as manifests
-from ..formats import pinned, publish, tuning, verdict
+from ..formats import pinned, publish, quantisation, tuning, verdict
 from ..formats.artifact import OPTIONAL_ROLE, Kind, manifest_path, weights_path
 from ..formats.events import Measurements, WorkerEvent
 from ..formats.files import sha256_file, sha256_json, write_json
@@ -67,13 +67,20 @@ class Compilation:
             variants = manifest.variants if manifest else []
             for variant in variants:
                 label = " ".join(filter(None, [self.task.label, variant.variant.label]))
-                for warning in verdict.warnings(variant.verification):
+                for warning in (*verdict.warnings(variant.verification), *quantisation.warnings(variant.quantisation)):
                     self.project.say_once(f"warning: {label}: {warning}", topic=f"{label} {warning}")
             self._share(files, is_checked=not any(verdict.why_unchecked(own.verification) for own in variants))
             with self.task.showing_progress("publishing"):
                 published = self._publish(output, manifest)
+            self._keep_quantised_models(output.parent / quantisation.FOLDER)
         write_json(self.task.folder / TINYGRAD_FILES, self.task.recipe.tinygrad_files)
         return Built(published)
+
+    def _keep_quantised_models(self, written: Path) -> None:
+        """`layers` and `verify --onnx` need them. A cache holds none, and those of an earlier build would mislead."""
+        shutil.rmtree(kept := self.task.folder / quantisation.FOLDER, ignore_errors=True)
+        if written.exists():
+            shutil.move(written, kept)
 
     def _cache_folder(self) -> Path | None:
         cache = self.task.env.get_CacheDir()

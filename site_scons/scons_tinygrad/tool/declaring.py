@@ -4,11 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import SCons.Node.FS
+
 from .. import profiles
 from ..backends import choice
 from ..errors import Error, choices
 from ..formats import onnx_file
 from ..formats.artifact import Kind, manifest_path
+from ..formats.precision import Precision
 from ..host import machine
 from ..profiles import Profile
 from ..request import Request
@@ -86,11 +89,18 @@ def declare(
     if is_split:
         # The manifest stands for a pickle that is no product. openpilot fails on any node of over 50 MiB.
         targets = targets[-1:]
-    extras = [env.fs.File(str(path)) for path in request.sample_files.values()]
-    sources = [*sources, *(node for node in extras if node.has_builder())]
+    sources = [*sources, *(node for path in request.sample_files.values() for node in _built(env.fs.Entry(str(path))))]
     uses_tinygrad = profile is not None and choice.chosen(profile, request.kind).needs_tinygrad
     action.declare(task, targets, sources, uses_tinygrad=uses_tinygrad, uses_gpu=task.uses_gpu)
     return task
+
+
+def _built(node: Any) -> list[Any]:
+    """Returns the node if the build makes it, or else what it makes inside. SCons gives every folder a builder."""
+    if not isinstance(node, SCons.Node.FS.Dir):
+        return [node] if node.has_builder() else []
+    inside = (own for name, own in sorted(node.entries.items()) if name not in (".", ".."))
+    return [node] if node.has_explicit_builder() else [found for own in inside for found in _built(own)]
 
 
 def model_request(
@@ -107,14 +117,18 @@ def model_request(
     known_good_tolerance: Any = 1e-2,
     budget: Any = None,
     precision: Any = None,
+    weights: Any = None,
+    max_error: Any = None,
     outputs: Any = None,
     constants: Any = None,
     capacity: Any = None,
     images: Any = None,
 ) -> Request:
-    def path(value: Any) -> Path | None:
-        node = None if value is None else arguments.file_node(env, value)
-        return None if node is None else Path((node if node.has_builder() else node.srcnode()).abspath)
+    def path(title: str, value: Any) -> Path | None:
+        if value is None:
+            return None
+        node = (arguments.file_or_folder_node if title == "inputs" else arguments.file_node)(env, value)
+        return Path((node if _built(node) else node.srcnode()).abspath)
 
     entries, entry_files = onnx if isinstance(onnx, dict) else {}, {}
     for title, given in (("inputs", inputs), ("known_good", known_good)) if entries else ():
@@ -122,7 +136,7 @@ def model_request(
         for name, file in arguments.mapping(title, {} if given is None else given, example).items():
             if name not in entries:
                 raise Error(f"{title} names {name!r}, which is not an entry. {choices(name, entries)}")
-            entry_files[f"{title}/{name}"] = path(file)
+            entry_files[f"{title}/{name}"] = path(title, file)
     request = Request(
         kind,
         name_of(env, final),
@@ -134,11 +148,13 @@ def model_request(
         size_ranges=arguments.size_ranges(shapes),
         state=arguments.state(state),
         tolerance=arguments.tolerances(tolerance),
-        inputs=None if entries else path(inputs),
-        known_good=None if entries else path(known_good),
+        inputs=None if entries else path("inputs", inputs),
+        known_good=None if entries else path("known_good", known_good),
         known_good_tolerance=arguments.tolerance("known_good_tolerance", known_good_tolerance),
         budget=arguments.budget(budget),
         precision=arguments.precision(precision),
+        weights=arguments.weights(weights),
+        max_error=arguments.max_error(max_error),
         outputs=arguments.outputs(outputs),
         constants=arguments.constants(constants),
         capacity=arguments.capacity(capacity),
@@ -148,7 +164,18 @@ def model_request(
         raise Error(
             "only TinygradModel and ModelLibrary take sizes that vary, and patterns. Give plain sizes and names."
         )
+    if request.precision == Precision.INT8:
+        _check_calibration(request)
     return request
+
+
+def _check_calibration(request: Request) -> None:
+    if request.weights:
+        raise Error("precision='int8' has int8 weights already, and takes no `weights`. Give one of the two.")
+    lacking = [name for name in request.entries if f"inputs/{name}" not in request.entry_files]
+    if lacking or not (request.entries or request.inputs):
+        whose = f" for the entry {lacking[0]!r}" if lacking else ""
+        raise Error(f"precision='int8' needs frames to calibrate on. Give `inputs`{whose}, or use weights='int8'.")
 
 
 def declare_split(task: SplitTask) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .. import profiles
 from ..backends import choice
 from ..errors import Error
-from ..formats import fingerprint, onnx_file, tuning
+from ..formats import fingerprint, frame_folder, onnx_file, tuning
 from ..formats.artifact import Device, Kind, Source
 from ..formats.files import sha256_json
 from ..formats.pinned import ITSELF, Pin
@@ -54,9 +54,13 @@ def make(
     arguments = {key: value for key, value in dataclasses.asdict(request).items() if key not in ("onnx", "entry_files")}
     arguments["entries"] = list(request.entries)
     for key, path in request.sample_files.items():
-        if not path.is_file():
+        if key.startswith("inputs") and path.is_dir():
+            hashes = {name: digests.of(path / name) for name in frame_folder.names_in(path)}
+            arguments[key] = frame_folder.digest_of(hashes)
+        elif path.is_file():
+            arguments[key] = digests.of(path)
+        else:
             raise Error(f"{path}: no such file. Mend `{key.partition('/')[0]}` in the build file.")
-        arguments[key] = digests.of(path)
     shared: dict[str, Any] = {"arguments": arguments, "scons-tinygrad": project.own_code}
     for entry, onnx in request.models.items():
         model = digests.of_model(onnx)

@@ -5,8 +5,9 @@ from html import escape
 from pathlib import Path
 
 from ..formats import manifest as manifests
-from ..formats import verdict
+from ..formats import quantisation, verdict
 from ..formats.events import KernelCost, shares_of_machine, title_of
+from ..formats.quantisation import Quantisation
 from ..formats.verification import Verification
 from .compile_task import CompileTask
 from .task import BuildEvent, BuildTask
@@ -21,7 +22,7 @@ def page_of(events: list[tuple[BuildTask, BuildEvent]]) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>Build report</title><style>{style}</style><h1>Build report</h1>"
-        f"{_timeline(events)}{_artifacts(compiled)}{_fp16_costs(compiled)}"
+        f"{_timeline(events)}{_artifacts(compiled)}{_quantisations(compiled)}{_fp16_costs(compiled)}"
         f"{_slowest(compiled)}{_warps(compiled)}</html>\n"
     )
 
@@ -97,6 +98,43 @@ def _verification_cells(checked: Verification) -> list[str]:
     reference = "unchecked" if verdict.why_unchecked(checked) else str(checked["reference"])
     findings = filter(None, [verdict.closeness(checked), *verdict.warnings(checked)])
     return [reference, verdict.precision(checked), "; ".join(findings)]
+
+
+def _quantisations(events: Sequence[tuple[CompileTask, BuildEvent]]) -> str:
+    records = {
+        " ".join(filter(None, [task.label, own.variant.entry])): own.quantisation
+        for task, _ in events
+        for own in (manifests.read(task.artifact).variants if task.has_manifest else ())
+        if own.quantisation
+    }
+    if not records:
+        return ""
+    return (
+        "<h2>Error from the float model</h2><p>The RMS of each output's difference, as a share of its own RMS. For an "
+        "integer output, the share of its elements that differ. A layer's cost is the error that it would cause "
+        "alone.</p>"
+    ) + "".join(f"<h3>{escape(label)}</h3>{_quantisation(record)}" for label, record in records.items())
+
+
+def _quantisation(record: Quantisation) -> str:
+    sentences = [f"It has {quantisation.summary(record)}.", f"It was measured on {quantisation.measured_on(record)}."]
+    if unreached := record.get("unreached"):
+        sentences.append(f"Not quantised: {quantisation.title_of(unreached)}.")
+    sentences += (f"Warning: {line}" for line in quantisation.warnings(record))
+    errors = [
+        [escape(name), f"{error:.3g}", f"{record['limits'][name]:g}" if name in record["limits"] else "none"]
+        for name, error in record["errors"].items()
+    ]
+    kept = [
+        [escape(", ".join(own["nodes"])), own["precision"], f"{own['share']:.1%}", escape(quantisation.cost_of(own))]
+        for own in record["kept"]
+    ]
+    headings = ["Layer", "Kept in", f"Share of the {quantisation.whole_of(record)}", f"Cost in {record['precision']}"]
+    return (
+        f"<p>{escape(' '.join(sentences))}</p>"
+        + _table(["Output", "Error", "Limit"], errors, [1, 2])
+        + (_table(headings, kept, [2]) if kept else "")
+    )
 
 
 def _fp16_costs(events: Sequence[tuple[CompileTask, BuildEvent]]) -> str:

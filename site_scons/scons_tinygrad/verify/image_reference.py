@@ -100,19 +100,24 @@ def _decoded(image: Image, stored: np.ndarray) -> np.ndarray:
     if image.format in YUV_FORMATS:
         stored = _from_yuv(stored, image.yuv)
     if image.channels == "gray":
-        return stored @ _luma_of("bt601")[:, None]
+        return stored @ luma_of("bt601")[:, None]
     return stored[..., ::-1] if image.channels == "bgr" else stored
 
 
-def _luma_of(standard: str) -> np.ndarray:
+def luma_of(standard: str) -> np.ndarray:
     red, blue = LUMA_SHARES[standard]
     return np.array([red, 1 - red - blue, blue])
 
 
-def _from_yuv(yuv: np.ndarray, name: str) -> np.ndarray:
-    """Undoes the standard's own formula. Like OpenCV, it takes luma below black for black."""
-    luma, (red, _, blue) = _luma_of(name.removesuffix(FULL_RANGE)), np.eye(3)
+def yuv_encoding(name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the matrix and the offsets that take red, green and blue to Y, U and V, by the standard's formula."""
+    luma, (red, _, blue) = luma_of(name.removesuffix(FULL_RANGE)), np.eye(3)
     encoding = np.array([luma, (blue - luma) / (2 - 2 * luma[2]), (red - luma) / (2 - 2 * luma[0])])
     black, spans = (0, [255, 255, 255]) if name.endswith(FULL_RANGE) else (16, [219, 224, 224])
-    centred = np.maximum(yuv, [black, 0, 0]) - [black, 128, 128]
-    return (centred @ (np.linalg.inv(encoding) * 255 / spans).T).clip(0, 255)
+    return encoding * np.array(spans)[:, None] / 255, np.array([black, 128, 128])
+
+
+def _from_yuv(yuv: np.ndarray, name: str) -> np.ndarray:
+    """Like OpenCV, it takes luma below black for black."""
+    matrix, offsets = yuv_encoding(name)
+    return ((np.maximum(yuv, [offsets[0], 0, 0]) - offsets) @ np.linalg.inv(matrix).T).clip(0, 255)

@@ -17,9 +17,10 @@ import numpy as np
 
 from ..errors import Error, choices, first_line
 from ..formats import pinned
+from ..formats import sizes as sizing
 from ..formats.files import replacing
 from ..formats.images import Image
-from ..formats.manifest import CHECKS, LENGTHS, TensorSpec
+from ..formats.manifest import CHECKS, LENGTHS, Interface, TensorSpec
 from ..formats.parts import refuse_lfs_pointer
 from . import padding
 from .samples import Arrays
@@ -66,10 +67,11 @@ def _flat_frames(image: Image, frames: np.ndarray) -> np.ndarray:
     return frames.reshape(-1, image.size) if is_known else frames
 
 
-def read_inputs(
-    path: Path, specs: Sequence[TensorSpec], state: Mapping[str, str], sha256: str | None = None
-) -> list[Arrays]:
-    arrays = _arrays(path, sha256, "Save the inputs with numpy.savez.")
+def arrays_of_inputs(path: Path, sha256: str | None) -> Arrays:
+    return _arrays(path, sha256, "Save the inputs with numpy.savez.")
+
+
+def samples_of(path: Path, arrays: Arrays, specs: Sequence[TensorSpec], state: Mapping[str, str]) -> list[Arrays]:
     for name in arrays.keys() - {spec.name for spec in specs}:
         raise Error(f"{path}: the model has no input {name!r}. {choices(name, [spec.name for spec in specs])}")
     stacks = {}
@@ -91,6 +93,14 @@ def read_inputs(
     if any(len(stack) not in (1, count) for stack in stacks.values()):
         raise Error(f"{path}: the inputs hold different numbers of samples. Save {count} of each.")
     return [{name: stack[number % len(stack), ...] for name, stack in stacks.items()} for number in range(count)]
+
+
+def check_ranges(path: Path, interface: Interface, samples: Sequence[Arrays]) -> None:
+    try:
+        for inputs in samples:
+            sizing.of_shapes(interface, {name: array.shape for name, array in inputs.items()})
+    except Error as error:
+        raise Error(f"{path}: {error}") from None
 
 
 def write_inputs(path: Path, arrays: Arrays) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 class Topic(enum.Enum):
     """Those in the plural are lists, with an item for each variant."""
 
+    PROMISES = enum.auto()  # unlike the rest, by the name of the entry
     INTERFACES = enum.auto()  # as soon as the compile knows them, for the reference is waiting
     USES_WINOGRAD = enum.auto()  # in floats
     CALL_FORMS = enum.auto()

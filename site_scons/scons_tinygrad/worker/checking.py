@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from .. import events
 from ..errors import Error
 from ..formats.manifest import Manifest, Piece
-from ..formats.model_file import ModelFile
 from ..formats.precision import Halves, Precision, halves_on
+from ..formats.quantisation import Quantisation
 from ..job import Job
 from ..runtime.model import Model
 from ..verify import across_variants, cases, limits, summary, vectors
@@ -21,7 +21,7 @@ from ..verify.cases import Case, Inside, Origin
 from ..verify.plan import Plan
 from ..verify.review import Review
 from ..verify.samples import Arrays
-from . import phases, variants
+from . import phases, promise, variants
 from .board import Board, Topic
 
 if TYPE_CHECKING:
@@ -55,8 +55,20 @@ def verify(
         vector_cases.append(kept)
     events.send(progress="verify, the variants in order" if len(models) > 1 else "hashing the artifact")
     across_variants.check(models, [own.interface for own in verified])
+    verified = _with_errors(job, board, verified, models)
     replace(Manifest.joined(verified), file=piece.result()).write(job.output)
     return vector_cases, any(own.verification["tipped"] for own in verified)
+
+
+def _with_errors(job: Job, board: Board, manifests: Sequence[Manifest], models: Sequence[Model]) -> list[Manifest]:
+    """All the sizes of an entry share one measurement."""
+    records: dict[str, Quantisation] = {}
+    for own in variants.of(job) if job.request.measures_error else ():
+        if (entry := own.request.variant.entry) not in records:
+            of_entry = [model for model, manifest in zip(models, manifests) if manifest.variant.entry == entry]
+            with variants.blamed(own):
+                records[entry] = promise.checked(own, board.wait_for(Topic.PROMISES)[entry], of_entry)
+    return [replace(own, quantisation=records.get(own.variant.entry, {})) for own in manifests]
 
 
 def _verified(
@@ -90,8 +102,7 @@ def _verified(
 def _skeleton(job: Job) -> Skeleton:
     from ..verify.reference import skeleton
 
-    assert job.request.onnx is not None
-    return skeleton.read(ModelFile(job.request.onnx, job.pins), job.request.cut)
+    return skeleton.read(job.model, job.request.cut)
 
 
 def _own_cases(model: Model, manifest: Manifest, given: dict[str, float]) -> list[Case]:

@@ -15,7 +15,7 @@ from ..formats.precision import halves_on
 from ..job import Job
 from ..openpilot import roles
 from ..program.call_form import call_form
-from . import recording, source, variants
+from . import promise, recording, source, variants
 from .board import Board, Topic
 from .packaging import Packager
 
@@ -39,8 +39,10 @@ def run(job: Job, board: Board) -> None:
     halves = halves_on(job.tools.profile.device, job.tools.flags, request.precision)
     with source.suggesting_cuts(jobs[0]):
         optimised = [
-            Optimised(pipeline.optimised(graphs.pop(0), halves), own.interface, form)
-            for own, form in zip(models, forms)
+            Optimised(
+                pipeline.optimised(graphs.pop(0), halves, promise.kept_from_halves(own, board)), model.interface, form
+            )
+            for own, model, form in zip(jobs, models, forms)
         ]
         if job.tools.beam:
             backend.tune(optimised)

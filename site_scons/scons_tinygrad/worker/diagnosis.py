@@ -10,7 +10,6 @@ import onnx
 from .. import events
 from ..formats import precision
 from ..formats.manifest import LENGTHS, Manifest
-from ..formats.model_file import ModelFile
 from ..formats.onnx_order import name_of
 from ..job import Job
 from ..openpilot import roles
@@ -47,17 +46,16 @@ def explained(
 
 
 def _tensors(job: Job, manifest: Manifest, look_inside: Callable[[Arrays], Inside], inputs: Arrays) -> Arrays:
-    assert job.request.onnx is not None
     if manifest.stats["c_kernels"]:
         return look_inside(inputs).tensors
     from ..backends.tinygrad.inside import recomputed  # which needs tinygrad, as a library does not
 
-    return recomputed(manifest, ModelFile(job.request.onnx, job.pins), inputs)
+    return recomputed(manifest, job.model, inputs)
 
 
 def _searched(job: Job, manifest: Manifest, actual: Arrays, engine: str, output: str, inputs: Arrays) -> str:
-    assert job.request.onnx is not None and job.evidence is not None
-    graph = skeleton.read(ModelFile(job.request.onnx, job.pins), roles.cut_of(manifest))
+    assert job.evidence is not None
+    graph = skeleton.read(job.model, roles.cut_of(manifest))
     halves = precision.halves_on(manifest.target.device, manifest.flags, manifest.precision)
     rows = layers.compared(graph, halves, engine, inputs, actual, has_ranges=bool(manifest.variant.dimensions))
     trouble = Reference(graph, halves, engine).exact(inputs).trouble

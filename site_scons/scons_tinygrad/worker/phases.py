@@ -49,9 +49,11 @@ class WinogradFailed(Exception):
 def of(job: Job) -> list[str]:
     if job.request.kind is Kind.METADATA:
         return ["metadata"]
+    first = ["quantise"] * job.request.measures_error
     if job.tools.beam or job.tools.profile.compile_only:
-        return ["compile"]
+        return [*first, "compile"]
     return [
+        *first,
         "compile",
         "reference",
         *(["library.link", "library.verify"] if job.request.kind is Kind.LIBRARY else ["verify"]),
@@ -72,11 +74,11 @@ def run_all(job: Job) -> Outcome:
     phases, running = of(job), _Running(job)
     overlaps = "reference" in phases and job.source_bytes <= REFERENCE_BESIDE_BYTES
     try:
-        if overlaps:
-            running.start("reference")
-        if job.tinygrad_setup:
-            preload("tinygrad", "..backends.tinygrad.session")
         for phase in phases:
+            if phase == "compile" and overlaps:
+                running.start("reference")
+            if phase == "compile" and job.tinygrad_setup:
+                preload("tinygrad", "..backends.tinygrad.session")
             events.send(phase=phase.removeprefix("library."))
             running.start(phase)
             if phase == "reference" and overlaps and "verify" in phases:
@@ -193,6 +195,8 @@ def _explain(error: Exception, job: Job, phase: str) -> str:
 
 
 def _remedy_for(job: Job, phase: str) -> str:
+    if phase == "quantise":
+        return "Leave out `precision`, `weights` and `max_error`."
     if job.tinygrad_setup:
         return "Try another tinygrad or profile."
     return "Try another profile." if job.request.kind is Kind.LIBRARY else "Try TINYGRAD_OPTIMIZE=0."

@@ -8,7 +8,6 @@ import pickle
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import events
@@ -18,18 +17,19 @@ from ..errors import Error
 from ..formats import precision
 from ..formats import sizes as sizing
 from ..formats.manifest import Interface
-from ..formats.model_file import ModelFile
 from ..host import cores
 from ..job import Job
 from ..verify import plan as plans
 from ..verify import recorded
 from ..verify.cases import Case
 from ..verify.plan import Plan
+from ..verify.recording import Recording
 from ..verify.samples import Arrays
 from . import variants
 from .board import Board, Topic
 
 _LARGEST_KEPT_PLAN = 128 << 20
+_MOST_FRAMES = 4  # of a recording, which may have thousands. Each takes up to 18 runs of the reference
 
 if TYPE_CHECKING:
     from ..verify.reference.model import Reference
@@ -76,19 +76,8 @@ def _emptied(items: list[Reference]) -> Iterator[Reference]:
 def _real(job: Job, interface: Interface) -> list[Arrays]:
     if not (path := job.request.inputs):
         return []
-    found = recorded.read_inputs(
-        path, sizing.callers_inputs(interface), interface.state_inputs, job.hashes.get("inputs")
-    )
-    _check_ranges(path, interface, found)
-    return found
-
-
-def _check_ranges(path: Path, interface: Interface, samples: Sequence[Arrays]) -> None:
-    try:
-        for inputs in samples:
-            sizing.of_shapes(interface, {name: array.shape for name, array in inputs.items()})
-    except Error as error:
-        raise Error(f"{path}: {error}") from None
+    recording = Recording(path, [interface], job.hashes.get("inputs"))
+    return recording.some_samples(_MOST_FRAMES) if job.request.measures_error else recording.for_checking(_MOST_FRAMES)
 
 
 def _known_good(job: Job, interface: Interface) -> list[Case]:
@@ -97,7 +86,7 @@ def _known_good(job: Job, interface: Interface) -> list[Case]:
     results = [spec for spec in interface.outputs if spec.name not in interface.variant.hidden]
     path, inputs = job.request.known_good, sizing.callers_inputs(interface)
     pairs = recorded.read_known_good(path, inputs, results, job.hashes.get("known_good"))
-    _check_ranges(path, interface, [given for given, _ in pairs])
+    recorded.check_ranges(path, interface, [given for given, _ in pairs])
     return plans.known_good_cases(pairs, job.request.known_good_tolerance)
 
 
@@ -130,7 +119,7 @@ def _references(job: Job, board: Board, causes: list[str]) -> Iterator[Reference
         return
     from ..verify.reference import engines, model, skeleton
 
-    graph = skeleton.read(ModelFile(request.onnx, job.pins), request.cut)
+    graph = skeleton.read(job.model, request.cut)
     halves = precision.halves_on(job.tools.profile.device, job.tools.flags, request.precision)
     # The evaluator is slow, and has faults of its own, so known-good outputs come before it.
     for engine in (engines.ONNXRUNTIME,) if request.known_good else engines.BEST_FIRST:

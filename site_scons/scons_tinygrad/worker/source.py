@@ -11,6 +11,7 @@ from .. import events
 from ..errors import Error, NodesRefused
 from ..formats.artifact import Device, Kind
 from ..formats.manifest import CHECKS, GENERATOR, LENGTHS, Interface
+from ..formats.model_file import ModelFile
 from ..formats.precision import Halves, Precision, halves_on
 from ..job import Job
 from ..openpilot import roles
@@ -33,20 +34,18 @@ class Description:
     halves: frozenset[str] = frozenset()  # the inputs and outputs that the interface widens
 
 
-def open_model(job: Job) -> OpenedModel:
+def open_model(job: Job, file: ModelFile | None = None) -> OpenedModel:
     from ..compiler.frontend.opened import OpenedModel
-    from ..formats.model_file import ModelFile
 
-    assert job.request.onnx is not None
-    return OpenedModel(ModelFile(job.request.onnx, job.pins), job.request.cut)
+    return OpenedModel(file or job.model, job.request.cut)
 
 
 @contextlib.contextmanager
-def suggesting_cuts(job: Job) -> Iterator[None]:
+def suggesting_cuts(job: Job, file: ModelFile | None = None) -> Iterator[None]:
     try:
         yield
     except NodesRefused as refusal:
-        outputs = open_model(job).outputs_before(refusal.nodes)
+        outputs = open_model(job, file).outputs_before(refusal.nodes)
         raise Error(f"{refusal} Or cut it off with outputs={outputs}." if outputs else str(refusal)) from None
 
 
@@ -65,7 +64,7 @@ def read_variants(jobs: Sequence[Job], board: Board) -> tuple[list[Graph], list[
     return graphs, models
 
 
-def read(job: Job) -> tuple[Graph, Description]:
+def read(job: Job, file: ModelFile | None = None) -> tuple[Graph, Description]:
     from ..compiler import interface
     from ..compiler.frontend.ranges import Ranges
     from ..compiler.ir.dtypes import HALF
@@ -75,7 +74,7 @@ def read(job: Job) -> tuple[Graph, Description]:
         from ..compiler.frontend import warps
 
         return warps.graph_of(request.warp), Description(request.warp.interface(device))
-    model, is_thneed, role = open_model(job), request.kind is Kind.THNEED, roles.named(request.role)
+    model, is_thneed, role = open_model(job, file), request.kind is Kind.THNEED, roles.named(request.role)
     if role:
         role.check_opset(max((item.version for item in model.proto.opset_import if item.domain in _ONNX), default=0))
     _check_range_of_bfloat16(job, model)

@@ -14,7 +14,6 @@ from ..backends.choice import BackendName
 from ..errors import Error, choices
 from ..formats.artifact import Dimension, Variant
 from ..formats.manifest import Interface
-from ..formats.model_file import ModelFile
 from ..formats.onnx_order import needed_in_order, reads
 from ..job import Job
 from . import dimensions, state_pairs
@@ -140,22 +139,21 @@ def _for_entry(job: Job, name: str) -> Job:
 def _opened(job: Job) -> _Entry:
     from ..compiler.frontend import onnx_source
 
-    assert job.request.onnx is not None
     with blamed(job):
-        return _Entry(job, onnx_source.parse(ModelFile(job.request.onnx, job.pins)).graph)
+        return _Entry(job, onnx_source.parse(job.float_model).graph)
 
 
 def _with_their_own_arguments(entries: Sequence[_Entry]) -> list[_Entry]:
     """A name in an argument is for every entry that has such a tensor, and `ENTRY/NAME` is for that entry alone."""
     request, changes = entries[0].job.request, [dict[str, Any]() for _ in entries]
-    for argument in (*_BY_INPUT, "tolerance", "outputs"):
+    for argument in (*_BY_INPUT, "tolerance", "max_error", "outputs"):
         given = dict.fromkeys(request.outputs) if argument == "outputs" else getattr(request, argument)
         if not isinstance(given, dict):
             continue
         used, every_name = set[str](), list[str]()
         for entry, change in zip(entries, changes):
             names = set(entry.inputs if argument in _BY_INPUT else entry.tensors)
-            if argument == "tolerance":
+            if argument in ("tolerance", "max_error"):
                 names = set(_chosen(request.outputs, entry, names).values()) or {own.name for own in entry.graph.output}
             keys = _chosen(list(given), entry, names)
             change[argument] = {name: given[key] for key, name in keys.items()}

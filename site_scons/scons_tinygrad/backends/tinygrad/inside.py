@@ -6,6 +6,7 @@ from ...formats.artifact import Device, Extras
 from ...formats.manifest import Manifest
 from ...formats.model_file import ModelFile
 from ...formats.precision import halves_on
+from ...formats.quantisation import kept_from_halves
 from ...openpilot import roles
 from ...runtime.tensor_bridge import bridge
 from ...verify.samples import Arrays
@@ -16,7 +17,8 @@ from .documented import Context, known_flags
 def recomputed(manifest: Manifest, file: ModelFile, inputs: Arrays) -> Arrays:
     """Unlike a search of the artifact's own memory, this also finds tensors that are far from right."""
     device, graph = manifest.target.device, OpenedModel(file, roles.cut_of(manifest)).imported().graph
-    graph = pipeline.optimised(graph, halves_on(device, manifest.flags, manifest.precision))
+    halves = halves_on(device, manifest.flags, manifest.precision)
+    graph = pipeline.optimised(graph, halves, kept_from_halves(manifest.quantisation))
     writer = writer_for(graph, device, manifest.extras or Extras.ARITHMETIC, stores_halves=device != Device.CL)
     with Context(**known_flags(writer.flags)):
         return writer.layers({name: bridge().from_numpy(inputs[name], device) for name in graph.inputs})

@@ -129,7 +129,7 @@ def _matmul(product: primitives.MatMul, left: Any, right: Any) -> Any:
     if right.ndim > 2:
         stacks = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
         left, right = (x.expand(*stacks, *x.shape[-2:]) for x in (left, right))
-    with _images_if(_dtype(left) == dtypes.FLOAT):
+    with _images_if(_dtype(left) == dtypes.FLOAT and not product.keeps_floats):
         return left.matmul(right, dtype=documented.dtypes.float) if product.widens else (left @ right).cast(left.dtype)
 
 
@@ -143,7 +143,7 @@ def _conv(conv: primitives.Conv, image: Any, weights: Any) -> Any:
     wide = documented.dtypes.float if conv.widens else None
     if is_line:
         image, weights = image.unsqueeze(2), weights.unsqueeze(2)
-    with _images_if(_dtype(image) == dtypes.FLOAT and image.ndim == 4):
+    with _images_if(_dtype(image) == dtypes.FLOAT and image.ndim == 4 and not conv.keeps_floats):
         result = image.conv2d(weights, None, conv.groups, window.strides, window.dilations, _margins(window), wide)
     return (result.squeeze(2) if is_line else result).cast(wide or image.dtype)
 

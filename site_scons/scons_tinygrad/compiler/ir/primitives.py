@@ -266,6 +266,7 @@ class MatMul(Primitive):
 
     widens: bool = False  # its operands are halves and its result float32, or narrow integers and int32
     panel_width: int | None = None  # of its packed weights, in the back end's own unit, if other nodes share them
+    keeps_floats: bool = False  # even on a device that rounds the operands of other products to halves
 
     def result(self, left: Value, right: Value) -> Type:
         _require(min(left.rank, right.rank) >= 2 and left.shape[-1] == right.shape[-2], "its depths differ")
@@ -322,6 +323,7 @@ class Conv(Primitive):
     widens: bool = False  # as for MatMul
     allows_winograd: bool = False
     panel_width: int | None = None  # likewise
+    keeps_floats: bool = False  # likewise
 
     def fixes_depth_order(self, channels: int) -> bool:
         """Returns whether its weights must be packed channels-last, whatever the image's layout, to be shared."""

@@ -43,9 +43,22 @@ def round_natively(graph: Graph) -> Graph:
     return graph.rewritten(direct)
 
 
+def keep_in_float(graph: Graph, nodes: frozenset[str]) -> Graph:
+    """Marks the products of these ONNX nodes, so that no later step rounds their operands to halves."""
+
+    def marked(value: Value, operands: list[Value]) -> Value | None:
+        assert value.producer is not None
+        primitive = value.producer.primitive
+        if isinstance(primitive, Conv | MatMul) and not nodes.isdisjoint(value.producer.origins):
+            return replace(primitive, keeps_floats=True)(*operands)
+        return None
+
+    return graph.rewritten(marked)
+
+
 def narrow_products(graph: Graph) -> Graph:
     """Stores as halves whatever a float32 convolution or matrix product reads. Sums, outputs and the rest stay."""
-    narrowed, kept = set[Value](), _kept_wide(graph)
+    narrowed, kept = set[Value](), _kept_wide(graph) | _read_as_floats(graph)
     for value in reversed(graph.computed()):
         if _is_wide_product(value) or (value in narrowed and _only_selects(value)):
             narrowed.update(operand for operand in value.operands if operand.dtype == FLOAT and operand not in kept)
@@ -83,12 +96,26 @@ def _kept_wide(graph: Graph) -> set[Value]:
     return fed & feeding
 
 
+def _read_as_floats(graph: Graph) -> set[Value]:
+    """Returns the operands of the products that are kept in float, and what those are selected from."""
+    found = set[Value]()
+    for value in reversed(graph.computed()):
+        if _keeps_floats(value) or (value in found and _only_selects(value)):
+            found.update(value.operands)
+    return found
+
+
+def _keeps_floats(value: Value) -> bool:
+    primitive = value.producer and value.producer.primitive
+    return isinstance(primitive, Conv | MatMul) and primitive.keeps_floats
+
+
 def _compares_tensors(value: Value) -> bool:
     return value.dtype == BOOL and all(operand.data is None for operand in value.operands)
 
 
 def _is_wide_product(value: Value) -> bool:
-    return value.made_by((Conv, EncodedMatMul, MatMul)) and value.dtype == FLOAT
+    return value.made_by((Conv, EncodedMatMul, MatMul)) and value.dtype == FLOAT and not _keeps_floats(value)
 
 
 def _only_selects(value: Value) -> bool:

@@ -25,8 +25,9 @@ def split_long_products(graph: Graph) -> Graph:
         columns = tensors.reshape(
             tensors.cut(right, -2, 0, whole), (*right.shape[:-2], count, _STRETCH, right.shape[-1])
         )
-        sums = tensors.at(tensors.total(tensors.matmul(tensors.move_axis(rows, -2, -3), columns), [-3]), -3, 0)
-        return sums + tensors.matmul(tensors.cut(left, -1, whole), tensors.cut(right, -2, whole)) if rest else sums
+        assert isinstance(primitive, MatMul)
+        sums = tensors.at(tensors.total(primitive(tensors.move_axis(rows, -2, -3), columns), [-3]), -3, 0)
+        return sums + primitive(tensors.cut(left, -1, whole), tensors.cut(right, -2, whole)) if rest else sums
 
     return graph.rewritten(in_stretches)
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from ...formats.images import Image
 from ...formats.manifest import TensorSpec
 from .. import padding
 from ..image_reference import Picture, pictures_of
@@ -18,10 +19,15 @@ from .skeleton import Skeleton
 
 def outputs_of(skeleton: Skeleton, engine: str, inputs: Arrays, specs: Sequence[TensorSpec] = ()) -> Arrays:
     """Runs the model once. Given `specs`, it pads the outputs as a pickle does."""
+    return comparable(opened(skeleton, engine, skeleton.images)(inputs), specs)
+
+
+def opened(skeleton: Skeleton, engine: str, images: Mapping[str, Image]) -> engines.Session:
+    """Returns a function that takes the inputs as an artifact does."""
     model = sharpened(skeleton, engine)
     finish(model, skeleton.weights)
-    feed = feed_for(model.graph.input[: len(skeleton.inputs)], inputs, pictures_of(skeleton.images, inputs))
-    return comparable(engines.open_session(engine, model)(skeleton.weights | feed), specs)
+    session, declared = engines.open_session(engine, model), model.graph.input[: len(skeleton.inputs)]
+    return lambda inputs: session(skeleton.weights | feed_for(declared, inputs, pictures_of(images, inputs)))
 
 
 def sharpened(skeleton: Skeleton, engine: str) -> onnx.ModelProto:
