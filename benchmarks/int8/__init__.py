@@ -54,10 +54,16 @@ MODELS = {
 
 class Reader(quantization.CalibrationDataReader):
     def __init__(self, samples):
-        self._samples = iter(samples)
+        self._samples, self._left = samples, iter(samples)
+
+    def __len__(self):
+        return len(self._samples)
+
+    def set_range(self, start_index, end_index):
+        self._left = iter(self._samples[start_index:end_index])
 
     def get_next(self):
-        return next(self._samples, None)
+        return next(self._left, None)
 
 
 def session_of(path):
@@ -86,6 +92,7 @@ def their_models(source, given, folder):
             op_types_to_quantize=operators,
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
+            extra_options={"CalibStridedMinMax": 10},  # or it holds on to memory for every frame
         )
         yield title, session_of(folder / "theirs.onnx")
 
@@ -160,6 +167,7 @@ def run(work):
     for name in os.environ.get("INT8_MODELS", " ".join(MODELS)).split():
         (work / name).mkdir()
         row, others = measure(name, work / name)
+        print(row, *others, sep="\n", file=sys.stderr, flush=True)
         rows, beside = [*rows, row], [*beside, *others]
     table(
         f"At the default max_error, from {GIVEN} frames. An error is the worst output's, and a step is on one thread",

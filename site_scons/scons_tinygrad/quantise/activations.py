@@ -40,7 +40,13 @@ def best_grid(
     A range is judged by what it would clip of the `later` frames if only the `earlier` ones had set it. `may_shift`
     lets each channel have a zero point of its own, which a convolution's padding could not follow.
     """
+    whole = earlier._replace(
+        lowest=np.minimum(earlier.lowest, later.lowest), highest=np.maximum(earlier.highest, later.highest)
+    )
+    if not (earlier.fractions or later.fractions) and whole.lowest.min() == 0 and 127 < whole.highest.max() <= 255:
+        return Grid(np.ones(len(whole.lowest)), np.zeros(len(whole.lowest)))  # a camera's bytes, which need no rounding
     by_group = [own.reshape(groups, len(own) // groups, own.shape[1], -1) for own, groups in weights]
+    by_group = [_of_equal_results(own, later.variance) for own in by_group]
     filters = [_Filters(np.abs(own).max(3), own.shape[3]) for own in by_group]
     gains = sum(np.einsum("gfct,gfct->gc", own, own).ravel().astype(np.float64) for own in by_group)
     assert isinstance(gains, np.ndarray)
@@ -63,10 +69,14 @@ def best_grid(
                 noise = of_weights + noise_of_input(_grid(earlier, proportions, stretch, shifts=shifts))
                 tried.append((noise / (_GAIN_WORTH_A_SHIFT if shifts else 1), powers, stretch, shifts))
     _, powers, stretch, shifts = min(tried)
-    whole = earlier._replace(
-        lowest=np.minimum(earlier.lowest, later.lowest), highest=np.maximum(earlier.highest, later.highest)
-    )
     return _grid(whole, _proportions(whole, gains, powers), stretch, shifts=shifts)
+
+
+def _of_equal_results(by_group: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """Scales the filters so that their results vary alike. A faint result matters as much, as later layers amplify it."""
+    of_results = np.einsum("gfct,gfct,gc->gf", by_group, by_group, np.float32(variance.reshape(len(by_group), -1)))
+    floor = 1e-3 * np.median(of_results) or of_results.max() or 1
+    return by_group / np.sqrt(np.maximum(of_results, floor))[..., None, None]
 
 
 def _proportions(seen: Observed, gains: np.ndarray, powers: tuple[float, float]) -> np.ndarray:

@@ -15,6 +15,7 @@ from .forms import Form
 from .frames import Frame
 from .layers import Constants, Product
 from .observing import Observed
+from .rounding import MOST_CHANNELS
 from .stand_in import StandIn, shape_name
 
 _SAMPLED_ELEMENTS = 1 << 27  # of all the layers' inputs together, for the correlations of their channels
@@ -137,7 +138,8 @@ def _last_third(count: int) -> list[int]:
 
 def _rows_to_sample(groups: Sequence[Sequence[Product]], tensors: Sequence[int]) -> list[int]:
     """Returns how many to take from each of a layer's `tensors`."""
-    channels = [max((own.shape[1] for own in group if own.is_pointwise), default=0) for group in groups]
+    channels = [max((own.shape[1] for own in group if own.groups == 1), default=0) for group in groups]
+    channels = [own if own <= MOST_CHANNELS else 0 for own in channels]
     wanted = [max(_ROWS_FOR_A_CHANNEL * own, _FEWEST_ROWS) if own else 0 for own in channels]
     share = min(_SAMPLED_ELEMENTS / max(sum(rows * own for rows, own in zip(wanted, channels)), 1), 1)
     return [math.ceil(rows * share / max(count, 1)) for rows, count in zip(wanted, tensors)]

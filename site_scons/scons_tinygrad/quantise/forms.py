@@ -11,7 +11,7 @@ from . import activations, observing, rounding
 from .layers import Constants, Product, attributes_of
 from .observing import Observed
 from .rewriting import MICROSOFT, Replacement, Writer
-from .rounding import Correlations, Rounded
+from .rounding import Rounded
 
 # The channels' own scales are applied before the quantiser. Its scale is a power of two, which divides exactly.
 _SCALE = np.array(2.0**-4, np.float32)
@@ -48,14 +48,12 @@ def in_integers(products: Sequence[Product], constants: Constants, earlier: Obse
         factors.reshape(shape), None if has_one_zero else shifts.reshape(shape), np.array(zero, "u1")
     )
     seen = observing.joined(earlier, later)
-    correlations = (
-        Correlations.of(((np.concatenate(seen.rows) - seen.mean) * factors).astype("f")) if seen.rows else None
-    )
+    moments = rounding.moments_of(np.float32((np.concatenate(seen.rows) - seen.mean) * factors)) if seen.rows else None
     operands = {}
     for own, product in users.items():
         by_group = weights[own].reshape(product.groups, -1, product.shape[1], int(np.prod(product.shape[2:])))
         smoothed = (by_group / factors.reshape(product.groups, 1, -1, 1)).reshape(product.shape)
-        levels, scales = rounding.by_filter(smoothed, correlations if product.is_pointwise else None)
+        levels, scales = rounding.by_filter(smoothed, moments if product.groups == 1 else None)
         # The bias takes back the channels' shifts, and what the rounded weights add to the mean of each result.
         of_levels = _sums(levels.reshape(by_group.shape), seen.mean * factors + shifts) * scales
         correction = (_sums(by_group, seen.mean) - of_levels).astype(np.float32).reshape(shape)
@@ -101,7 +99,7 @@ def with_small_weights(
     products: Sequence[Product], constants: Constants, seen: Observed | None, widths: Sequence[int]
 ) -> list[Form]:
     """Returns a form for each number of bits. A convolution reads no fewer than 8, and gets one form."""
-    correlations = Correlations.of(np.concatenate(seen.rows)) if seen and seen.rows and seen.is_finite else None
+    moments = rounding.moments_of(np.concatenate(seen.rows)) if seen and seen.rows and seen.is_finite else None
     tables = {product.weights for product in products if product.is_gather}
     forms = []
     for bits in (8,) if products[0].is_conv else widths:
@@ -109,7 +107,7 @@ def with_small_weights(
         for product in products:
             if product.weights not in stored:
                 # A table's rows are read as they are, so none of their weights can make up for another.
-                helping = correlations if product.is_pointwise and product.weights not in tables else None
+                helping = moments if product.groups == 1 and product.weights not in tables else None
                 stored[product.weights] = _small(product, constants.read(product.weights), bits, helping)
             replace = _small_conv if product.is_conv else functools.partial(_in_blocks, bits)
             replacements[product.result] = functools.partial(replace, product, stored[product.weights])
@@ -122,13 +120,13 @@ def _computed_in(product: Product) -> int:
     return TensorProto.FLOAT16 if product.element_type == TensorProto.FLOAT16 else TensorProto.FLOAT
 
 
-def _small(product: Product, weights: np.ndarray, bits: int, correlations: Correlations | None) -> Rounded:
+def _small(product: Product, weights: np.ndarray, bits: int, moments: np.ndarray | None) -> Rounded:
     if product.is_conv:
-        return rounding.by_filter(weights, correlations)
+        return rounding.by_filter(weights, moments)
     filters, channels = weights.shape
     block = next((own for own in _BLOCKS[bits] if channels % own == 0), _BLOCKS[bits][-1])
     scale_type = helper.tensor_dtype_to_np_dtype(_computed_in(product))
-    levels, scales = rounding.by_block(weights, bits, block, scale_type, correlations)
+    levels, scales = rounding.by_block(weights, bits, block, scale_type, moments)
     codes = np.pad(levels, [(0, 0), (0, -channels % block)]).view(np.uint8) + np.uint8(1 << bits - 1)
     packed = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
     return Rounded(packed.reshape(filters, scales.shape[1], -1), scales)

@@ -60,11 +60,6 @@ class Product:
         return any(given.get("pads", ())) or given.get("auto_pad", b"").startswith(b"SAME")
 
     @property
-    def is_pointwise(self) -> bool:
-        """Returns whether each result is a sum over the channels of one row or one pixel."""
-        return self.groups == 1 and all(side == 1 for side in self.shape[2:])
-
-    @property
     def operand(self) -> tuple[str, int]:
         """Returns the tensor that it multiplies, and the axis of that tensor's channels."""
         return self.node.input[0], 1 if self.is_conv else -1

@@ -25,6 +25,7 @@ class Observed(NamedTuple):
     squares: np.ndarray
     nonzero: np.ndarray
     positions: int  # the elements of each channel
+    fractions: int  # the tensors that hold a number which is not whole
     rows: list[np.ndarray]  # some of those positions, with all their channels
     tails: list[Tail]
 
@@ -63,6 +64,7 @@ def observed(tensor: np.ndarray, axis: int, rows: int, seed: int, earlier: Obser
             np.einsum("ij,ij->i", x, x).astype(np.float64),
             np.count_nonzero(x, axis=1),
             x.shape[1],
+            int(any((own != np.rint(own)).any() for own in (x[:, ::97], x))),
             [x[:, chosen].T] if rows else [],
             [_tail(x, earlier, random)] if earlier else [],
         )

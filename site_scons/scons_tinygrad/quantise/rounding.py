@@ -1,5 +1,6 @@
 """Rounds weights to small integers. Matrices here have a row for each filter, and a column for each channel."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,9 @@ from .activations import LARGEST_WEIGHT
 
 _SHRINKS = (1, 0.94, 0.88, 1.07)  # of a block's scale, for 4 bits
 _ELEMENTS_AT_ONCE = 1 << 20
-_MOST_CHANNELS = 8192  # for which the input's correlations are worth their cubic cost
+MOST_CHANNELS = 8192  # for which the input's correlations are worth their cubic cost
 _CHANNELS_AT_ONCE = 64
+_NEIGHBOURS_LIKENESS, _MOST_TAPS = 0.8, 2048
 
 
 class Rounded(NamedTuple):
@@ -17,22 +19,31 @@ class Rounded(NamedTuple):
     scales: np.ndarray  # of each filter, or of each block of each filter
 
 
-class Correlations:
-    """How a layer's channels vary together, by which one weight can make up for the rounding of another (GPTQ)."""
+def moments_of(rows: np.ndarray) -> np.ndarray | None:
+    """Returns the mean products of each pair of channels, or None if there are too many channels."""
+    count, channels = rows.shape
+    if count < 2 or channels > MOST_CHANNELS:
+        return None
+    moments = (rows.T @ rows).astype(np.float64) / count
+    sizes = np.diag(moments).copy()
+    # With few rows for so many channels, most of what they seem to share is chance.
+    moments[np.diag_indices(channels)] += sizes * (0.01 + channels / count / 2) + 1e-4 * sizes.mean() + 1e-30
+    return moments
 
-    def __init__(self, rows: np.ndarray) -> None:
-        count, channels = rows.shape
-        moments = (rows.T @ rows).astype(np.float64)
-        sizes = np.diag(moments).copy()
-        # With few rows for so many channels, most of what they seem to share is chance.
-        moments[np.diag_indices(channels)] += sizes * (0.01 + channels / count / 2) + 1e-4 * sizes.mean() + 1e-30
-        self._order = np.argsort(sizes, kind="stable")
+
+def _moments_of_window(sides: tuple[int, ...]) -> np.ndarray:
+    """A convolution's taps are taken to be the more alike the nearer they are."""
+    places = np.indices(sides).reshape(len(sides), -1)
+    return _NEIGHBOURS_LIKENESS ** np.abs(places[:, :, None] - places[:, None]).sum(0)
+
+
+class _Correlations:
+    """How a layer's inputs vary together, by which one weight can make up for the rounding of another (GPTQ)."""
+
+    def __init__(self, moments: np.ndarray) -> None:
+        self._order = np.argsort(np.diag(moments), kind="stable")
         factor = np.linalg.cholesky(moments[np.ix_(self._order, self._order)])
         self._feedback = (factor / np.diag(factor)).astype(np.float32)
-
-    @staticmethod
-    def of(rows: np.ndarray) -> "Correlations | None":
-        return Correlations(rows) if len(rows) > 1 and rows.shape[1] <= _MOST_CHANNELS else None
 
     def rounded(self, weights: np.ndarray, scales: np.ndarray, lowest: int, highest: int) -> np.ndarray:
         """Rounds the channels from the largest down. Each takes on what it can of the errors so far."""
@@ -49,10 +60,10 @@ class Correlations:
 
 
 def _levels(
-    weights: np.ndarray, scales: np.ndarray, lowest: int, highest: int, correlations: Correlations | None
+    weights: np.ndarray, scales: np.ndarray, lowest: int, highest: int, moments: np.ndarray | None
 ) -> np.ndarray:
-    if correlations:
-        return correlations.rounded(weights, scales, lowest, highest)
+    if moments is not None:
+        return _Correlations(moments).rounded(weights, scales, lowest, highest)
     return np.rint(weights / scales).clip(lowest, highest).astype(np.int8, order="C")
 
 
@@ -61,17 +72,25 @@ def _usable(scales: np.ndarray) -> np.ndarray:
     return np.where(np.abs(scales) < 1e-30, np.float32(1e-30), scales)
 
 
-def by_filter(weights: np.ndarray, correlations: Correlations | None = None) -> Rounded:
-    """Returns symmetric bytes, which every integer instruction takes with no further sums."""
-    matrix = weights.reshape(len(weights), -1)
-    scales = _usable(np.abs(matrix).max(1) / LARGEST_WEIGHT)
-    levels = _levels(matrix, scales[:, None], -LARGEST_WEIGHT, LARGEST_WEIGHT, correlations)
+def by_filter(weights: np.ndarray, of_channels: np.ndarray | None) -> Rounded:
+    """Returns symmetric bytes, which every integer instruction takes with no further sums.
+
+    `of_channels` are the moments of the channels that each filter reads, if they are known.
+    """
+    matrix, window = weights.reshape(len(weights), -1), weights.shape[2:]
+    of_rows = scales = _usable(np.abs(matrix).max(1) / LARGEST_WEIGHT)
+    if (taps := math.prod(window)) == 1:
+        moments = of_channels
+    elif of_channels is not None and matrix.shape[1] <= _MOST_TAPS:
+        moments = np.kron(of_channels, _moments_of_window(window))
+    else:  # each channel's window is rounded by itself
+        matrix, of_rows = weights.reshape(-1, taps), scales.repeat(weights.shape[1])
+        moments = _moments_of_window(window) if taps <= _MOST_TAPS else None
+    levels = _levels(matrix, of_rows[:, None], -LARGEST_WEIGHT, LARGEST_WEIGHT, moments)
     return Rounded(levels.reshape(weights.shape), scales)
 
 
-def by_block(
-    matrix: np.ndarray, bits: int, block: int, scale_type: np.dtype, correlations: Correlations | None = None
-) -> Rounded:
+def by_block(matrix: np.ndarray, bits: int, block: int, scale_type: np.dtype, moments: np.ndarray | None) -> Rounded:
     """A block's largest weight gets the lowest level, which has no positive twin. So a scale may be negative."""
     (filters, channels), lowest = matrix.shape, -(1 << bits - 1)
     parts = np.array_split(matrix, min(-(-matrix.size // _ELEMENTS_AT_ONCE), filters))
@@ -80,7 +99,7 @@ def by_block(
     )
     scales = found.astype(scale_type)
     of_weights = _usable(scales.astype(np.float32)).repeat(block, 1)[:, :channels]
-    return Rounded(_levels(matrix, of_weights, lowest, -lowest - 1, correlations), scales)
+    return Rounded(_levels(matrix, of_weights, lowest, -lowest - 1, moments), scales)
 
 
 def _scales_of_blocks(matrix: np.ndarray, block: int, lowest: int, shrinks: tuple[float, ...]) -> np.ndarray:

@@ -4,6 +4,7 @@ Each layer's cost is measured alone, on a few calibration frames. Those costs pu
 error for the least work first. Then the held-back frames decide how far down that list the layers must be raised.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ from .measuring import Gauge
 from .rewriting import Replacement
 
 _LEAST_SHARE = 0.1  # of the work. With less in a lower precision, the build has not done what was asked
-_LAYERS_NAMED = 3
+_LAYERS_NAMED, _GUESSES = 3, 4
 _SMALLEST_LIMIT = 1e-6
 # A layer's time in each precision, beside its time in floats. Only the order of the layers follows from these.
 _TIMES = {"int4 weights": 0.16, "int8 weights": 0.26, "int8": 0.3, "fp16": 0.3}
@@ -48,23 +49,22 @@ def search(
         errors, doubts = relative_error.errors_of(frames), relative_error.standard_errors_of(frames)
         return {name: (errors[name] + doubts[name]) / goal.aim for name in goal.limits}
 
-    def holds(errors: Mapping[str, float]) -> bool:
-        return all(errors[name] <= limit for name, limit in goal.limits.items())
+    def load_of(errors: Mapping[str, float]) -> float:
+        return max((errors[name] / (limit or _SMALLEST_LIMIT)) ** 2 for name, limit in goal.limits.items())
 
-    events.send(progress="measuring the error")
-    if holds(of_all := errors_with(lowest := [0] * len(layers))):
-        return lowest, []
-    costs = _costs(layers, open_probe())
-    order = _order_of_raising(layers, costs, goal)
+    def load_after(steps: int) -> float:
+        events.send(progress=f"measuring the error with {len(set(order[:steps]))} layers in a higher precision")
+        return load_of(errors_with(choice_after(steps)))
 
     def choice_after(steps: int) -> Choice:
         return np.bincount(order[:steps], minlength=len(layers)).tolist()
 
-    too_few, enough = 0, len(order)
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        events.send(progress=f"measuring the error with {len(set(order[:middle]))} layers in a higher precision")
-        too_few, enough = (too_few, middle) if holds(errors_with(choice_after(middle))) else (middle, enough)
+    events.send(progress="measuring the error")
+    if load_of(of_all := errors_with(lowest := [0] * len(layers))) <= 1:
+        return lowest, []
+    costs = _costs(layers, open_probe())
+    order, predicted = _order_of_raising(layers, costs, goal)
+    enough = _fewest_steps(load_after, predicted, load_of(of_all))
     choice, whole = choice_after(enough), sum(layer.work for layer in layers)
     kept = [
         _kept(layers[place], choice[place], {name: costs[place][0][name] for name in goal.limits}, whole)
@@ -78,6 +78,24 @@ def search(
     return choice, kept
 
 
+def _fewest_steps(load_after: Callable[[int], float], predicted: np.ndarray, first_load: float) -> int:
+    """Returns a number of steps whose load was measured to be at most 1, or else all of them.
+
+    A measurement is slow, so the first few are made where the `predicted` loads, scaled to the last one, reach 1.
+    """
+    too_few, enough, steps, load = 0, len(predicted) - 1, 0, first_load
+    for attempt in itertools.count():
+        if enough - too_few <= 1:
+            break
+        if attempt < _GUESSES and load and predicted[steps]:
+            guess = int(np.argmax(predicted * load <= predicted[steps]))
+            steps = min(max(guess, too_few + 1), enough - 1)
+        else:
+            steps = (too_few + enough) // 2
+        too_few, enough = (too_few, steps) if (load := load_after(steps)) <= 1 else (steps, enough)
+    return enough
+
+
 def _costs(layers: Sequence[Layer], probe: Gauge) -> list[list[dict[str, float]]]:
     """Returns the errors that each form of each layer causes alone."""
     found = []
@@ -87,8 +105,13 @@ def _costs(layers: Sequence[Layer], probe: Gauge) -> list[list[dict[str, float]]
     return found
 
 
-def _order_of_raising(layers: Sequence[Layer], costs: Sequence[Sequence[Mapping[str, float]]], goal: Goal) -> list[int]:
-    """Lists a layer once for each of its forms. Independent errors add in their squares."""
+def _order_of_raising(
+    layers: Sequence[Layer], costs: Sequence[Sequence[Mapping[str, float]]], goal: Goal
+) -> tuple[list[int], np.ndarray]:
+    """Lists a layer once for each of its forms, and predicts the worst output's load after each number of steps.
+
+    A load is the square of an error over its limit, and those of independent errors add up.
+    """
 
     def loads_of(errors: Mapping[str, float]) -> list[float]:
         # One layer seldom changes an integer on so few frames, but it does move the floats before that.
@@ -97,10 +120,11 @@ def _order_of_raising(layers: Sequence[Layer], costs: Sequence[Sequence[Mapping[
 
     loads = [np.array([*map(loads_of, own), [0] * len(goal.limits)]) for own in costs]
     times = [layer.work * np.array([*(_TIMES[form.precision] for form in layer.forms), 1]) for layer in layers]
-    choice, order = [0] * len(layers), list[int]()
+    choice, order, predicted = [0] * len(layers), list[int](), list[float]()
     while raisable := [place for place, layer in enumerate(layers) if choice[place] < len(layer.forms)]:
         # The further an output still is over its limit, the more it counts.
         totals = np.sum([own[place] for own, place in zip(loads, choice)], 0)
+        predicted.append(totals.max())
         gains = [
             (loads[place][choice[place]] - loads[place][choice[place] + 1])
             @ totals
@@ -109,7 +133,7 @@ def _order_of_raising(layers: Sequence[Layer], costs: Sequence[Sequence[Mapping[
         ]
         order.append(raisable[int(np.argmax(gains))])
         choice[order[-1]] += 1
-    return order
+    return order, np.array([*predicted, 0])
 
 
 def _kept(layer: Layer, place: int, errors: Mapping[str, float], whole: float) -> KeptLayer:
