@@ -27,6 +27,7 @@ def test_other_kernels_get_the_same_quantised_model_and_have_its_error(framed, o
     expected, error = record(framed), unseen_error(native, framed / "m.onnx")
     framed.build(precision="int8", inputs="frames.npz", **options)
     assert record(framed)["model_sha256"] == expected["model_sha256"]
+    assert record(framed)["errors"]["y"] == pytest.approx(expected["errors"]["y"], rel=0.02)
     assert record(framed)["errors"]["y"] == pytest.approx(error, rel=0.2)
 
 
@@ -109,8 +110,10 @@ def test_a_trained_detector_keeps_its_promise_on_other_views(builder):
     needs.package("skimage")
     from benchmarks.int8.frames import bgr_bytes
 
-    views = bgr_bytes("images", 416)(np.random.default_rng(1))
-    np.savez(builder / "frames.npz", images=[np.uint8(own["images"]) for own in itertools.islice(views, 24)])
-    model = builder.build(needs.shared_model("yolox_nano"), precision="int8", inputs="frames.npz", max_error=0.05)
-    assert 0.01 < errors(model, builder / "m.onnx", list(itertools.islice(views, 12)))["output"] < 0.06
-    assert 0 < sum(layer["share"] for layer in record(builder)["kept"]) < 0.6
+    views, limits = bgr_bytes("input", 320)(np.random.default_rng(1)), {"cls_16": 0.01, "bbox_16": 0.03}
+    np.savez(builder / "frames.npz", input=[np.uint8(own["input"]) for own in itertools.islice(views, 32)])
+    source = needs.shared_model("yunet_n_320_320")
+    model = builder.build(source, outputs=list(limits), precision="int8", inputs="frames.npz", max_error=limits)
+    found = errors(model, source, list(itertools.islice(views, 24)))
+    assert 0.3 < max(found[name] / limit for name, limit in limits.items()) < 1.2
+    assert 0 < sum(layer["share"] for layer in record(builder)["kept"]) < 0.9

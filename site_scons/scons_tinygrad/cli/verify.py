@@ -150,6 +150,8 @@ def _verify(opened: Opened, options: argparse.Namespace) -> Outcome:
 def _check_source(path: Path, manifest: Manifest) -> None:
     assert manifest.source is not None
     found = onnx_file.scan(path)
+    if found["sha256"] == manifest.quantisation.get("model_sha256"):
+        return
     external = {name: sha256_file(onnx_file.external_path(path, name)) for name in found["external_data"]}
     if (found["sha256"], external) != (manifest.source.sha256, manifest.source.external_data):
         raise Error(f"stale: {path} is not the model that it was built from. Run scons.")

@@ -18,6 +18,7 @@ _POWERS = ((0, 0), (0.25, 0), (0.5, 0), (0.75, 0), (1, 0), (0.25, 0.25), (0.5, 0
 _STRETCHES = (TAIL_START, 0.7, 0.8, 0.9, 1, 1.15, 1.3, 1.5, 2)  # of the ranges that calibration saw
 _NARROWEST = 2.0**-12  # a channel's range or weight, as a share of the largest
 _GAIN_WORTH_A_SHIFT = 0.9
+_HEADROOM = 4
 
 
 class Grid(NamedTuple):
@@ -69,6 +70,8 @@ def best_grid(
                 noise = of_weights + noise_of_input(_grid(earlier, proportions, stretch, shifts=shifts))
                 tried.append((noise / (_GAIN_WORTH_A_SHIFT if shifts else 1), powers, stretch, shifts))
     _, powers, stretch, shifts = min(tried)
+    # Where each channel was seen only a few times, as in a policy, larger values are sure to come.
+    stretch *= 1 + _HEADROOM / np.sqrt(earlier.positions + later.positions)
     return _grid(whole, _proportions(whole, gains, powers), stretch, shifts=shifts)
 
 

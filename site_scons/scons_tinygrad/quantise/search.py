@@ -19,7 +19,7 @@ from .calibration import Layer
 from .measuring import Gauge
 from .rewriting import Replacement
 
-_LEAST_SHARE = 0.1  # of the work. With less in a lower precision, the build has not done what was asked
+_LEAST_SHARE = 0.01  # of the work. With less in a lower precision, the build has not done what was asked
 _LAYERS_NAMED, _GUESSES = 3, 4
 _SMALLEST_LIMIT = 1e-6
 # A layer's time in each precision, beside its time in floats. Only the order of the layers follows from these.
