@@ -88,7 +88,7 @@ class Calibration:
     def _multiplications(self, nodes: Sequence[NodeProto]) -> dict[str, float]:
         """Counts them in one frame, by the name of each node's result."""
         call = self.stand_in.opened({}, shapes=[name for node in nodes for name in (*node.input[:2], node.output[0])])
-        results = call(0, self.frames[0].inputs())
+        results = self.frames[0].through(call)
 
         def count(node: NodeProto) -> float:
             left, right, result = (results[shape_name(name)].tolist() for name in (*node.input[:2], node.output[0]))
@@ -112,7 +112,7 @@ class Calibration:
 
         def over(numbers: Sequence[int], earlier: Sequence[Observed | None], before: int) -> list[Observed | None]:
             def of_frame(number: int) -> list[list[Observed]]:
-                tensors = call(0, self.frames[number].inputs())
+                tensors = self.frames[number].through(call)
                 return [
                     [observing.observed(tensors[name], axis, count, number, ranges) for name, axis in own]
                     for own, count, ranges in zip(operands, rows, earlier)

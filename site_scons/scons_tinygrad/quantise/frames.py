@@ -14,6 +14,7 @@ from ..formats.manifest import GENERATOR, Interface
 from ..verify import samples
 from ..verify.image_reference import pictures_of
 from ..verify.recording import Place, Recording, spread
+from ..verify.reference.engines import Unavailable
 from ..verify.samples import Arrays, Kind, Sample
 
 FEWEST, MOST = 8, 512
@@ -33,8 +34,12 @@ class Frame:
     carried: Mapping[str, str] = field(default_factory=dict)  # state that comes from the frame before, by its output
     state: Arrays = field(default_factory=dict)  # what the float model has made of that by this frame
 
-    def inputs(self) -> Arrays:
-        return self.read() | self.state
+    def through(self, call: Call, state: Arrays | None = None) -> Arrays:
+        """Returns a model's results. Its own `state` takes the place of the float model's."""
+        try:
+            return call(self.variant, self.read() | self.state | (state or {}))
+        except Unavailable as cause:
+            raise Unavailable(f"{self.title}: {cause}. Give `inputs` that the model takes.") from None
 
 
 Run = Sequence[Frame]  # over which a model carries its own state
@@ -53,7 +58,7 @@ def frames_in(runs: Sequence[Run]) -> list[Frame]:
 def outputs_over(run: Run, call: Call) -> Iterator[Arrays]:
     state: Arrays = {}
     for frame in run:
-        yield (outputs := call(frame.variant, frame.inputs() | state))
+        yield (outputs := frame.through(call, state))
         state = {name: outputs[output] for name, output in frame.carried.items()}
 
 

@@ -6,9 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import Error
 from ..verify import relative_error
-from ..verify.reference.engines import Unavailable
 from ..verify.relative_error import FrameSums
 from .calibration import InParallel
 from .frames import Run, outputs_over
@@ -28,12 +26,7 @@ class Gauge:
         call = stand_in.opened({}, tensors)
 
         def keep(number: int) -> None:
-            results = outputs_over(runs[number], call)
-            for step, frame in enumerate(runs[number]):
-                try:
-                    outputs = next(results)
-                except Unavailable as cause:
-                    raise Error(f"{frame.title}: {cause}. Give `inputs` that the model takes.") from None
+            for step, outputs in enumerate(outputs_over(runs[number], call)):
                 np.savez(self._file(number, step), *(outputs[name] for name in tensors))
 
         list(in_parallel(keep, range(len(runs))))

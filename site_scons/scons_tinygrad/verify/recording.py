@@ -71,18 +71,20 @@ class Recording:
         return self.some_samples(most) if self.path.is_dir() else list(self.samples())
 
     def some_samples(self, most: int) -> list[Arrays]:
-        """Returns samples from all over it. Files that are for other sizes are passed over, unless all are."""
-        found, refusals = list[Arrays](), list[Unfit]()
-        files = spread(self.files, most)
-        for file in [*files, *(file for file in self.files if file not in files)]:
-            if found and file not in files:
+        """Returns samples from all over it. Where sizes vary, files that are for other sizes are passed over."""
+        found, refusals, variant = list[Arrays](), list[Unfit](), self._interfaces[0].variant
+        chosen = spread(self.files, most)
+        for tried, file in enumerate(dict.fromkeys([*chosen, *self.files])):
+            if found and tried >= len(chosen):
                 break
             try:
-                chosen = spread(self.read(file).samples, max(most // len(files), 1))
-                found += ({name: array.copy() for name, array in sample.items()} for sample in chosen)
+                samples = spread(self.read(file).samples, most // len(chosen))
+                found += ({name: array.copy() for name, array in sample.items()} for sample in samples)
             except Unfit as refusal:
-                refusals.append(refusal)
-        if refusals and not (found and self._interfaces[0].variant.label):
+                if not (variant.sizes or variant.dimensions):
+                    raise
+                refusals = refusals or [refusal]
+        if not found:
             raise refusals[0]
         return found
 
