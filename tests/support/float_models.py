@@ -1,5 +1,7 @@
 """Float models for the build to quantise, their frames, and their error as onnxruntime measures it."""
 
+import itertools
+
 import numpy as np
 
 from . import graphs
@@ -7,7 +9,7 @@ from .graphs import Graph
 
 
 def dense_layers(graph, x, widths, dtype=np.float32):
-    for depth, width in zip(widths, widths[1:]):
+    for depth, width in itertools.pairwise(widths):
         weights = graph.constant(graph.random.normal(0, depth**-0.5, (depth, width)), dtype)
         x = graph.op("Relu", graph.op("Add", graph.op("MatMul", x, weights), graph.weights(width, dtype=dtype)))
     return x

@@ -76,7 +76,7 @@ def best_grid(
 
 
 def _of_equal_results(by_group: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """Scales the filters so that their results vary alike. A faint result matters as much, as later layers amplify it."""
+    """Scales the filters so that their results vary alike. Later layers amplify a faint result, so it matters too."""
     of_results = np.einsum("gfct,gfct,gc->gf", by_group, by_group, np.float32(variance.reshape(len(by_group), -1)))
     floor = 1e-3 * np.median(of_results) or of_results.max() or 1
     return by_group / np.sqrt(np.maximum(of_results, floor))[..., None, None]

@@ -48,7 +48,8 @@ def in_integers(products: Sequence[Product], constants: Constants, earlier: Obse
         factors.reshape(shape), None if has_one_zero else shifts.reshape(shape), np.array(zero, "u1")
     )
     seen = observing.joined(earlier, later)
-    moments = rounding.moments_of(np.float32((np.concatenate(seen.rows) - seen.mean) * factors)) if seen.rows else None
+    mean = seen.mean.astype(np.float32)
+    moments = rounding.moments_of((np.concatenate(seen.rows) - mean) * factors) if seen.rows else None
     operands = {}
     for own, product in users.items():
         by_group = weights[own].reshape(product.groups, -1, product.shape[1], int(np.prod(product.shape[2:])))

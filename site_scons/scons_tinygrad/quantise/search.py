@@ -1,6 +1,6 @@
 """Finds the layers to keep in a higher precision, so that the error is within its limits.
 
-Each layer's cost is measured alone, on a few calibration frames. Those costs put the layers in order, with the most
+Each layer's cost is measured alone, on some calibration frames. Those costs put the layers in order, with the most
 error for the least work first. Then the held-back frames decide how far down that list the layers must be raised.
 """
 

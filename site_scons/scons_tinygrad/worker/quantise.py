@@ -41,7 +41,7 @@ _MOST_THREADS = 8  # each holds all the layers' inputs for one frame
 # The stand-in has the artifact's own integers, but a GPU rounds more tensors to halves than it does.
 _AIM_WITH_INTEGERS, _AIM_WITH_HALVES = 0.97, 0.7
 _PROBE_MULTIPLICATIONS = 1e12  # for measuring what each layer costs
-_FEWEST_PROBES, _MOST_PROBES, _MOST_PROBES_OF_A_SMALL_MODEL, _SMALL_MODEL = 2, 8, 64, 1e7
+_FEWEST_PROBES, _MOST_PROBES = 2, 96  # a few frames may hold most of a detector's error
 
 
 def run(job: Job, board: Board) -> None:
@@ -187,8 +187,7 @@ class _Quantiser:
 def _probes(found: Sequence[Layer], runs: Sequence[Run]) -> list[Run]:
     """Returns the frames on which each layer is tried alone. A larger model gets fewer."""
     work = sum(layer.work for layer in found)
-    most = _MOST_PROBES_OF_A_SMALL_MODEL if work < _SMALL_MODEL else _MOST_PROBES
     # Where only weights are counted, each is taken to be used for a hundred tokens or pixels.
     multiplications = work * (100 if "weights" in found[0].forms[0].precision else 1) * len(found)
-    count = min(max(int(_PROBE_MULTIPLICATIONS / multiplications), _FEWEST_PROBES), most)
+    count = min(max(int(_PROBE_MULTIPLICATIONS / multiplications), _FEWEST_PROBES), _MOST_PROBES)
     return [run[:count] for run in spread(runs, max(count // len(runs[0]), 1))]
