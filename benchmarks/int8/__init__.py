@@ -132,7 +132,7 @@ def median_ms(calls, inputs):
 
 
 def measure(name, work):
-    """Returns a row for the default limit, and a row for each of onnxruntime's models."""
+    """Returns a row for the default limit, and one for the least error of onnxruntime's models."""
     file_in, inputs_from, shapes = MODELS[name]
     source, inputs = file_in(work), inputs_from(np.random.default_rng(0))
     given, unseen = list(itertools.islice(inputs, GIVEN)), list(itertools.islice(inputs, UNSEEN))
@@ -149,26 +149,23 @@ def measure(name, work):
     except Failed as refusal:
         print(refusal)
         row = [name, "refused", *[None] * 7]
-    beside = []
-    for title, theirs in their_models(source, given, work):
-        limits = {output: min(error, 1) for output, error in errors_of(theirs, unseen, expected).items()}
-        ours, record, *_ = built(work / title, source, shapes=shapes, max_error=limits, **arguments)
-        errors, times = errors_of(ours, unseen, expected), median_ms([ours, theirs], unseen[0])
-        over = max(errors[output] / limit for output, limit in limits.items())
-        share = f"{lowered_share(record):.0%}"
-        beside.append(
-            [name, title, max(limits.values()), max(errors.values()), over, share, *times, times[0] / times[1]]
-        )
-    return row, beside
+    peers = dict(their_models(source, given, work))
+    of_peers = [errors_of(call, unseen, expected) for call in peers.values()]
+    limits = {output: min(1, *(errors[output] for errors in of_peers)) for output in expected[0]}
+    ours, record, *_ = built(work / "beside", source, shapes=shapes, max_error=limits, **arguments)
+    errors, times = errors_of(ours, unseen, expected), median_ms([ours, *peers.values()], unseen[0])
+    over = max(errors[output] / limit for output, limit in limits.items())
+    worst = max(limits.values()), max(errors.values())
+    return row, [name, *worst, over, f"{lowered_share(record):.0%}", *times, times[0] / min(times[1:])]
 
 
 def run(work):
     rows, beside = [], []
     for name in os.environ.get("INT8_MODELS", " ".join(MODELS)).split():
         (work / name).mkdir()
-        row, others = measure(name, work / name)
-        print(row, *others, sep="\n", file=sys.stderr, flush=True)
-        rows, beside = [*rows, row], [*beside, *others]
+        row, other = measure(name, work / name)
+        print(row, other, sep="\n", file=sys.stderr, flush=True)
+        rows, beside = [*rows, row], [*beside, other]
     table(
         f"At the default max_error, from {GIVEN} frames. An error is the worst output's, and a step is on one thread",
         [
@@ -178,10 +175,10 @@ def run(work):
         rows,
     )
     table(
-        "With each output's max_error set to the error of onnxruntime's model on the unseen inputs",
+        "With each output's max_error set to the lesser error of onnxruntime's two models. A ratio is to the faster",
         [
-            *("Model", "It quantises", "Its error", "Ours", "Unseen / limit", "Work in int8"),
-            *("Ours (ms)", "onnxruntime", "Ratio"),
+            *("Model", "onnxruntime's error", "Ours", "Unseen / limit", "Work in int8"),
+            *("Ours (ms)", "onnxruntime, all", "Only products", "Ratio"),
         ],
         beside,
     )

@@ -1,13 +1,17 @@
 """Verification on an artifact's own values: a step that tips is no fault, and a small fault in one layer is seen."""
 
+import math
+
 import numpy as np
 import onnx
 import pytest
 
 from scons_tinygrad.formats.model_file import ModelFile
 from scons_tinygrad.formats.onnx_cut import Cut
+from scons_tinygrad.formats.precision import Halves
 from scons_tinygrad.verify import locating
-from scons_tinygrad.verify.reference import skeleton
+from scons_tinygrad.verify.reference import engines, skeleton
+from scons_tinygrad.verify.stepwise import Stepwise
 from support.graphs import Graph
 from support.networks import assert_names_the_filter, chain, deep_network
 
@@ -78,3 +82,18 @@ def test_a_tensor_is_found_in_a_padded_buffer_among_others(tmp_path, seed):
     found = locating.located(skeleton.read(ModelFile(tmp_path / "m.onnx"), Cut()), "onnxruntime", {"x": x}, buffers)
     assert list(found) == [wanted]
     np.testing.assert_array_equal(found[wanted], x.clip(0).astype(dtype))
+
+
+def test_noise_that_cancels_by_chance_does_not_fail_the_tail_of_a_gelu(builder):
+    """There 1 + erf(x) has few digits left, and among so many elements some get no noise from any one set of trials."""
+    graph, x = Graph(), np.random.default_rng(0).uniform(-3.3, -3, (800, 1000)).astype(np.float32)
+    graph.output(graph.op("Add", graph.op("Erf", graph.input(x.shape, "x")), graph.constant(1, np.float32)), "y")
+    builder.save("m", graph.model())
+    tails, model = np.vectorize(math.erfc)(-x).astype(np.float32), skeleton.read(ModelFile(builder / "m.onnx"), Cut())
+
+    def complaint(stored):
+        stepwise = Stepwise(model, Halves.NOWHERE, engines.ONNXRUNTIME, {"x": x}, {"y": stored})
+        return stepwise.of_tensors(["y"])["y"].complaint
+
+    assert complaint(tails) is None
+    assert "differs" in complaint(tails + np.float32(1e-3))

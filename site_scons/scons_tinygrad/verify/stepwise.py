@@ -6,7 +6,7 @@ starts from the artifact's own values, and has to answer only for its own roundi
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ..formats.onnx_order import needed_in_order
 from ..formats.precision import Halves, Precision
 from . import compare, limits
 from .compare import Bound, Finding
+from .lineage import Lineage
 from .reference import parts, plain
 from .reference.model import Reference
 from .reference.skeleton import Skeleton
@@ -99,8 +100,14 @@ class Stepwise:
         for name in doubtful:
             noisy, off = (_alike(runs, name, exact[name]) for runs in (trials, stepped))
             bounds = limits.by_noise(exact[name], noisy or [exact[name]], off, reference.outputs[name])
-            stored = found[name].values
+            stored, lineage = found[name].values, reference.outputs[name]
             found[name] = _result(stored, [limits.as_stored(bound, stored.dtype) for bound in bounds])
+            if found[name].complaint and lineage == Lineage() and exact[name].dtype.kind == "f":
+                # Among a layer's millions of elements, the noise on a few cancels in every trial, as in 1 + erf(x).
+                others = _alike(reference.trials([self._inputs] * count, step=1), name, exact[name])
+                (first,), (second,) = bounds, limits.by_noise(exact[name], others or [exact[name]], off, lineage)
+                wider = replace(first, limits=np.maximum(first.limits, second.limits))
+                found[name] = _result(stored, [limits.as_stored(wider, stored.dtype)])
         return found
 
 
