@@ -5,12 +5,14 @@ transformers, into the folder $INT8_EXPORTS if that is set.
 """
 
 import itertools
+import multiprocessing
 import os
 import re
 import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -92,7 +94,7 @@ def their_models(source, given, folder):
             op_types_to_quantize=operators,
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
-            extra_options={"CalibStridedMinMax": 10},  # or it holds on to memory for every frame
+            extra_options={"CalibStridedMinMax": 1},  # or it holds on to memory for every frame
         )
         yield title, session_of(folder / "theirs.onnx")
 
@@ -163,7 +165,9 @@ def run(work):
     rows, beside = [], []
     for name in os.environ.get("INT8_MODELS", " ".join(MODELS)).split():
         (work / name).mkdir()
-        row, other = measure(name, work / name)
+        # onnxruntime's calibration keeps gigabytes until its process ends.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            row, other = pool.submit(measure, name, work / name).result()
         print(row, other, sep="\n", file=sys.stderr, flush=True)
         rows, beside = [*rows, row], [*beside, other]
     table(
