@@ -24,6 +24,7 @@ SHAPES = {
     "ppocr_det": {"x": (1, 3, 320, 320)},
     "silero_vad": {"input": (1, 576), "state": (2, 1, 128)},
     "minilm": {"input_ids": (1, 32)},
+    "whisper_encoder": {"input_features": (1, 80, 3000)},
 }
 # A child's peak memory starts from its parent's size, so a small process stands between this one and the command.
 RELAY = """

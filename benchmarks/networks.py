@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 import onnx
+from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 
 from tests.support.graphs import Graph
@@ -20,9 +21,9 @@ _MOBILENET_V3 = (
 
 
 class Network(Graph):
-    def __init__(self, side):
+    def __init__(self, side, width=None, batch=1):
         super().__init__(opset=17)
-        self.x = self.input((1, 3, side, side), "x")
+        self.side, self.x = side, self.input((batch, 3, side, width or side), "x")
         self.channels = {self.x: 3}
 
     def seeded(self, *shape, spread=0.1):
@@ -44,6 +45,22 @@ class Network(Graph):
     def linear(self, x, depth, width):
         return self.op("Add", self.op("MatMul", x, self.seeded(depth, width, spread=depth**-0.5)), self.seeded(width))
 
+    def number(self, value):
+        return self.constant(value, np.float32)
+
+    def normed(self, x, width):
+        return self.op("LayerNormalization", x, self.number(np.ones(width)), self.seeded(width), epsilon=1e-6)
+
+    def turned(self, x, shape, order):
+        return self.op("Transpose", self.op("Reshape", x, self.constant(shape)), perm=order)
+
+    def attended(self, queries, keys, values, width):
+        """Joins heads of 64 channels, and projects them."""
+        across = self.op("Transpose", keys, perm=[0, 1, 3, 2])
+        scores = self.op("MatMul", self.op("Mul", queries, self.number(0.125)), across)
+        mixed = self.op("Transpose", self.op("MatMul", self.op("Softmax", scores, axis=-1), values), perm=[0, 2, 1, 3])
+        return self.linear(self.op("Reshape", mixed, self.constant([1, -1, width])), width, width)
+
     def classified(self, x):
         depth = self.channels[x]
         weights = self.seeded(1000, depth, spread=depth**-0.5)
@@ -55,8 +72,7 @@ class Network(Graph):
         return self.like("Resize", x, "", "", sizes, mode="linear", coordinate_transformation_mode="half_pixel")
 
 
-def resnet(counts, has_bottlenecks):
-    net = Network(224)
+def _resnet_trunk(net, counts, has_bottlenecks):
     x = net.like("MaxPool", net.conv(net.x, 64, 7, 2, "Relu"), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     for stage, count in enumerate(counts):
         for block in range(count):
@@ -69,7 +85,12 @@ def resnet(counts, has_bottlenecks):
                 inner = net.conv(net.conv(x, width, 3, stride, "Relu"), width, 3, gain=0.5)
             x = x if net.channels[x] == net.channels[inner] else net.conv(x, net.channels[inner], 1, stride)
             x = net.like("Relu", net.like("Add", inner, x))
-    return net.classified(net.like("GlobalAveragePool", x))
+    return x
+
+
+def resnet(counts, has_bottlenecks):
+    net = Network(224)
+    return net.classified(net.like("GlobalAveragePool", _resnet_trunk(net, counts, has_bottlenecks)))
 
 
 def _mobilenet_stages(net, is_dilated):
@@ -101,32 +122,73 @@ def lraspp():
     return net.model()
 
 
-def vit_small():
-    net, width, heads, tokens = Network(224), 384, 6, 197
-
-    def number(value):
-        return net.constant(value, np.float32)
-
-    def normed(x):
-        return net.op("LayerNormalization", x, number(np.ones(width)), net.seeded(width), epsilon=1e-6)
-
-    def turned(x, shape, order):
-        return net.op("Transpose", net.op("Reshape", x, net.constant(shape)), perm=order)
-
-    patches = turned(net.conv(net.x, width, 16, 16, padded=False), [1, width, -1], [0, 2, 1])
+def _vision_layers(net, patch):
+    """Yields the tokens after each of ViT-S's layers. The first token is the class's."""
+    width, heads, tokens = 384, 6, (net.side // patch) ** 2 + 1
+    patches = net.turned(net.conv(net.x, width, patch, patch, padded=False), [1, width, -1], [0, 2, 1])
     x = net.op("Add", net.op("Concat", net.seeded(1, 1, width), patches, axis=1), net.seeded(1, tokens, width))
     for _ in range(12):
-        stacked = turned(net.linear(normed(x), width, 3 * width), [1, tokens, 3, heads, -1], [2, 0, 3, 1, 4])
-        q, k, v = (net.op("Gather", stacked, net.constant(part)) for part in range(3))
-        scores = net.op("MatMul", net.op("Mul", q, number(0.125)), net.op("Transpose", k, perm=[0, 1, 3, 2]))
-        mixed = net.op("Transpose", net.op("MatMul", net.op("Softmax", scores, axis=-1), v), perm=[0, 2, 1, 3])
-        x = net.op("Add", x, net.linear(net.op("Reshape", mixed, net.constant([1, tokens, width])), width, width))
-        inner = net.linear(normed(x), width, 4 * width)
-        bent = net.op("Mul", inner, net.op("Add", net.op("Erf", net.op("Div", inner, number(2**0.5))), number(1)))
-        x = net.op("Add", x, net.linear(net.op("Mul", bent, number(0.5)), 4 * width, width))
-    first = net.op("Gather", normed(x), net.constant(0), axis=1)
-    net.channels[first] = width
+        joined = net.linear(net.normed(x, width), width, 3 * width)
+        stacked = net.turned(joined, [1, tokens, 3, heads, -1], [2, 0, 3, 1, 4])
+        parts = [net.op("Gather", stacked, net.constant(part)) for part in range(3)]
+        x = net.op("Add", x, net.attended(*parts, width))
+        inner = net.linear(net.normed(x, width), width, 4 * width)
+        steps = net.op("Add", net.op("Erf", net.op("Div", inner, net.number(2**0.5))), net.number(1))
+        x = net.op("Add", x, net.linear(net.op("Mul", net.op("Mul", inner, steps), net.number(0.5)), 4 * width, width))
+        yield x
+
+
+def vit_small():
+    *_, x = _vision_layers(net := Network(224), 16)
+    first = net.op("Gather", net.normed(x, 384), net.constant(0), axis=1)
+    net.channels[first] = 384
     return net.classified(first)
+
+
+def depth():
+    """Has the sizes of Depth Anything's small model: ViT-S on 1,370 tokens, and a head that merges four layers."""
+    net, levels = Network(518), []
+
+    def refined(x):
+        return net.like("Add", x, net.conv(net.conv(net.like("Relu", x), 64, 3, then="Relu"), 64, 3, gain=0.5))
+
+    for tokens, width, growth in zip(list(_vision_layers(net, 14))[2::3], (48, 96, 192, 384), (4, 2, 1, 0)):
+        patches = net.op("Slice", net.normed(tokens, 384), *(net.constant([own]) for own in (1, 1370, 1)))
+        net.channels[x := net.turned(patches, [1, 37, 37, 384], [0, 3, 1, 2])] = 384
+        x = net.conv(x, width)
+        if growth > 1:
+            x = net.like("ConvTranspose", x, net.seeded(width, width, growth, growth), strides=[growth] * 2)
+        levels.append(net.conv(x if growth else net.conv(x, width, 3, 2), 64, 3))
+    x = levels.pop()
+    for side in (37, 74, 148, 296):
+        x = net.conv(net.resized(refined(x), side), 64)
+        x = net.like("Add", x, refined(levels.pop())) if levels else x
+    net.output(net.conv(net.conv(net.resized(net.conv(x, 32, 3), 518), 32, 3, then="Relu"), 1), "y")
+    return net.model()
+
+
+def act():
+    """Has the sizes of ACT: a ResNet-18 on two views, four layers of an encoder, and one of a decoder."""
+    net, width, hidden = Network(480, 640, batch=2), 512, 3200
+
+    def attending(x, positions, source, source_positions):
+        projected = net.op("Add", x, positions), net.op("Add", source, source_positions), source
+        heads = (net.turned(net.linear(own, width, width), [1, -1, 8, 64], [0, 2, 1, 3]) for own in projected)
+        return net.normed(net.op("Add", x, net.attended(*heads, width)), width)
+
+    def feeding(x):
+        inner = net.op("Relu", net.linear(x, width, hidden))
+        return net.normed(net.op("Add", x, net.linear(inner, hidden, width)), width)
+
+    pixels = net.op("Transpose", net.conv(_resnet_trunk(net, (2, 2, 2, 2), False), width), perm=[0, 2, 3, 1])
+    state = net.linear(net.input((1, 1, 14), "state"), 14, width)
+    x = net.op("Concat", net.seeded(1, 1, width), state, net.op("Reshape", pixels, net.constant([1, -1, width])), axis=1)
+    positions, queries, start = net.seeded(1, 602, width), net.seeded(1, 100, width), net.seeded(1, 100, width)
+    for _ in range(4):
+        x = feeding(attending(x, positions, x, positions))
+    actions = feeding(attending(attending(start, queries, start, queries), queries, x, positions))
+    net.output(net.linear(net.normed(actions, width), width, 14), "y")
+    return net.model()
 
 
 FLOAT = {
@@ -135,6 +197,8 @@ FLOAT = {
     "mobilenet_v3": mobilenet_v3,
     "lraspp": lraspp,
     "vit_small": vit_small,
+    "act": act,
+    "depth": depth,
 }
 
 
@@ -159,6 +223,9 @@ def file_of(name, folder):
         quantization.quantize_static(
             file_of(plain, folder), path, _Pictures(), per_channel=True, activation_type=bytes_of
         )
+    elif name == "whisper_encoder":  # the file also returns each layer's attention weights, which no decoder reads
+        whole = hf_hub_download("Xenova/whisper-tiny", "onnx/encoder_model.onnx")
+        onnx.utils.extract_model(whole, path, ["input_features"], ["last_hidden_state"])
     elif name == "minilm_dynamic":
         quantization.quantize_dynamic(real_model(plain), path)
     else:

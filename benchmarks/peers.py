@@ -9,7 +9,7 @@ from scons_tinygrad.formats import manifest as manifests
 from . import networks
 from .harness import REAL_MODELS, SHAPES, Failed, geometric_mean, project, scons, step_ms, table
 
-FLOAT = [*REAL_MODELS, "silero_vad", "aliked_gridsample", *networks.FLOAT]
+FLOAT = [*REAL_MODELS, "silero_vad", "aliked_gridsample", "whisper_encoder", *networks.FLOAT]
 # Each with the model that it was made from.
 INT8 = {
     **{f"{name}_qdq": name for name in ("yolox_nano", "resnet18", "resnet50", "mobilenet_v3")},

@@ -1,6 +1,6 @@
 """Quantises trained models in the build, beside onnxruntime's static quantiser on the same frames.
 
-INT8_MODELS="yunet resnet50" picks some. ResNet-50 and ViT-B are exported by $TORCH_PYTHON, which needs torch, timm and
+INT8_MODELS="yunet resnet50" picks some. ResNet-50 and ViT-B are exported by $TORCH_PYTHON, which needs torch and
 transformers, into the folder $INT8_EXPORTS if that is set.
 """
 
@@ -18,14 +18,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 
 import scons_tinygrad
 from scons_tinygrad.formats import manifest as manifests
 from scons_tinygrad.formats.quantisation import DEFAULT_MAX_ERROR, lowered_share
 
-from ..harness import Failed, project, real_model, scons, table
+from ..harness import SHAPES, Failed, project, real_model, scons, table
+from ..networks import file_of
 from . import frames
 
 GIVEN, UNSEEN, TURNS = 100, 50, 30
@@ -46,11 +46,7 @@ MODELS = {
     "resnet50": (lambda work: exported("resnet50", work), frames.normalised(), None),
     "vit_b": (lambda work: exported("vit_b", work), frames.normalised(0.5, 0.5), None),
     "minilm": (lambda _: real_model("minilm"), frames.passages, {"input_ids": (1, frames.TOKENS)}),
-    "whisper_encoder": (
-        lambda _: Path(hf_hub_download("Xenova/whisper-tiny", "onnx/encoder_model.onnx")),
-        frames.speech,
-        {"input_features": (1, 80, 3000)},
-    ),
+    "whisper_encoder": (lambda work: file_of("whisper_encoder", work), frames.speech, SHAPES["whisper_encoder"]),
 }
 
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 from ...compiler import pipeline
+from ...compiler.ir.dtypes import FLOAT
 from ...compiler.ir.graph import Graph, Shape
 from ...compiler.ir.loops import in_loops_too, loop_of
 from ...compiler.ir.primitives import Conv
 from ...compiler.passes import integer_products
 from ...compiler.passes.allow_winograd import allow_winograd
+from ...compiler.passes.find_attention import find_attention
 from ...compiler.passes.fuse import fuse
 from ...compiler.passes.pictures import spell_out_pictures
 from ...compiler.passes.share_weights import share_weights
@@ -22,7 +24,7 @@ from ...compiler.passes.ties import compared_exactly
 from ...compiler.plan import memory
 from ...formats.manifest import Interface
 from ...program import Program
-from . import camera, planner, winograd
+from . import attention, camera, planner, winograd
 from .clang import Machine
 from .encoded_gemm import panels_of
 from .layout import CpuLayout
@@ -58,6 +60,7 @@ def lowered(graph: Graph, machine: Machine, *, has_ranges: bool = False) -> Grap
         partial(integer_products.integer_products, dot=machine.dot, is_worth_winograd=is_worth_winograd),
     ]
     for_all: list[pipeline.Pass] = [
+        partial(find_attention, deepest_head=attention.DEEPEST_HEAD, dtype=FLOAT, widths=attention.HEAD_WIDTHS),
         partial(sink_views, keeps_fills=has_ranges),
         partial(allow_winograd, is_worthwhile=is_worth_winograd),
         *[skip_padding] * has_ranges,

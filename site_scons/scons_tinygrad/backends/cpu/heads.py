@@ -12,12 +12,13 @@ from ...compiler.ir.dtypes import FLOAT, INT32, Number
 from ...compiler.ir.encoded import EncodedMatMul
 from ...compiler.ir.expression import Operand
 from ...compiler.ir.graph import Value
+from ...compiler.ir.layers import Attention
 from ...compiler.ir.levels import is_byte
 from ...compiler.ir.primitives import Combiner, Window
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.layout import channels_last
 from ...compiler.plan.views import View
-from . import winograd
+from . import attention, winograd
 from .encoded_gemm import encoded_gemm
 from .gemm import gemm
 from .layout import CpuLayout
@@ -289,6 +290,7 @@ def _slide(
 
 
 PLANS: dict[Any, Callable[..., View]] = {
+    Attention: attention.plan,
     primitives.Reduce: _reduction,
     primitives.MatMul: _matmul,
     EncodedMatMul: _encoded_matmul,

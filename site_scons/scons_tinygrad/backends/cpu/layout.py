@@ -7,6 +7,7 @@ import numpy as np
 from ...compiler.ir.dtypes import Number
 from ...compiler.ir.graph import Graph, Value
 from ...compiler.ir.primitives import Window
+from ...compiler.plan.calls import ceiling
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.layout import Layout, channels_last
 from ...compiler.plan.views import View
@@ -48,6 +49,18 @@ class CpuLayout(Layout):
         order = sorted(source.order, key=lambda axis: inner_axis is not None and axis == inner_axis % value.rank)
         if (key := (value, *order)) not in self._unpacked:
             self._unpacked[key] = self.copy(source, self.new_view(value, order)).needing({})
+        return self._unpacked[key]
+
+    def in_whole_vectors(self, value: Value, lanes: int) -> View:
+        """Returns a view whose last axis is either broadcast, or contiguous with room for a whole last vector."""
+        source, extents = self.view(value), self.extents(value)
+        length = source.shape[-1]
+        if length == 1 or not source.strides[-1] or (source.runs_along(-1) and length % lanes == 0):
+            return source
+        if (key := (source, lanes, *extents.items())) not in self._unpacked:  # the layers of a model share one mask
+            roomy = View.new((*source.shape[:-1], ceiling(length, lanes) * lanes), value.dtype)
+            target = roomy.narrow(value.rank - 1, 0, length).needing(extents)
+            self._unpacked[key] = self.copy(source, target).needing({})
         return self._unpacked[key]
 
     def with_margins(self, image: Value, window: Window, fill: Number) -> View:

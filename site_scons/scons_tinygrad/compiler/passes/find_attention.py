@@ -10,6 +10,8 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ..ir import formulas, scalars, tensors
 from ..ir.combiner import Combiner
 from ..ir.dtypes import FLOAT, HALF
@@ -39,7 +41,8 @@ class _Side(NamedTuple):
     is_transposed: bool
 
 
-def find_attention(graph: Graph, deepest_head: int) -> Graph:
+def find_attention(graph: Graph, deepest_head: int, dtype: np.dtype = HALF, widths: range | None = None) -> Graph:
+    """The back end's kernel reads queries, keys and values of this type, and perhaps only values of some widths."""
     readers, exported = graph.readers(), set(graph.outputs.values())
 
     def ends_as_halves(x: Value) -> bool:
@@ -48,11 +51,20 @@ def find_attention(graph: Graph, deepest_head: int) -> Graph:
         passes_on = all(own.made_by((Reshape, Transpose)) or is_conversion(own) for own in readers[x])
         return x not in exported and passes_on and all(map(ends_as_halves, readers[x]))
 
+    def has_one_use(weights: Value) -> bool:
+        """Weights that the model also returns must be stored anyway, and would be computed twice."""
+        is_private = weights not in exported and len(readers[weights]) == 1
+        return is_private and (not weights.made_by(Reshape) or has_one_use(weights.operands[0]))
+
     def fused(value: Value, operands: list[Value]) -> Value | None:
         if value.made_by(Reshape) and operands[0].made_by(Reshape):  # the shape between might need a copy
             return tensors.reshape(operands[0], value.shape)
         if not value.made_by(MatMul) or operands[0].dtype not in (HALF, FLOAT):
             return None
+        if widths and value.shape[-1] not in widths:
+            return None
+        if dtype == FLOAT:
+            return _attention(value, operands, deepest_head, FLOAT) if has_one_use(value.operands[0]) else None
         # As onnxruntime's fused operators have it, a model of halves may attend in float32.
         may_be_halves = operands[0].dtype == HALF or ends_as_halves(value)
         return _attention(value, operands, deepest_head) if may_be_halves else None
@@ -60,7 +72,7 @@ def find_attention(graph: Graph, deepest_head: int) -> Graph:
     return graph.rewritten(fused)
 
 
-def _attention(result: Value, operands: list[Value], deepest_head: int) -> Value | None:
+def _attention(result: Value, operands: list[Value], deepest_head: int, dtype: np.dtype = HALF) -> Value | None:
     (weights, length), (values, values_length) = _unfilled(operands[0], -1, 0), _unfilled(operands[1], -2, 0)
     if not (softmax := _softmax(weights)) or not softmax.length is length is values_length:
         return None
@@ -68,7 +80,7 @@ def _attention(result: Value, operands: list[Value], deepest_head: int) -> Value
         return None
     product, *steps = steps
     sides = [_side(x, product.shape[:-2]) for x in product.operands] + [_side(values, result.shape[:-2])]
-    if FLOAT in (product.operands[0].dtype, values.dtype):
+    if dtype != FLOAT and FLOAT in (product.operands[0].dtype, values.dtype):
         narrowed = [_exactly_as_halves(side.source) for side in sides]
         sides = [side._replace(source=x) for side, x in zip(sides, narrowed) if x]
     leading = [x.shape[:-1] for x in (product, *steps, result)]
@@ -92,7 +104,7 @@ def _attention(result: Value, operands: list[Value], deepest_head: int) -> Value
     nodes = (product, *steps, unconverted(weights), result)
     with coming_from(name for node in nodes if node.producer for name in node.producer.origins):
         head = Attention(scoring, (len(key_parts), len(value_parts)), length is not None, softmax.zeroes_nans)
-        found = head(*(x.convert(HALF) for x in (queries, *key_parts, *value_parts)), *others, *filter(None, [length]))
+        found = head(*(x.convert(dtype) for x in (queries, *key_parts, *value_parts)), *others, *filter(None, [length]))
         found = found if sides[2].factor == 1 else found * sides[2].factor
         return tensors.reshape(found.convert(result.dtype), result.shape)
 
