@@ -26,8 +26,10 @@ INLINE void fetch(Line line, long length) {
 }
 
 // Transposes keys to (depth, key). The list of lines must be filled up to a whole vector.
-INLINE void pack_keys(vec *packed, const Line *lines, long count) {
+// With few queries there is little arithmetic to hide a fetch behind, so each packing fetches what the next one reads.
+INLINE void pack_keys(vec *packed, const Line *lines, long count, const Line *values, int fetches) {
     for (long vector = 0; vector * LANES < count; vector++, lines += LANES) {
+        for (long lane = 0; fetches && lane < LANES; lane++) fetch(values[vector * LANES + lane], WIDTH);
 #if DEPTH < LANES
         for (long k = 0; k < DEPTH; k++) EACH_LANE packed[k * KEY_VECTORS + vector][lane] = lines[lane][k];
 #else
@@ -49,9 +51,11 @@ INLINE void pack_keys(vec *packed, const Line *lines, long count) {
 }
 
 // In place, values often lie a power of two apart, where they would compete for a few sets of the cache.
-INLINE void pack_values(vec *packed, const Line *lines, long count) {
-    _Pragma("nounroll") for (long key = 0; key < count; key++)
+INLINE void pack_values(vec *packed, const Line *lines, long count, const Line *keys, int fetches) {
+    _Pragma("nounroll") for (long key = 0; key < count; key++) {
+        if (fetches) fetch(keys[key] + TO_NEXT_KEYS, DEPTH);
         EACH(vector, VALUE_VECTORS) packed[key * VALUE_VECTORS + vector] = LOAD(f32, lines[key] + start_of(vector, WIDTH));
+    }
 }
 
 // Computes a register tile: each row's `sums` are `initial` plus the products of its `left` with the packed lines.

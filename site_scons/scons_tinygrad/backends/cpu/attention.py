@@ -15,6 +15,7 @@ from ...compiler.codegen.expr import (
     Member,
     Name,
     Size,
+    all_of,
     minimum,
     offset_terms,
     product_of,
@@ -88,6 +89,7 @@ class _Writer:
             BLOCK=_BLOCK,
             DEPTH=self.depth,
             WIDTH=self.width,
+            TO_NEXT_KEYS=_BLOCK * keys[0].strides[-2],
             TILE_ROWS=self.height,
             KEY_TILE=most,
             LAST_KEY_TILE=1 if length else ceiling(self.room, lanes) % most,
@@ -127,15 +129,15 @@ class _Writer:
             with kernel.loop(_FIRST_KEY, self.length, step=_BLOCK, unroll=1):
                 kernel.let(_COUNT, minimum(self.length - _FIRST_KEY, _BLOCK))
                 keys, values = self._listed("keys", self.keys), self._listed("values", self.values)
-                kernel.call("pack_keys", packed, keys, _COUNT)
+                kernel.call("pack_keys", packed, keys, _COUNT, values, filled < _BLOCK)
                 with kernel.loop("row", filled, step=height, unroll=1) as row:
                     kernel.call("score", scores + row, queries + row, packed, _COUNT)
                 with kernel.loop("row", filled, unroll=1) as row:
-                    with kernel.when(row < _BLOCK):  # what is packed next arrives during this arithmetic
+                    with kernel.when(all_of(row < _BLOCK, filled >= _BLOCK)):  # what is packed next arrives during this arithmetic
                         kernel.call("fetch", values[row], self.width)
-                        kernel.call("fetch", keys[row] + _BLOCK * self.keys[0].strides[-2], self.depth)
+                        kernel.call("fetch", keys[row] + "TO_NEXT_KEYS", self.depth)
                     self._soften(scorer, kernel.let("number", numbers[row]), scores[row], running + row)
-                kernel.call("pack_values", packed, values, _COUNT)
+                kernel.call("pack_values", packed, values, _COUNT, keys, filled < _BLOCK)
                 with kernel.loop("row", filled, step=height, unroll=1) as row:
                     kernel.call("weigh", running + row, scores + row, packed, _COUNT)
             with kernel.loop("row", minimum(filled, rows - top), unroll=1) as row:
