@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +73,20 @@ class _Floats:
     def add(self, total: Expr, row: Expr, k: Expr, weights: Expr) -> None:
         self._kernel.update(total, "+=", row[k] * weights)
 
+    def count_sums(self, tile: Tile) -> int:
+        return tile.rows * tile.vectors
+
+    def add_step(self, sums: Sequence[Expr], rows: Sequence[Expr], k: Expr, right: View, at: Sequence[Expr]) -> None:
+        """`at` has the address of each vector of weights."""
+        loads = (self.weights(right, address) for address in at)
+        weights = [self._kernel.let(f"b{vector}", load, self.vector) for vector, load in enumerate(loads)]
+        for total, (row, vector) in zip(sums, itertools.product(rows, weights)):
+            self.add(total, row, k, vector)
+
+    def by_rows(self, sums: Sequence[Expr], tile: Tile) -> Sequence[Expr]:
+        """Returns the finished sums as each row's vectors, one row after another."""
+        return sums
+
 
 class _SmallFloats(_Floats):
     """Writes them for weights of bfloat16 or of 8-bit floats, which are widened in registers."""
@@ -102,6 +116,37 @@ class _Integers(_Floats):
 
     def add(self, total: Expr, row: Expr, k: Expr, weights: Expr) -> None:
         self._kernel.assign(total, Call("dot", total, Call("steps_at", row + k), weights))
+
+
+class _PairsOfRows(_Floats):
+    """Writes them for Arm's i8mm. Two sums hold a vector's columns for two rows, and an odd row pairs with itself."""
+
+    group, vector = 8, "vi32"
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        kernel.include(Path(__file__).with_name("pairs.h"))
+
+    def count_sums(self, tile: Tile) -> int:
+        return 2 * ceiling(tile.rows, 2) * tile.vectors
+
+    def add_step(self, sums: Sequence[Expr], rows: Sequence[Expr], k: Expr, right: View, at: Sequence[Expr]) -> None:
+        kernel, seconds = self._kernel, [*rows[1::2], rows[-1]]
+        loads = (Call("rows_at", first + k, second + k) for first, second in zip(rows[::2], seconds))
+        pairs = [kernel.let(f"rows{number}", load, "Pair") for number, load in enumerate(loads)]
+        for place, address in enumerate(address + half for address in at for half in (0, 2)):
+            columns = kernel.let(f"b{place}", Call("columns_at", address), "Pair")
+            for total, pair in zip(sums[place :: 2 * len(at)], pairs):
+                kernel.assign(total, Call("add_square", total, pair, columns))
+
+    def by_rows(self, sums: Sequence[Expr], tile: Tile) -> Sequence[Expr]:
+        def vector_of(row: int, vector: int) -> Expr:
+            first = 2 * (row // 2 * tile.vectors + vector)
+            return Call(
+                "__builtin_shufflevector", *sums[first : first + 2], *(own + row % 2 * 2 for own in (0, 1, 4, 5))
+            )
+
+        return [vector_of(row, vector) for row in range(tile.rows) for vector in range(tile.vectors)]
 
 
 def gemm(
@@ -152,10 +197,14 @@ class _Product:
         line, self.row_stride = (merged(left.shape[batch_axes:outer], left.strides[batch_axes:outer]) or [(1, 0)])[-1]
         self.loops = merged(left.shape[outer:], left.strides[outer:]) or [(1, 0)]
         unbroken = unbroken_rows(output, batch_axes)
-        self.tile = tile = choose_tile(unbroken, min(line, unbroken), self.columns, machine, panel_width)
+        is_deep_and_wide = self.loops[-1][0] >= _PairsOfRows.group and self.columns >= machine.lanes
+        in_pairs = left.dtype == np.int8 and "i8mm" in machine.features and is_deep_and_wide
+        self.tile = tile = choose_tile(unbroken, min(line, unbroken), self.columns, machine, panel_width, in_pairs)
         self.strips, self.panels = tile.strips(self.rows), ceiling(self.columns, tile.columns)
         self.kernel = Kernel(tile.lanes)
-        self.terms = _Floats(self.kernel) if left.dtype == FLOAT else _Integers(self.kernel, machine.dot)
+        self.terms = _Floats(self.kernel)
+        if left.dtype != FLOAT:
+            self.terms = _PairsOfRows(self.kernel) if in_pairs else _Integers(self.kernel, machine.dot)
         self.epilogue = Epilogue(self.kernel, output, formula)
         self.needed_depth = self.kernel.needed(depth, self.depth) if depth else None
         each = self.depth // self.terms.group * (4 if self.rows == 1 else 1) + formula.work + 4
@@ -221,7 +270,7 @@ class _Product:
         kernel.let(_FIRST, block * strips // blocks)
         kernel.let(_LAST, (block + 1) * strips // blocks)
         if self.chunks:
-            kernel.array(self.terms.vector, _WAITING.text, self.block_strips, tile.rows * tile.vectors)
+            kernel.array(self.terms.vector, _WAITING.text, self.block_strips, self.terms.count_sums(tile))
         with (
             kernel.loop("chunk", self.chunk_count, unroll=1) as chunk,
             kernel.loop("strip", start=_FIRST, stop=_LAST) as strip,
@@ -231,7 +280,7 @@ class _Product:
     def _write_tile(self, tile: Tile, row: Expr, chunk: Expr, strip: Expr, share: Size, most: int) -> None:
         """In each step it prefetches a `share` of the next weights, or `most` bytes of that."""
         sums = self._add_up(tile, *self._pointers(tile, row, chunk), chunk, strip - _FIRST, (share, most))
-        self._finish_tile(tile, sums, row)
+        self._finish_tile(tile, self.terms.by_rows(sums, tile), row)
 
     def _first_row(self, strip: Expr) -> Expr:
         tile, number, in_a_line = self.tile, cast("unsigned", strip), ceiling(self.tile.line, self.tile.rows)
@@ -258,7 +307,7 @@ class _Product:
     ) -> list[Name]:
         """Adds a chunk's products to the tile's sums, and returns those. Between chunks they wait on the stack."""
         kernel, terms, (advance, most) = self.kernel, self.terms, prefetched
-        names = (f"sum{row}_{vector}" for row in range(tile.rows) for vector in range(tile.vectors))
+        names = (f"sum{place // tile.vectors}_{place % tile.vectors}" for place in range(terms.count_sums(tile)))
         sums, waiting = [kernel.let(name, 0, terms.vector) for name in names], _WAITING[strip_in_block]
         for place, total in enumerate(sums if self.chunks else ()):
             with kernel.when(chunk):
@@ -274,10 +323,7 @@ class _Product:
                 for start in range(0, most, 64):
                     kernel.call("__builtin_prefetch", ahead + start, 0, 2)
                 kernel.update(ahead, "+=", advance)
-            loads = (terms.weights(self.right, b + start) for start in tile.starts)
-            weights = [kernel.let(f"b{vector}", load, terms.vector) for vector, load in enumerate(loads)]
-            for total, (row, vector) in zip(sums, itertools.product(rows, weights)):
-                terms.add(total, row, k, vector)
+            terms.add_step(sums, rows, k, self.right, [b + start for start in tile.starts])
             # Else clang shares loads among several steps, and spills sums to make room for them.
             kernel.add(Evaluate('__asm__ volatile("" ::: "memory")'))
             kernel.update(b, "+=", self.right_step)
@@ -288,7 +334,7 @@ class _Product:
                 kernel.add(Jump.CONTINUE)
         return sums
 
-    def _finish_tile(self, tile: Tile, sums: list[Name], row: Expr) -> None:
+    def _finish_tile(self, tile: Tile, sums: Sequence[Expr], row: Expr) -> None:
         """Applies the formula. A long one loops over the rows, which keeps the code, and so the compile, short."""
         kind = self.terms.vector
         listed = self.kernel.array(kind, "sums", len(sums), value=Initialiser(*sums))

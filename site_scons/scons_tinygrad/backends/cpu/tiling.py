@@ -47,15 +47,25 @@ def panel_widths(columns: int, machine: Machine) -> range:
 
 
 @functools.cache
-def choose_tile(rows: int, line: int, columns: int, machine: Machine, panel_width: int | None = None) -> Tile:
-    """Returns the register tile that should take the fewest cycles. Each `line` consecutive rows are evenly spaced."""
+def choose_tile(
+    rows: int, line: int, columns: int, machine: Machine, panel_width: int | None = None, in_pairs: bool = False
+) -> Tile:
+    """Returns the register tile that should take the fewest cycles. Each `line` consecutive rows are evenly spaced.
+
+    If the kernel takes its rows `in_pairs`, it holds those in registers, and an odd row costs as much as a pair.
+    """
     lanes, registers, widths = lanes_for(columns, machine.lanes), machine.registers, panel_widths(columns, machine)
 
     def fits(tile: Tile) -> bool:
         has_pointers = tile.is_even or tile.rows <= (
             _MOST_POINTERS if machine.name == "arm64" or tile.vectors == 1 else 6
         )
+        if in_pairs:
+            return has_pointers and ceiling(tile.rows, 2) * (2 * tile.vectors + 1) + 2 < registers
         return has_pointers and tile.rows * tile.vectors + (tile.vectors if tile.rows > 1 else 1) < registers
+
+    def cost(tile: Tile) -> float:
+        return cycles(tile, rows, columns) * (1 + tile.rows % 2 / tile.rows if in_pairs else 1)
 
     tiles = (
         Tile(height, vectors, lanes, min(columns, vectors * lanes), length, length == line)
@@ -63,7 +73,7 @@ def choose_tile(rows: int, line: int, columns: int, machine: Machine, panel_widt
         for height in range(1, min(length, _MOST_ROWS) + 1)
         for vectors in ([min(panel_width, widths[-1])] if panel_width else widths)
     )
-    return min(filter(fits, tiles), key=lambda tile: (cycles(tile, rows, columns), -tile.rows))
+    return min(filter(fits, tiles), key=lambda tile: (cost(tile), -tile.rows))
 
 
 def count_blocks(tile: Tile, strips: int, row_bytes: int, weight_bytes: int, others: int) -> int:
