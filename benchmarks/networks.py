@@ -182,7 +182,9 @@ def act():
 
     pixels = net.op("Transpose", net.conv(_resnet_trunk(net, (2, 2, 2, 2), False), width), perm=[0, 2, 3, 1])
     state = net.linear(net.input((1, 1, 14), "state"), 14, width)
-    x = net.op("Concat", net.seeded(1, 1, width), state, net.op("Reshape", pixels, net.constant([1, -1, width])), axis=1)
+    x = net.op(
+        "Concat", net.seeded(1, 1, width), state, net.op("Reshape", pixels, net.constant([1, -1, width])), axis=1
+    )
     positions, queries, start = net.seeded(1, 602, width), net.seeded(1, 100, width), net.seeded(1, 100, width)
     for _ in range(4):
         x = feeding(attending(x, positions, x, positions))

@@ -26,6 +26,7 @@ def test_prompts_and_tokens_follow_onnxruntime_and_copy_no_cache(builder, form):
     for variant in (builder.manifest(), *builder.manifest()["others"]):
         assert variant["variant"]["in_place"] == ["present.key", "present.value"]
         moves = [own for own in variant["kernels"] if own["name"].startswith(("copy", "transpose", "take"))]
+        moves = [own for own in moves if own["name"] not in ("copy_1_70", "copy_20_70")]  # the mask, for whole vectors
         assert not [own for own in moves if own["name"].endswith(("_70", "_140_8", "_280_8"))]
 
 

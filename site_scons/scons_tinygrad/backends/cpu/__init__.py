@@ -16,7 +16,7 @@ from ...compiler.passes.fuse import fuse
 from ...compiler.passes.pictures import spell_out_pictures
 from ...compiler.passes.share_weights import share_weights
 from ...compiler.passes.sink_views import sink_views
-from ...compiler.passes.skip_padding import skip_padding
+from ...compiler.passes.skip_padding import has_fills, skip_padding
 from ...compiler.passes.skip_untaken import skip_untaken
 from ...compiler.passes.small_tables import gather_small_weights
 from ...compiler.passes.tabulate import tabulate
@@ -59,11 +59,12 @@ def lowered(graph: Graph, machine: Machine, *, has_ranges: bool = False) -> Grap
         partial(tabulate, wanted=byte, cost_of_look_up=machine.cost_of_look_up),
         partial(integer_products.integer_products, dot=machine.dot, is_worth_winograd=is_worth_winograd),
     ]
+    has_padding = has_ranges or has_fills(graph)
     for_all: list[pipeline.Pass] = [
         partial(find_attention, deepest_head=attention.DEEPEST_HEAD, dtype=FLOAT, widths=attention.HEAD_WIDTHS),
-        partial(sink_views, keeps_fills=has_ranges),
+        partial(sink_views, keeps_fills=has_padding),
         partial(allow_winograd, is_worthwhile=is_worth_winograd),
-        *[skip_padding] * has_ranges,
-        partial(fuse, longest_row=LONGEST_FUSED_ROW),
+        *[partial(skip_padding, has_ranges=has_ranges)] * has_padding,
+        partial(fuse, longest_row=LONGEST_FUSED_ROW, has_slow_look_ups=True),
     ]
     return pipeline.run(for_integers + for_all if integer_products.has_any(graph) else for_all, graph)

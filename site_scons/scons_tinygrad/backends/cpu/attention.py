@@ -133,7 +133,9 @@ class _Writer:
                 with kernel.loop("row", filled, step=height, unroll=1) as row:
                     kernel.call("score", scores + row, queries + row, packed, _COUNT)
                 with kernel.loop("row", filled, unroll=1) as row:
-                    with kernel.when(all_of(row < _BLOCK, filled >= _BLOCK)):  # what is packed next arrives during this arithmetic
+                    with kernel.when(
+                        all_of(row < _BLOCK, filled >= _BLOCK)
+                    ):  # what is packed next arrives during this arithmetic
                         kernel.call("fetch", values[row], self.width)
                         kernel.call("fetch", keys[row] + "TO_NEXT_KEYS", self.depth)
                     self._soften(scorer, kernel.let("number", numbers[row]), scores[row], running + row)

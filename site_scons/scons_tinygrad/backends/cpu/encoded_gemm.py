@@ -13,7 +13,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...compiler.codegen import c_text
-from ...compiler.codegen.expr import Call, Expr, Initialiser, Name, Size, cast, maximum, minimum, offset_terms, rounded_up, sum_of
+from ...compiler.codegen.expr import (
+    Call,
+    Expr,
+    Initialiser,
+    Name,
+    Size,
+    cast,
+    maximum,
+    minimum,
+    offset_terms,
+    rounded_up,
+    sum_of,
+)
 from ...compiler.codegen.statements import AUTO, Evaluate, Jump
 from ...compiler.ir import small_floats
 from ...compiler.ir.dtypes import FLOAT, INT32

@@ -236,6 +236,8 @@ def _each_channel_repeated(layout: CpuLayout, image: Value, times: int) -> View:
 
 
 def _pool(layout: CpuLayout, pool: primitives.Pool, result: Value, formula: Formula, image: Value) -> View:
+    if _suits_vectors_along_rows(layout, pool, result, image):
+        return _pool_by_axes(layout, pool, result, formula, image)
     output = layout.place(result, channels_last(result.rank))
     if (
         pool.combiner is Combiner.MAXIMUM
@@ -259,6 +261,25 @@ def _pool(layout: CpuLayout, pool: primitives.Pool, result: Value, formula: Form
     else:
         terms = Formula.reading(_windows(layout, image, pool.window, pool.combiner.start(image.dtype)), image.dtype)
         _combine_last_axes(layout, pool.combiner, output, terms, 1, formula)
+    return output
+
+
+def _suits_vectors_along_rows(layout: CpuLayout, pool: primitives.Pool, result: Value, image: Value) -> bool:
+    """A heat map has too few channels to fill a vector."""
+    is_plain = image.rank == 4 and image.dtype == FLOAT and pool.window.strides[-1] == 1 and not layout.extents(image)
+    return is_plain and 4 * image.shape[1] <= layout.machine.lanes <= result.shape[-1]
+
+
+def _pool_by_axes(layout: CpuLayout, pool: primitives.Pool, result: Value, formula: Formula, image: Value) -> View:
+    """Combines down each column of a window, and then along its row."""
+    window, output = pool.window, layout.place(result, range(4))
+    pixels = layout.with_margins(image, window, pool.combiner.start(FLOAT), order=range(4))
+    columns = View.new((*result.shape[:3], pixels.shape[3]), FLOAT)
+    down = Window((window.size[0], 1), window.strides, window.dilations, (0, 0), (0, 0))
+    along = Window((1, window.size[1]), (1, 1), window.dilations, (0, 0), (0, 0))
+    passes = (pixels, down, columns, Formula.reading(None, FLOAT)), (columns, along, output, formula)
+    for source, own, target, finish in passes:
+        _combine_last_axes(layout, pool.combiner, target, Formula.reading(source.windows(own), FLOAT), 3, finish)
     return output
 
 

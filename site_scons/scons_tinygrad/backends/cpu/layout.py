@@ -63,13 +63,13 @@ class CpuLayout(Layout):
             self._unpacked[key] = self.copy(source, target).needing({})
         return self._unpacked[key]
 
-    def with_margins(self, image: Value, window: Window, fill: Number) -> View:
+    def with_margins(self, image: Value, window: Window, fill: Number, order: Sequence[int] = ()) -> View:
         """Returns the image inside the window's margins. An earlier copy serves if its margins are wide enough."""
         sides = list(map(sum, zip(image.shape[2:], window.before, window.after)))
         pixels, made_for = self._padded.get((image, fill), (None, window))
         if not pixels or np.less(made_for.before + made_for.after, window.before + window.after).any():
             source = self.view(image)
-            order = channels_last(image.rank) if source.runs_along(1) else range(image.rank)
+            order = order or (channels_last(image.rank) if source.runs_along(1) else range(image.rank))
             pixels, made_for = View.new((*image.shape[:2], *sides), image.dtype, order), window
             before = (0, 0, *window.before)
             extents = {axis: extent.shifted(before[axis]) for axis, extent in self.extents(image).items()}

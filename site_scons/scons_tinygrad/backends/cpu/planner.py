@@ -126,7 +126,7 @@ def _accumulate(layout: CpuLayout, accumulate: primitives.Accumulate, result: Va
 
 def _rank(layout: CpuLayout, _: primitives.Rank, result: Value, rows: Value) -> View:
     output = View.new(result.shape, result.dtype)
-    layout.add(serial.rank(output, layout.unpacked(rows, -1), layout.machine))
+    layout.add(serial.rank(output, layout.unpacked(rows, -1), layout.machine, layout.depth(result)))
     return output
 
 

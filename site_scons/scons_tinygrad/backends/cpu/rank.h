@@ -1,4 +1,4 @@
-// The places of the COUNT least of COLUMNS keys, from the least on. A KEY is an integer of at least LOWEST.
+// The places of the COUNT least of a row's keys, from the least on. A KEY is an integer of at least LOWEST.
 
 // A key with its place, which orders equal keys.
 #if IS_WIDE
@@ -18,10 +18,10 @@ INLINE Keys keys_at(const KEY *first) {
 }
 
 // Nearly the least key that COUNT keys are not above: that of the minima of GROUPS groups, found by halving.
-INLINE KEY bound_of(const KEY *keys, KEY *minima) {
+INLINE KEY bound_of(const KEY *keys, long columns, KEY *minima) {
     for (long group = 0; group < GROUPS; group += LANES) {
         Keys least = keys_at(keys + group);
-        for (long first = group + GROUPS; first + LANES <= COLUMNS; first += GROUPS)
+        for (long first = group + GROUPS; first + LANES <= columns; first += GROUPS)
             least = __builtin_elementwise_min(least, keys_at(keys + first));
         __builtin_memcpy(minima + group, &least, LANES * sizeof(KEY));
     }
@@ -36,17 +36,17 @@ INLINE KEY bound_of(const KEY *keys, KEY *minima) {
 }
 
 // Lists at least the COUNT least keys, and returns how many it has listed.
-INLINE long list_candidates(Pair *list, const KEY *keys) {
+INLINE long list_candidates(Pair *list, const KEY *keys, long columns) {
     long listed = 0, place = 0;
-    if (COLUMNS >= 2 * GROUPS) {
-        KEY bound = bound_of(keys, (KEY *)list);
-        for (; place + LANES <= COLUMNS; place += LANES)
+    if (columns >= 2 * GROUPS) {
+        KEY bound = bound_of(keys, columns, (KEY *)list);
+        for (; place + LANES <= columns; place += LANES)
             for (unsigned lanes = BITS_OF(keys_at(keys + place) <= bound); lanes; lanes &= lanes - 1) {
                 long found = place + __builtin_ctz(lanes);
                 list[listed++] = pair_of(keys[found], found);
             }
     }
-    for (; place < COLUMNS; place++) list[listed++] = pair_of(keys[place], place);
+    for (; place < columns; place++) list[listed++] = pair_of(keys[place], place);
     return listed;
 }
 
@@ -70,8 +70,8 @@ INLINE Pair *sorted(Pair *from, Pair *to, long length) {
     return from;
 }
 
-INLINE Pair *best_few(Pair *best, const KEY *keys) {
-    for (long place = 0; place < COLUMNS; place++) {
+INLINE Pair *best_few(Pair *best, const KEY *keys, long columns) {
+    for (long place = 0; place < columns; place++) {
         Pair pair = pair_of(keys[place], place);
         if (place >= COUNT && pair > best[COUNT - 1]) continue;
         long hole = MIN(place, COUNT - 1);
@@ -81,8 +81,8 @@ INLINE Pair *best_few(Pair *best, const KEY *keys) {
     return best;
 }
 
-INLINE void rank(i64 *places, const KEY *keys, Pair *lists) {
-    int is_small = COUNT <= FEW && COLUMNS < 64 * LANES;
-    Pair *best = is_small ? best_few(lists, keys) : sorted(lists, lists + COLUMNS + 1, list_candidates(lists, keys));
-    for (long place = 0; place < COUNT; place++) places[place] = (u32)best[place];
+INLINE void rank(i64 *places, const KEY *keys, long columns, Pair *lists) {
+    int is_small = COUNT <= FEW && columns < 64 * LANES;
+    Pair *best = is_small ? best_few(lists, keys, columns) : sorted(lists, lists + columns + 1, list_candidates(lists, keys, columns));
+    for (long place = 0; place < COUNT; place++) places[place] = place < columns ? (u32)best[place] : place;
 }

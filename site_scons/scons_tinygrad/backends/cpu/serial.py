@@ -14,6 +14,7 @@ from ...compiler.codegen.statements import Jump
 from ...compiler.ir import dtypes
 from ...compiler.ir.dtypes import DOUBLE, UINT64
 from ...compiler.ir.expression import Operand
+from ...compiler.ir.extents import Extent
 from ...compiler.ir.primitives import Combiner
 from ...compiler.plan.calls import KernelCall, label
 from ...compiler.plan.views import View
@@ -62,8 +63,11 @@ def accumulate(output: View, source: View, combiner: Combiner) -> KernelCall:
     return kernel.finish(label(f"running_{combiner.value}", rows, columns), output.size)
 
 
-def rank(output: View, source: View, machine: Machine) -> KernelCall:
-    """Lists the columns of each row in sorted order. The output is a whole storage, and the rows are contiguous."""
+def rank(output: View, source: View, machine: Machine, length: Extent | None) -> KernelCall:
+    """Lists the columns of each row in sorted order. The output is a whole storage, and the rows are contiguous.
+
+    The columns past `length` are known to rank last, in their own order.
+    """
     (rows, count), columns, is_wide = output.shape, source.shape[1], source.dtype.itemsize == 8
     kernel, work = Kernel(lanes_for(columns, machine.lanes)), 2 * source.size * WORK_PER_ELEMENT
     # Two lists of pairs for each task. They are of words, since a wide pair may not be aligned to its size.
@@ -73,12 +77,13 @@ def rank(output: View, source: View, machine: Machine) -> KernelCall:
         KEY=c_text.element_type(source.dtype),
         LOWEST=c_text.number(dtypes.extremes(source.dtype)[0], source.dtype),
         IS_WIDE=int(is_wide),
-        COLUMNS=columns,
         COUNT=count,
     )
     target, origin = kernel.pointer(output, written=True), kernel.pointer(source)
     room = kernel.pointer(lists, written=True)
     with kernel.split_into_tasks("row", rows, work) as row:
         pairs = kernel.let("lists", cast("Pair *", room + TASK * lists.shape[1]), "Pair *")
-        kernel.call("rank", target + row * count, origin + row * source.strides[0], pairs)
+        kernel.call(
+            "rank", target + row * count, origin + row * source.strides[0], kernel.needed(length, columns), pairs
+        )
     return kernel.finish(label("rank", rows, columns, count), source.size)

@@ -33,9 +33,11 @@ def _rows_of(counts: Value, most: int, capacity: int | None) -> tuple[Value, Val
     for bit in reversed(range((counts.size - 1).bit_length())):
         is_later = tensors.look_up(ends, owners + ((1 << bit) - 1)) <= rows
         owners = is_later.select(owners + (1 << bit), owners)
-    owners = functions.at_most(owners, counts.size - 1)
+    length = functions.at_most(found, room)
+    # The filling lets a back end stop its search at the length.
+    owners = ragged.Ragged(functions.at_most(owners, counts.size - 1), {0: length}).filled(0)
     places = rows - (tensors.look_up(ends, owners) - tensors.look_up(counts, owners))
-    return owners, places, functions.at_most(found, room)
+    return owners, places, length
 
 
 def true_places(flags: Value, capacity: int | None) -> tuple[Value, Value]:

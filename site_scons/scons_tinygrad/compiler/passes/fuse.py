@@ -48,9 +48,12 @@ def _cost(value: Value) -> int:
     return max(primitive.op.cost, 1) if isinstance(primitive, Elementwise) else 1
 
 
-def fuse(graph: Graph, longest_row: int = 0) -> Graph:
-    """A reduction of up to `longest_row` terms joins an expression that spreads its result over them, as in a norm."""
-    groups, new = _groups(graph, _of_rows(graph, longest_row)), dict[Value, Value]()
+def fuse(graph: Graph, longest_row: int = 0, *, has_slow_look_ups: bool = False) -> Graph:
+    """A reduction of up to `longest_row` terms joins an expression that spreads its result over them, as in a norm.
+
+    Where a look-up is slow, it gets a kernel of its own if that lets it skip padding.
+    """
+    groups, new = _groups(graph, _of_rows(graph, longest_row), has_slow_look_ups), dict[Value, Value]()
     for value in graph.computed():
         if (group := groups.get(value)) is None:
             new[value] = value.with_operands([new.get(item, item) for item in value.operands]).standing_for(value)
@@ -59,13 +62,14 @@ def fuse(graph: Graph, longest_row: int = 0) -> Graph:
     needs = {}
     for value, fused in new.items() if graph.needs else ():
         need, group = graph.needs.get(value, Need()), groups.get(value, _Group())
-        need = Need(need.extents, graph.needs[group.head].depth if group.head in graph.needs else group.depth)
+        if value in groups:
+            need = Need(need.extents, graph.needs[group.head].depth if group.head in graph.needs else group.depth)
         if need.lengths:
             needs[fused] = need.with_lengths(lambda length: new.get(length, length))
     return Graph(graph.inputs, {name: new.get(value, value) for name, value in graph.outputs.items()}, needs=needs)
 
 
-def _groups(graph: Graph, of_rows: dict[Value, _Rows]) -> dict[Value, _Group]:
+def _groups(graph: Graph, of_rows: dict[Value, _Rows], has_slow_look_ups: bool) -> dict[Value, _Group]:
     """Grows each backward from its last node, over the values that nothing else reads."""
     readers, exported, shallow = graph.readers(), set(graph.roots), _shallow(graph)
     groups: dict[Value, _Group] = {}
@@ -86,6 +90,8 @@ def _groups(graph: Graph, of_rows: dict[Value, _Rows]) -> dict[Value, _Group]:
             is_table = reader.made_by(LookUp) and reader.operands[0] is value
             if groups.get(reader) is not group or reader is group.head or is_table:
                 return False
+        if has_slow_look_ups and value.made_by(LookUp) and skips_more(value, group.members[0]):
+            return False
         fills = value.shape == group.members[0].shape
         has_room = len(group.reads) + len(value.operands) <= MAX_OPERANDS and group.cost + _cost(value) <= MAX_COST
         if is_of_its_rows(value, group):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ir import extents, scalars
+from ..ir import dtypes, extents, scalars
 from ..ir import primitives as p
 from ..ir.dtypes import FLOAT, HALF, INT32, INT64
 from ..ir.encoded import EncodedMatMul
@@ -31,12 +31,22 @@ class Fill(NamedTuple):
     number: float
 
 
-def skip_padding(graph: Graph) -> Graph:
-    """The result has no Within. Each length comes before the nodes whose needs it bounds."""
+def has_fills(graph: Graph) -> bool:
+    """Without ranges of sizes, these come from lengths that the data decides, such as a NonZero's."""
+    return any(map(fill_of, graph.computed()))
+
+
+def skip_padding(graph: Graph, *, has_ranges: bool = True) -> Graph:
+    """The result has no Within. Each length comes before the nodes whose needs it bounds.
+
+    Without ranges, padding begins at the first fill. What comes before that is computed whole, since a check of the
+    layers may read it.
+    """
     depths: dict[Value, Value] = {}
     graph = graph.rewritten(lambda value, operands: _without_zeros(value, operands, depths))
     stages, needs = _stages(graph), dict[Value, Need]()
     wanted: dict[Value, Extents] = {value: {} for value in graph.outputs.values()}
+    padded = set[Value]() if has_ranges else _after_fills(graph)
     for value in reversed(graph.computed()):
         # A length that is computed from a tensor cannot say how much of that tensor to compute.
         known = {
@@ -44,6 +54,7 @@ def skip_padding(graph: Graph) -> Graph:
             for axis, own in wanted.get(value, {}).items()
             if all(stages.get(term.length, -1) < stages[value] for term in own.terms) and value.size >= _WORTH_SKIPPING
         }
+        known = known if has_ranges or value in padded or not value.tensors else {}
         need = Need(known, Extent.of(depths[value]) if value in depths else _end_of_terms(value))
         if (need.extents or need.depth) and not value.made_by(p.Within):
             needs[value] = need
@@ -56,6 +67,14 @@ def skip_padding(graph: Graph) -> Graph:
         new[value] = (operands[0] if value.made_by(p.Within) else value.with_operands(operands)).standing_for(value)
     needs = {new[value]: need.with_lengths(lambda x: new.get(x, x)) for value, need in needs.items()}
     return Graph(graph.inputs, {name: new.get(value, value) for name, value in graph.outputs.items()}, needs=needs)
+
+
+def _after_fills(graph: Graph) -> set[Value]:
+    found = set[Value]()
+    for value in graph.computed():
+        if fill_of(value) or not found.isdisjoint(value.operands):
+            found.add(value)
+    return found
 
 
 def _stages(graph: Graph) -> dict[Value, int]:
@@ -107,10 +126,21 @@ def _unfilled(x: Value, axis: int) -> tuple[Value, Value] | None:
 
 def _end_of_terms(value: Value) -> Extent | None:
     reduce = value.producer and value.producer.primitive
+    if isinstance(reduce, p.Rank):
+        return _end_of_keys(value.operands[0])
     if not (isinstance(reduce, p.Reduce) and (fill := fill_of(value.operands[0]))):
         return None
     is_neutral = reduce.axes == (fill.axis,) and fill.number == reduce.combiner.start(value.dtype)
     return Extent.of(fill.length) if is_neutral else None
+
+
+def _end_of_keys(keys: Value) -> Extent | None:
+    """The highest key, in the padding, ranks after all the others."""
+    while keys.made_by(p.Reshape) and keys.operands[0].shape[-1:] == keys.shape[-1:]:
+        keys = keys.operands[0]
+    fill = fill_of(keys)
+    is_last = fill and (fill.axis, fill.number) == (keys.rank - 1, dtypes.extremes(keys.dtype)[1])
+    return Extent.of(fill.length) if fill and is_last else None
 
 
 def _joined(first: Extents, second: Extents) -> Extents:
