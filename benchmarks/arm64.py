@@ -70,11 +70,8 @@ def measure(core, timed_as, names, work):
     for name in names:
         flops = work_by_source(clang, name, work)
         with ThreadPoolExecutor(cores.count()) as pool:
-            loops = {
-                source: found
-                for source, found in zip(flops, pool.map(partial(analysed, clang, timed_as), flops))
-                if found
-            }
+            results = pool.map(partial(analysed, clang, timed_as), flops)
+            loops = {source: found for source, found in zip(flops, results) if found}
         total = sum(flops[source] for source in loops)
         share = total / sum(flops[source] / own for source, (own, _) in loops.items())
         rows.append([name, len(loops), sum(spills for _, spills in loops.values()), f"{share:.0%}"])

@@ -54,8 +54,8 @@ def plan(layout: CpuLayout, attention: Attention, result: Value, formula: Formul
     # The heads of one token are usually joined next, which then needs no copy.
     rows = layout.unpacked(queries, -1)
     output = layout.place(result, [*(axis for axis in rows.order if axis < result.rank - 1), result.rank - 1])
-    parts = ([layout.unpacked(part, -1) for part in own] for own in (keys, values))
-    writer = _Writer(output, rows, *parts, length, layout.machine, zeroes_nans=attention.zeroes_nans)
+    key_parts, value_parts = ([layout.unpacked(part, -1) for part in own] for own in (keys, values))
+    writer = _Writer(output, rows, key_parts, value_parts, length, layout.machine, zeroes_nans=attention.zeroes_nans)
     layout.add(writer.write(Formula(attention.scoring, (None, *views)), formula))
     return output
 
@@ -133,9 +133,8 @@ class _Writer:
                 with kernel.loop("row", filled, step=height, unroll=1) as row:
                     kernel.call("score", scores + row, queries + row, packed, _COUNT)
                 with kernel.loop("row", filled, unroll=1) as row:
-                    with kernel.when(
-                        all_of(row < _BLOCK, filled >= _BLOCK)
-                    ):  # what is packed next arrives during this arithmetic
+                    # What is packed next arrives during this arithmetic.
+                    with kernel.when(all_of(row < _BLOCK, filled >= _BLOCK)):
                         kernel.call("fetch", values[row], self.width)
                         kernel.call("fetch", keys[row] + "TO_NEXT_KEYS", self.depth)
                     self._soften(scorer, kernel.let("number", numbers[row]), scores[row], running + row)

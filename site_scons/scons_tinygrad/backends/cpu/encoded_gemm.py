@@ -116,9 +116,9 @@ class _Product:
                     weights = kernel.let(f"b{vector}_{place}", weights, "vec")
                     for row, totals in zip(rows, parts[place % len(parts)]):
                         kernel.update(totals[vector], "+=", row[byte * per_byte + place] * weights)
-            for row, vector in itertools.product(range(tile.rows), range(tile.vectors)) if scales_sums else ():
-                unscaled = sum_of(*(part[row][vector] for part in parts))
-                kernel.update(sums[row][vector], "+=", unscaled * block.scales[vector])
+            for totals, *unscaled in zip(sums, *parts) if scales_sums else ():
+                for total, scale, *terms in zip(totals, block.scales, *unscaled):
+                    kernel.update(total, "+=", sum_of(*terms) * scale)
         self._finish(tile, sums, first_row)
 
     def write_in_chunks(self) -> None:

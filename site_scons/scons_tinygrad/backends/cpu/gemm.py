@@ -141,10 +141,8 @@ class _PairsOfRows(_Floats):
 
     def by_rows(self, sums: Sequence[Expr], tile: Tile) -> Sequence[Expr]:
         def vector_of(row: int, vector: int) -> Expr:
-            first = 2 * (row // 2 * tile.vectors + vector)
-            return Call(
-                "__builtin_shufflevector", *sums[first : first + 2], *(own + row % 2 * 2 for own in (0, 1, 4, 5))
-            )
+            first, lanes = 2 * (row // 2 * tile.vectors + vector), (2, 3, 6, 7) if row % 2 else (0, 1, 4, 5)
+            return Call("__builtin_shufflevector", *sums[first : first + 2], *lanes)
 
         return [vector_of(row, vector) for row in range(tile.rows) for vector in range(tile.vectors)]
 
