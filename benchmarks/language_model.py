@@ -1,23 +1,28 @@
 """SmolLM2-135M-Instruct with a cache that grows, beside onnxruntime.
 
 Usage: python -m benchmarks.language_model MODEL.onnx...
-docs/language-models.md says how to export the models.
+docs/language-models.md says how to export the models. LM_THREADS sets the threads. With GGUF naming the same model
+for llama.cpp, its `llama-bench` on PATH is timed too.
 """
 
 import json
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from .harness import project, python, scons, table
+from .harness import project, python, ratio, scons, table
 
 # "Explain how a robot arm picks up a cup.", in the model's chat template.
 PROMPT = [1, 4093, 198, 36971, 638, 253, 8085, 5026, 27482, 614, 253, 7118, 30, 2, 198, 1, 520, 9531, 198]
-TOKENS, LONGEST_PROMPT, CACHE, THREADS = 100, 256, 2048, 2
+TOKENS, LONGEST_PROMPT, CACHE, THREADS = 100, 256, 2048, int(os.environ.get("LM_THREADS", "2"))
+ROUNDS = 3
 CACHE_BYTES = 60 * 3 * CACHE * 64 * 4
 
 
@@ -91,20 +96,41 @@ def measure(kind, path):
     print(json.dumps(found))
 
 
+def llama_cpp():
+    """It brings its own tokens, and computes the logits of only the last token of a prompt."""
+    works = {
+        "A prompt of 19 (ms)": (len(PROMPT), 0, 0),
+        "A token (ms)": (0, TOKENS, len(PROMPT)),
+        "A prompt of 256 (ms)": (LONGEST_PROMPT, 0, 0),
+        "The same after 1,536 (ms)": (LONGEST_PROMPT, 0, CACHE - 2 * LONGEST_PROMPT),
+        "A token after 1,792 (ms)": (0, 30, CACHE - LONGEST_PROMPT),
+    }
+    found = {}
+    for title, (prompt, tokens, before) in works.items():
+        flags = f"-t {THREADS} -p {prompt} -n {tokens} -d {before} -r 2 -o json".split()
+        (result,) = json.loads(subprocess.check_output(["llama-bench", "-m", os.environ["GGUF"], *flags]))
+        found[title] = result["samples_ns"][-1] / 1e6 / max(tokens, 1)
+    return found
+
+
 def compare(model, folder):
     shapes = {"input_ids": (1, range(1, LONGEST_PROMPT + 1)), "past_key_values.0.key": (1, 3, range(CACHE + 1), 64)}
     arguments = f"shapes={shapes}, state={{'past_key_values.*': 'present.*'}}, profile='cpu'"
     build = scons(project(folder, f"env.TinygradModel('m.pkl', {str(model)!r}, {arguments})"))
-    ours, theirs = (
-        json.loads(python("-m", "benchmarks.language_model", "--measure", *own).output)
-        for own in (("ours", folder / "m.pkl"), ("onnxruntime", model))
-    )
-    agreeing = np.cumprod(np.equal(ours.pop("tokens"), theirs.pop("tokens"))).sum()
-    table(
-        model,
-        ["", "Ours", "onnxruntime", "Ratio"],
-        [[key, own, theirs[key], own / theirs[key]] for key, own in ours.items()],
-    )
+
+    def in_a_process(*arguments):
+        return json.loads(python("-m", "benchmarks.language_model", "--measure", *arguments).output)
+
+    engines = [partial(in_a_process, "ours", folder / "m.pkl"), partial(in_a_process, "onnxruntime", model)]
+    engines.append(llama_cpp if "GGUF" in os.environ else dict)
+    runs = list(zip(*([engine() for engine in engines] for _ in range(ROUNDS))))
+    agreeing = np.cumprod(np.equal(runs[0][0].pop("tokens"), runs[1][0].pop("tokens"))).sum()
+    ours, theirs, llama = ({key: statistics.median(run[key] for run in own) for key in own[0]} for own in runs)
+    rows = [
+        [key, own, theirs[key], own / theirs[key], llama.get(key), ratio(own, llama.get(key))]
+        for key, own in ours.items()
+    ]
+    table(model, ["", "Ours", "onnxruntime", "Ratio", "llama.cpp", "Ratio"], rows)
     size = sum(path.stat().st_size for path in model.parent.glob(f"{model.name}*"))
     artifact = json.loads((folder / "m.pkl.json").read_text())["file"]["size"]
     print(f"\nThe first {agreeing} of {TOKENS + 1} greedy tokens agree. It builds in {build.seconds:.0f} s.")

@@ -75,3 +75,12 @@ def test_extreme_scores(builder, is_guarded):
 def test_weights_that_are_returned_are_not_computed_twice(builder):
     graphs.assert_matches(builder.build(with_a_bias(returns_weights=True)), builder / "m.onnx", 1e-5)
     assert not attention_kernels(builder.manifest())
+
+
+def test_transposed_angles_are_turned_once_for_all_the_heads(builder):
+    net = Halves(np.float32)
+    cosines = net.op("Cos", turned(net, net.input((16, 21)), 1, 0))
+    for heads in (3, 9):
+        net.output(net.op("Mul", net.input((heads, 21, 16)), cosines))
+    graphs.assert_matches(builder.build(net.model()), builder / "m.onnx", 1e-5)
+    assert sum(kernel["name"].startswith("transpose") for kernel in builder.manifest()["kernels"]) == 1

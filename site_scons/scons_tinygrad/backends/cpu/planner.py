@@ -1,6 +1,7 @@
 """Gives each node of a fused graph its kernel, or a view that needs none."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...compiler.ir import primitives
@@ -54,8 +55,22 @@ def _fused(layout: CpuLayout, fused: primitives.Fused, result: Value, *operands:
         order = sorted(order, key=lambda axis: result.shape[axis] > 1)
         layout.add(rows(output, formula, order, layout.machine, layout.depth(result)))
     else:
-        layout.write(output, formula)
+        layout.write(output, _without_repeated_gathers(layout, formula, operands, result, output.order))
     return output
+
+
+def _without_repeated_gathers(
+    layout: CpuLayout, formula: Formula, operands: Sequence[Value], result: Value, order: Sequence[int]
+) -> Formula:
+    """Transposes, once, an operand that is broadcast and lies across the vectors, as a rotation's angles often do."""
+    if not order or result.shape[inner := order[-1]] < _SHORTEST_VECTOR:
+        return formula
+    views = list(formula.views)
+    for place, (x, view) in enumerate(zip(operands, formula.views)):
+        is_across = view and place not in formula.tables and not view.picks and view.strides[inner] > 1
+        if is_across and 2 * x.size <= result.size:
+            views[place] = layout.unpacked(x, inner - result.rank).broadcast(result.shape)
+    return replace(formula, views=tuple(views))
 
 
 def _reshape(layout: CpuLayout, _: primitives.Reshape, result: Value, x: Value) -> View:
