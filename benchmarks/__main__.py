@@ -1,8 +1,8 @@
 """Runs us beside the baselines, and prints the tables of docs/benchmarks.md.
 
 Usage: python -m benchmarks [SUITE]...
-The suites are cpu, peers, int8, arm64, bump, release, operators, library, sizes, speech, policies, large, scale,
-nodes, adreno, opencl, cross and qcom.
+The suites are cpu, peers, int8, int8_policy, peaks, arm64, bump, release, operators, library, sizes, speech, policies,
+large, scale, nodes, adreno, opencl, cross and qcom.
 It needs ../shared/models, libLLVM, llvm-mca 17 or later, nginx and an OpenCL driver.
 """
 
@@ -24,6 +24,7 @@ from . import (
     nodes,
     opencl,
     operators,
+    peaks,
     peers,
     policies,
     release,
@@ -32,11 +33,14 @@ from . import (
     speech,
 )
 from . import cpu as cpu_suite
+from .int8 import policy as int8_policy
 
 SUITES = {
     "cpu": cpu_suite,
     "peers": peers,
     "int8": int8,
+    "int8_policy": int8_policy,
+    "peaks": peaks,
     "arm64": arm64,
     "bump": bump,
     "release": release,

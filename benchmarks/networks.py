@@ -9,7 +9,7 @@ from onnxruntime import quantization
 
 from tests.support.graphs import Graph
 
-from .harness import real_model
+from .harness import ROOT, python, real_model
 
 # Each block's kernel, hidden channels, channels, whether it has squeeze-and-excite and HardSwish, and its stride.
 _MOBILENET_V3 = (
@@ -228,6 +228,9 @@ def file_of(name, folder):
     elif name == "whisper_encoder":  # the file also returns each layer's attention weights, which no decoder reads
         whole = hf_hub_download("Xenova/whisper-tiny", "onnx/encoder_model.onnx")
         onnx.utils.extract_model(whole, path, ["input_features"], ["last_hidden_state"])
+    elif name == "superpoint_tail":
+        saving = "import sys, onnx, public_reports; onnx.save(public_reports.superpoint_tail()[0], sys.argv[1])"
+        python("-B", "-c", saving, path, cwd=ROOT.parent / "shared/cases")
     elif name == "minilm_dynamic":
         quantization.quantize_dynamic(real_model(plain), path)
     else:

@@ -6,10 +6,10 @@ import statistics
 
 from scons_tinygrad.formats import manifest as manifests
 
-from . import networks
+from . import networks, peaks
 from .harness import REAL_MODELS, SHAPES, Failed, geometric_mean, project, scons, step_ms, table
 
-FLOAT = [*REAL_MODELS, "silero_vad", "aliked_gridsample", "whisper_encoder", *networks.FLOAT]
+FLOAT = [*REAL_MODELS, "silero_vad", "aliked_gridsample", "superpoint_tail", "whisper_encoder", *networks.FLOAT]
 # Each with the model that it was made from.
 INT8 = {
     **{f"{name}_qdq": name for name in ("yolox_nano", "resnet18", "resnet50", "mobilenet_v3")},
@@ -24,7 +24,9 @@ def measure(work, name, peers, counts):
     arguments = f"shapes={SHAPES.get(INT8.get(name, name))}" + ", constants={'sr': 16000}" * (name == "silero_vad")
     scons(folder := project(work / name, f"env.TinygradModel('m.pkl', {str(source)!r}, {arguments})"))
     artifact, times = folder / "m.pkl", {(engine, threads): [] for threads in counts for engine in ("ours", *peers)}
+    machine, rates = peaks.Peaks(work), []
     for _ in range(ROUNDS):
+        rates.append(machine.per_second("floats"))
         for engine, threads in list(times):
             try:
                 times[engine, threads].append(
@@ -35,7 +37,8 @@ def measure(work, name, peers, counts):
                     raise
                 del times[engine, threads]
     sizes = {"onnx": source.stat().st_size, "artifact": manifests.read(artifact).file.size}
-    return {key: statistics.median(spans) for key, spans in times.items()} | sizes
+    floor = {"at the peak": 1e3 * peaks.operations_in(manifests.read(artifact).kernels) / statistics.median(rates)}
+    return {key: statistics.median(spans) for key, spans in times.items()} | sizes | floor
 
 
 def with_means(rows, columns):
@@ -54,6 +57,9 @@ def run(work):
             row += [times["ours", threads], *theirs, times["ours", threads] / min(filter(None, theirs))]
     headings = [heading for threads in counts for heading in (f"Ours, {threads}", *peers, "Ratio")]
     ratios = range(len(peers) + 2, len(headings) + 1, len(peers) + 2)
+    for row, times in zip(rows, found.values()):
+        row.append(f"{times['at the peak'] / counts[0] / times['ours', counts[0]]:.0%}")
+    headings.append(f"Share of the peak, {counts[0]}")
     table("fp32 (ms), by threads. A ratio is to the faster peer", ["Model", *headings], with_means(rows, ratios))
     rows = []
     for name, plain in INT8.items():
