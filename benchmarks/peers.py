@@ -1,4 +1,7 @@
-"""Steps on the CPU beside onnxruntime and OpenVINO, in float and in int8. STEP_THREADS="4 8" picks other counts."""
+"""Steps on the CPU beside onnxruntime and OpenVINO, in float and in int8.
+
+STEP_THREADS="4 8" picks other counts, and PEER_MODELS="act depth" some of the models.
+"""
 
 import importlib.util
 import os
@@ -49,8 +52,9 @@ def with_means(rows, columns):
 def run(work):
     counts = [int(word) for word in os.environ.get("STEP_THREADS", "1 2").split()]
     peers = ["onnxruntime", *["openvino"] * bool(importlib.util.find_spec("openvino"))]
-    found = {name: measure(work, name, peers, counts) for name in FLOAT}
-    rows = [[name] for name in FLOAT]
+    chosen = os.environ.get("PEER_MODELS", "").split() or [*FLOAT, *INT8]
+    found = {name: measure(work, name, peers, counts) for name in FLOAT if name in chosen}
+    rows = [[name] for name in found]
     for threads in counts:
         for row, times in zip(rows, found.values()):
             theirs = [times.get((peer, threads)) for peer in peers]
@@ -63,6 +67,8 @@ def run(work):
     table("fp32 (ms), by threads. A ratio is to the faster peer", ["Model", *headings], with_means(rows, ratios))
     rows = []
     for name, plain in INT8.items():
+        if name not in chosen or plain not in found:
+            continue
         times = measure(work, name, peers[:1], counts[:1])
         ours, theirs = (times[engine, counts[0]] for engine in ("ours", "onnxruntime"))
         rows.append(
@@ -76,4 +82,5 @@ def run(work):
             ]
         )
     headings = ["Model", "Ours", "onnxruntime", "Ratio", "Ours / our fp32", "Artifact / ONNX"]
-    table(f"int8 (ms), on {counts[0]} thread(s)", headings, with_means(rows, (3, 4)))
+    if rows:
+        table(f"int8 (ms), on {counts[0]} thread(s)", headings, with_means(rows, (3, 4)))

@@ -48,7 +48,10 @@ def test_a_graph_as_text():
 
 @pytest.mark.parametrize(
     ("back_end", "target", "own"),
-    [(cpu, MACHINE, ["sink_views", "allow_winograd"]), (gpu, Gpu(87, 8), ["dissolve_pads", "sink_views"])],
+    [
+        (cpu, MACHINE, ["find_attention", "sink_views", "allow_winograd"]),
+        (gpu, Gpu(87, 8), ["dissolve_pads", "find_attention", "split_rotations", "sink_views"]),
+    ],
 )
 def test_every_pass_and_kernel_has_a_file_in_order(tmp_path, back_end, target, own):
     dumping.start(folder := tmp_path / "new" / "dump")
