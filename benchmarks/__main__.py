@@ -1,7 +1,7 @@
 """Runs us beside the baselines, and prints the tables of docs/benchmarks.md.
 
 Usage: python -m benchmarks [SUITE]...
-The suites are cpu, peers, int8, peaks, arm64, bump, release, operators, library, sizes, speech, policies,
+The suites are cpu, peers, int8, int8_policy, peaks, arm64, bump, release, operators, library, sizes, speech, policies,
 large, scale, nodes, adreno, opencl, cross and qcom.
 It needs ../shared, cc, libLLVM, llvm-mca 17 or later, nginx and an OpenCL driver.
 """
@@ -33,11 +33,13 @@ from . import (
     speech,
 )
 from . import cpu as cpu_suite
+from .int8 import policy as int8_policy
 
 SUITES = {
     "cpu": cpu_suite,
     "peers": peers,
     "int8": int8,
+    "int8_policy": int8_policy,
     "peaks": peaks,
     "arm64": arm64,
     "bump": bump,
