@@ -1,4 +1,7 @@
-"""Steps on the CPU beside onnxruntime and OpenVINO, in float and in int8. STEP_THREADS="4 8" picks other counts."""
+"""Steps on the CPU beside onnxruntime and OpenVINO, in float and in int8.
+
+STEP_THREADS="4 8" picks other counts, and PEER_MODELS="act depth" some of the models.
+"""
 
 import importlib.util
 import os
@@ -6,10 +9,10 @@ import statistics
 
 from scons_tinygrad.formats import manifest as manifests
 
-from . import networks
+from . import networks, peaks
 from .harness import REAL_MODELS, SHAPES, Failed, geometric_mean, project, scons, step_ms, table
 
-FLOAT = [*REAL_MODELS, "silero_vad", "aliked_gridsample", *networks.FLOAT]
+FLOAT = [*REAL_MODELS, "silero_vad", "aliked_gridsample", "superpoint_tail", "whisper_encoder", *networks.FLOAT]
 # Each with the model that it was made from.
 INT8 = {
     **{f"{name}_qdq": name for name in ("yolox_nano", "resnet18", "resnet50", "mobilenet_v3")},
@@ -24,7 +27,9 @@ def measure(work, name, peers, counts):
     arguments = f"shapes={SHAPES.get(INT8.get(name, name))}" + ", constants={'sr': 16000}" * (name == "silero_vad")
     scons(folder := project(work / name, f"env.TinygradModel('m.pkl', {str(source)!r}, {arguments})"))
     artifact, times = folder / "m.pkl", {(engine, threads): [] for threads in counts for engine in ("ours", *peers)}
+    machine, rates = peaks.Peaks(work), []
     for _ in range(ROUNDS):
+        rates.append(machine.per_second("floats"))
         for engine, threads in list(times):
             try:
                 times[engine, threads].append(
@@ -35,7 +40,8 @@ def measure(work, name, peers, counts):
                     raise
                 del times[engine, threads]
     sizes = {"onnx": source.stat().st_size, "artifact": manifests.read(artifact).file.size}
-    return {key: statistics.median(spans) for key, spans in times.items()} | sizes
+    floor = {"at the peak": 1e3 * peaks.operations_in(manifests.read(artifact).kernels) / statistics.median(rates)}
+    return {key: statistics.median(spans) for key, spans in times.items()} | sizes | floor
 
 
 def with_means(rows, columns):
@@ -46,17 +52,23 @@ def with_means(rows, columns):
 def run(work):
     counts = [int(word) for word in os.environ.get("STEP_THREADS", "1 2").split()]
     peers = ["onnxruntime", *["openvino"] * bool(importlib.util.find_spec("openvino"))]
-    found = {name: measure(work, name, peers, counts) for name in FLOAT}
-    rows = [[name] for name in FLOAT]
+    chosen = os.environ.get("PEER_MODELS", "").split() or [*FLOAT, *INT8]
+    found = {name: measure(work, name, peers, counts) for name in FLOAT if name in chosen}
+    rows = [[name] for name in found]
     for threads in counts:
         for row, times in zip(rows, found.values()):
             theirs = [times.get((peer, threads)) for peer in peers]
             row += [times["ours", threads], *theirs, times["ours", threads] / min(filter(None, theirs))]
     headings = [heading for threads in counts for heading in (f"Ours, {threads}", *peers, "Ratio")]
     ratios = range(len(peers) + 2, len(headings) + 1, len(peers) + 2)
+    for row, times in zip(rows, found.values()):
+        row.append(f"{times['at the peak'] / counts[0] / times['ours', counts[0]]:.0%}")
+    headings.append(f"Share of the peak, {counts[0]}")
     table("fp32 (ms), by threads. A ratio is to the faster peer", ["Model", *headings], with_means(rows, ratios))
     rows = []
     for name, plain in INT8.items():
+        if name not in chosen or plain not in found:
+            continue
         times = measure(work, name, peers[:1], counts[:1])
         ours, theirs = (times[engine, counts[0]] for engine in ("ours", "onnxruntime"))
         rows.append(
@@ -70,4 +82,5 @@ def run(work):
             ]
         )
     headings = ["Model", "Ours", "onnxruntime", "Ratio", "Ours / our fp32", "Artifact / ONNX"]
-    table(f"int8 (ms), on {counts[0]} thread(s)", headings, with_means(rows, (3, 4)))
+    if rows:
+        table(f"int8 (ms), on {counts[0]} thread(s)", headings, with_means(rows, (3, 4)))

@@ -64,6 +64,22 @@ def test_bfloat16_on_the_gpu(builder, project, write, seed):
     assert fake_cuda.run(project, code) == ""
 
 
+def test_a_cpu_keeps_the_casts_inside_attention(builder):
+    def write(net):
+        queries, keys, values = (net.input((1, 40, 16), dtype=net.dtype) for _ in range(3))
+        scores = net.op(
+            "Cast", net.op("MatMul", queries, transformers.turned(net, keys, 0, 2, 1)), to=TensorProto.FLOAT
+        )
+        weights = net.op("Cast", net.op("Softmax", scores), to=TensorProto.BFLOAT16)
+        net.output(net.op("MatMul", net.op("Cast", weights, to=small_weights.kind_of(net.dtype)), values))
+
+    model = builder.build(in_both_types(builder, write))
+    inputs = graphs.inputs_for(model) | {"x2": np.eye(40, 16, dtype=np.float32)[None]}
+    weights = model(inputs)["y0"]
+    assert weights.any() and np.array_equal(weights, weights.astype(BFLOAT))
+    graphs.assert_close({"y0": weights}, graphs.reference(builder / "exact.onnx", inputs), 2**-7)
+
+
 def test_bfloat16_keeps_its_range_between_products(builder):
     def write(net):
         x = net.input((40, 64), dtype=net.dtype)

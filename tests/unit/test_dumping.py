@@ -49,7 +49,7 @@ def test_a_graph_as_text():
 @pytest.mark.parametrize(
     ("back_end", "target", "own"),
     [
-        (cpu, MACHINE, ["sink_views", "allow_winograd"]),
+        (cpu, MACHINE, ["find_attention", "sink_views", "allow_winograd"]),
         (gpu, Gpu(87, 8), ["dissolve_pads", "find_attention", "split_rotations", "sink_views"]),
     ],
 )

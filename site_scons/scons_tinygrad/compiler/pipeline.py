@@ -10,7 +10,7 @@ from .ir.graph import Graph
 from .ir.loops import in_loops_too
 from .passes.boundary import set_boundary
 from .passes.fold_scales import fold_scales
-from .passes.halves import narrow_products, widen_halves
+from .passes.halves import keep_in_float, narrow_products, widen_halves
 from .passes.keep_encoded import keep_encoded
 from .passes.keep_levels import keep_levels
 from .passes.long_products import split_long_products
@@ -40,7 +40,13 @@ def passes(halves: Halves, in_bfloat16: frozenset[str] = frozenset()) -> list[Pa
     return [set_boundary, *widening, keep_encoded, *keeping_types]
 
 
-def optimised(graph: Graph, halves: Halves, in_bfloat16: frozenset[str] = frozenset()) -> Graph:
-    """`in_bfloat16` names the ONNX nodes that the model declares so."""
+def optimised(
+    graph: Graph, halves: Halves, kept_in_float: frozenset[str] = frozenset(), in_bfloat16: frozenset[str] = frozenset()
+) -> Graph:
+    """The products of the ONNX nodes in `kept_in_float` read float32, even where the others read halves.
+
+    `in_bfloat16` names the nodes that the model declares so.
+    """
     dumping.graph("imported", graph)
-    return run(passes(halves, in_bfloat16), graph)
+    keeping: list[Pass] = [functools.partial(keep_in_float, nodes=kept_in_float)] if kept_in_float else []
+    return run([*keeping, *passes(halves, in_bfloat16)], graph)

@@ -16,6 +16,7 @@ from .fingerprint import Fingerprint
 from .images import Image
 from .onnx_cut import Cut
 from .precision import Halves, halves_on
+from .quantisation import Quantisation
 from .verification import Vector, Verification
 
 Item = TypeVar("Item")
@@ -232,6 +233,7 @@ class Manifest:
     extras: Extras | None = None  # of a TinyJit. Format 1 does not say
     has_tinygrads_container: bool = False  # the checkout of tinygrad wrote the file, and only that can read it
     precision: str | None = None  # as the build file asked
+    quantisation: Quantisation = field(default_factory=Quantisation)
     metadata: dict[str, str] = field(default_factory=dict)  # the ONNX model's properties
     # The build file's `outputs`, `constants` and `capacity`:
     chosen_outputs: tuple[str, ...] = ()

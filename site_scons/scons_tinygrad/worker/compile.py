@@ -14,7 +14,7 @@ from ..formats.manifest import Manifest
 from ..job import Job
 from ..openpilot import roles
 from ..program.call_form import call_form
-from . import recording, source, variants
+from . import promise, recording, source, variants
 from .board import Board, Topic
 from .packaging import Packager
 
@@ -37,8 +37,12 @@ def run(job: Job, board: Board) -> None:
     events.send(progress="planning the kernels")
     with source.suggesting_cuts(jobs[0]):
         optimised = [
-            Optimised(pipeline.optimised(graphs.pop(0), job.halves, own.in_bfloat16), own.interface, form)
-            for own, form in zip(models, forms)
+            Optimised(
+                pipeline.optimised(graphs.pop(0), job.halves, promise.kept_from_halves(own, board), model.in_bfloat16),
+                model.interface,
+                form,
+            )
+            for own, model, form in zip(jobs, models, forms)
         ]
         if job.tools.beam:
             backend.tune(optimised)

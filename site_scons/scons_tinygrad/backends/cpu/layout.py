@@ -7,6 +7,7 @@ import numpy as np
 from ...compiler.ir.dtypes import Number
 from ...compiler.ir.graph import Graph, Value
 from ...compiler.ir.primitives import Window
+from ...compiler.plan.calls import ceiling
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.layout import Layout, channels_last
 from ...compiler.plan.views import View
@@ -50,13 +51,25 @@ class CpuLayout(Layout):
             self._unpacked[key] = self.copy(source, self.new_view(value, order)).needing({})
         return self._unpacked[key]
 
-    def with_margins(self, image: Value, window: Window, fill: Number) -> View:
+    def in_whole_vectors(self, value: Value, lanes: int) -> View:
+        """Returns a view whose last axis is either broadcast, or contiguous with room for a whole last vector."""
+        source, extents = self.view(value), self.extents(value)
+        length = source.shape[-1]
+        if length == 1 or not source.strides[-1] or (source.runs_along(-1) and length % lanes == 0):
+            return source
+        if (key := (source, lanes, *extents.items())) not in self._unpacked:  # the layers of a model share one mask
+            roomy = View.new((*source.shape[:-1], ceiling(length, lanes) * lanes), value.dtype)
+            target = roomy.narrow(value.rank - 1, 0, length).needing(extents)
+            self._unpacked[key] = self.copy(source, target).needing({})
+        return self._unpacked[key]
+
+    def with_margins(self, image: Value, window: Window, fill: Number, order: Sequence[int] = ()) -> View:
         """Returns the image inside the window's margins. An earlier copy serves if its margins are wide enough."""
         sides = list(map(sum, zip(image.shape[2:], window.before, window.after)))
         pixels, made_for = self._padded.get((image, fill), (None, window))
         if not pixels or np.less(made_for.before + made_for.after, window.before + window.after).any():
             source = self.view(image)
-            order = channels_last(image.rank) if source.runs_along(1) else range(image.rank)
+            order = order or (channels_last(image.rank) if source.runs_along(1) else range(image.rank))
             pixels, made_for = View.new((*image.shape[:2], *sides), image.dtype, order), window
             before = (0, 0, *window.before)
             extents = {axis: extent.shifted(before[axis]) for axis, extent in self.extents(image).items()}

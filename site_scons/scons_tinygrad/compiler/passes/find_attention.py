@@ -10,6 +10,8 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ..ir import formulas, scalars, tensors
 from ..ir.combiner import Combiner
 from ..ir.dtypes import BFLOAT, FLOAT, HALF
@@ -17,6 +19,7 @@ from ..ir.expression import Call, Expression, Literal, Operand
 from ..ir.graph import Elementwise, Graph, Shape, Value, coming_from
 from ..ir.layers import Attention
 from ..ir.primitives import Broadcast, Concat, MatMul, Reshape, Slice, Transpose
+from ..ir.small_floats import rounded_to_bfloat
 from .matching import is_conversion, number_in, operands_of, quotient_in, terms_of, unconverted, with_constant
 from .skip_padding import fill_of
 
@@ -40,7 +43,10 @@ class _Side(NamedTuple):
     is_transposed: bool
 
 
-def find_attention(graph: Graph, deepest_head: int) -> Graph:
+def find_attention(graph: Graph, deepest_head: int, dtype: np.dtype = HALF, widths: range | None = None) -> Graph:
+    """The back end's kernel reads queries, keys and values of this type, and perhaps only values of some widths."""
+    if dtype == FLOAT and any(value.made_by(rounded_to_bfloat) for value in graph.computed()):
+        return graph  # a kernel of float32 would leave out roundings that are far coarser than its own
     readers, exported = graph.readers(), set(graph.outputs.values())
 
     def ends_as_halves(x: Value) -> bool:
@@ -49,11 +55,20 @@ def find_attention(graph: Graph, deepest_head: int) -> Graph:
         passes_on = all(own.made_by((Reshape, Transpose)) or is_conversion(own) for own in readers[x])
         return x not in exported and passes_on and all(map(ends_as_halves, readers[x]))
 
+    def has_one_use(weights: Value) -> bool:
+        """Weights that the model also returns must be stored anyway, and would be computed twice."""
+        is_private = weights not in exported and len(readers[weights]) == 1
+        return is_private and (not weights.made_by(Reshape) or has_one_use(weights.operands[0]))
+
     def fused(value: Value, operands: list[Value]) -> Value | None:
         if value.made_by(Reshape) and operands[0].made_by(Reshape):  # the shape between might need a copy
             return tensors.reshape(operands[0], value.shape)
         if not value.made_by(MatMul) or operands[0].dtype not in _FLOATS:
             return None
+        if widths and value.shape[-1] not in widths:
+            return None
+        if dtype == FLOAT:
+            return _attention(value, operands, deepest_head, FLOAT) if has_one_use(value.operands[0]) else None
         # As onnxruntime's fused operators have it, a model of halves may attend in float32.
         may_be_narrow = operands[0].dtype != FLOAT or ends_as_halves(value)
         return _attention(value, operands, deepest_head) if may_be_narrow else None
@@ -61,7 +76,7 @@ def find_attention(graph: Graph, deepest_head: int) -> Graph:
     return graph.rewritten(fused)
 
 
-def _attention(result: Value, operands: list[Value], deepest_head: int) -> Value | None:
+def _attention(result: Value, operands: list[Value], deepest_head: int, dtype: np.dtype = HALF) -> Value | None:
     (weights, length), (values, values_length) = _unfilled(operands[0], -1, 0), _unfilled(operands[1], -2, 0)
     weights, is_blind = _unguarded(weights)
     if not (softmax := _softmax(weights)) or not softmax.length is length is values_length:
@@ -73,8 +88,8 @@ def _attention(result: Value, operands: list[Value], deepest_head: int) -> Value
     types = {product.operands[0].dtype, values.dtype}
     if BFLOAT in types and len(types) > 1:
         return None
-    narrow = BFLOAT if BFLOAT in types else HALF
-    if FLOAT in types:
+    narrow = BFLOAT if BFLOAT in types else dtype
+    if narrow != FLOAT and FLOAT in types:
         narrowed = [_exactly_as_halves(side.source) for side in sides]
         sides = [side._replace(source=x) for side, x in zip(sides, narrowed) if x]
     leading = [x.shape[:-1] for x in (product, *steps, result)]
