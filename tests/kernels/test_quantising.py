@@ -5,6 +5,7 @@ import pytest
 
 from scons_tinygrad.quantise import search
 from support import float_models, graphs
+from support.control_flow import with_weights
 from support.float_models import errors, frames, perceptron, unseen_error, vision, with_a_fragile_layer
 from support.graphs import Graph
 
@@ -134,3 +135,13 @@ def with_a_nan():
 def test_what_cannot_be_calibrated_is_refused(builder, given, options, complaint):
     np.savez(builder / "frames.npz", x=given)
     assert complaint in builder.refusal(perceptron(), precision="int8", inputs="frames.npz", **options)
+
+
+def test_diff_does_not_count_padding_as_integers_that_agree(builder):
+    for name, threshold in (("a", 2.0), ("b", 2.2)):
+        builder.build(with_weights(f"(float[200] x) => (y) {{\n y = NonZero(Greater(x, {threshold}))\n}}"), name)
+    np.savez(builder / "frames.npz", x=(given := frames(4, (200,))))
+    found = [(np.flatnonzero(frame > 2), np.flatnonzero(frame > 2.2)) for frame in given]
+    agree, count = sum((a[: len(b)] == b).sum() for a, b in found), sum(len(a) for a, _ in found)
+    shown = builder.command_json("diff", "a_tinygrad.pkl", "b_tinygrad.pkl", "--inputs", "frames.npz", "--runs", 1)
+    assert 0.1 < shown["error"]["y"] == pytest.approx(1 - agree / count)

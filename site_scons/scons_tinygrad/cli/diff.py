@@ -8,7 +8,7 @@ from typing import Any, Required, TypedDict
 
 from ..errors import Error
 from ..formats.manifest import CHECKS, LENGTHS
-from ..verify import compare, limits, relative_error, vectors
+from ..verify import compare, limits, padding, relative_error, vectors
 from ..verify.samples import Arrays
 from . import inspect, text
 from .opened import Opened, runs_of
@@ -43,8 +43,12 @@ def run(options: argparse.Namespace) -> Result:
     result["total_ms"] = [1e3 * statistics.median(opened.time_calls(runs)[1]) for opened in pair]
     largest, sums = dict[str, float](), list[relative_error.FrameSums]()
     try:
-        for ours, theirs in _outputs(pair, options.inputs):
-            sums.append(_sums(ours, theirs, pair[0].model.slices, largest))
+        for outputs in _outputs(pair, options.inputs):
+            ours, theirs = (_with_slices(own, pair[0].model.slices) for own in outputs)
+            shared = [name for name, array in ours.items() if name in theirs and array.shape == theirs[name].shape]
+            for name in shared:
+                largest[name] = float(compare.distance(ours[name], theirs[name]).max(initial=largest.get(name, 0)))
+            sums.append(_sums(pair, outputs, shared))
     except Error as error:
         return {**result, "failures": [f"outputs were not compared: {error}"]}
     result["largest_difference"] = largest
@@ -73,19 +77,18 @@ def _outputs(pair: Sequence[Opened], path: Path | None) -> Iterator[list[Arrays]
             ]
 
 
-def _sums(
-    ours: Arrays, theirs: Arrays, slices: Mapping[str, slice], largest: dict[str, float]
-) -> relative_error.FrameSums:
-    """Compares one frame's outputs and their slices, and brings the `largest` differences up to date."""
-    shared = [name for name, array in ours.items() if name in theirs and array.shape == theirs[name].shape]
-    if (first := next(iter(ours))) in shared:
-        ours, theirs = (
-            own | {f"{first}.{key}": own[first][..., part] for key, part in slices.items()} for own in (ours, theirs)
-        )
-        shared += (f"{first}.{key}" for key in slices)
-    for name in shared:
-        largest[name] = float(compare.distance(ours[name], theirs[name]).max(initial=largest.get(name, 0)))
-    return relative_error.sums_of(theirs, ours, [name for name in shared if name not in (CHECKS, LENGTHS)])
+def _with_slices(outputs: Arrays, slices: Mapping[str, slice]) -> Arrays:
+    name, array = next(iter(outputs.items()))
+    return outputs | {f"{name}.{key}": array[..., part] for key, part in slices.items() if array.ndim}
+
+
+def _sums(pair: Sequence[Opened], outputs: Sequence[Arrays], names: Sequence[str]) -> relative_error.FrameSums:
+    """Padding is left out, since it would count as integers that agree."""
+    ours, theirs = (
+        _with_slices(padding.trimmed(own, opened.model._interface.outputs), pair[0].model.slices)
+        for opened, own in zip(pair, outputs)
+    )
+    return relative_error.sums_of(theirs, ours, [name for name in names if name not in (CHECKS, LENGTHS)])
 
 
 def _beyond_rounding(first: Opened, second: Opened) -> dict[str, str | None]:

@@ -33,3 +33,12 @@ def padded(outputs: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
     for spec in (spec for spec in specs if spec.name == LENGTHS):
         found[LENGTHS] = np.array([lengths.get(place, -1) for place in range(spec.size)], np.int64)
     return found
+
+
+def trimmed(outputs: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
+    """Cuts a pickle's outputs to their true lengths."""
+    return outputs | {
+        spec.name: outputs[spec.name][tuple(slice(None if at is None else outputs[LENGTHS][at]) for at in spec.lengths)]
+        for spec in specs
+        if spec.lengths
+    }

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from ..errors import Error
 from ..formats import quantisation
-from ..formats.manifest import CHECKS, LENGTHS, Interface, Trouble
+from ..formats.manifest import CHECKS, Interface, Trouble
 from ..formats.quantisation import Quantisation
 from ..job import Job
-from ..verify import relative_error
+from ..verify import padding, relative_error
 from ..verify.samples import Arrays
 from . import variants
 from .board import Board, Topic
@@ -84,8 +84,4 @@ def _without_padding(outputs: Arrays, interface: Interface) -> Arrays:
     for check, fails in zip(interface.checks, outputs.get(CHECKS, ())):
         if fails and check.trouble != Trouble.CAPACITY:
             raise Error(f"on a frame that was held back, {check.complaint}")
-    return outputs | {
-        spec.name: outputs[spec.name][tuple(slice(None if at is None else outputs[LENGTHS][at]) for at in spec.lengths)]
-        for spec in interface.outputs
-        if spec.lengths
-    }
+    return padding.trimmed(outputs, interface.outputs)
