@@ -115,10 +115,16 @@ def test_frames_make_weights_of_4_bits_better_and_a_limit_raises_some_to_8(build
     assert [layer["precision"] for layer in record(builder)["kept"]] == ["int8 weights"]
 
 
-def with_a_nan():
+def holding(number):
     given = frames(12)
-    given[3, 0, 0] = np.nan
+    given[3, 0, 0] = number
     return given
+
+
+def test_an_infinity_that_the_model_clips_is_taken(builder):
+    model = with_weights("(float[6,64] x) => (y) {\n y = MatMul(Clip(x, -3.0, 3.0), w)\n}", w=(64, 40))
+    model = in_int8(builder, model, holding(np.inf), max_error=0.05)
+    assert 0 < errors(model, builder / "m.onnx", [{"x": holding(np.inf)[3]}])["y"] < 0.05
 
 
 @pytest.mark.parametrize(
@@ -127,7 +133,8 @@ def with_a_nan():
         (frames(7), {}, "frames.npz: it holds only 7 different frames, too few"),
         (frames(2).repeat(20, 0), {}, "it holds only 2 different frames"),
         (frames(1) + frames(40, seed=1) / 200, {}, "frames.npz: its frames are all alike"),
-        (with_a_nan(), {}, "frames.npz, frame 3: input 'x' holds a NaN"),
+        (holding(np.nan), {}, "frames.npz, frame 3: input 'x' holds a NaN"),
+        (holding(np.inf), {}, "frames.npz, frame 3: input 'x' holds an infinity"),
         (frames(12), {"max_error": {"z": 0.1}}, "max_error names 'z', which is not an output"),
         (frames(12), {"outputs": ["x"]}, "no convolution or matrix product with float weights"),
     ],

@@ -82,13 +82,14 @@ def recorded(recording: Recording, interfaces: Sequence[Interface], call: Call) 
             title = f"{file}" + f", frame {number}" * (len(found) > 1)
             given = {name: array for name, array in found[number].items() if name not in missing}
             _refuse_nan(title, given)
+            read = functools.partial(recording.sample_at, Place(file, number))
+            _refuse_harmful_infinity(frame := Frame(title, variant, read, carried), given, call)
             is_new = (digest := _digest(given)) not in seen
             if is_new:
                 seen.add(digest)
                 watched.append(_watched(given, interfaces[variant]))
             if is_new or is_sequence:  # the copy of a frame that calibration saw is not held back from it
-                read = functools.partial(recording.sample_at, Place(file, number))
-                frames.append(Frame(title, variant, read, carried))
+                frames.append(frame)
     _refuse_too_few(recording, watched)
     return _split(_with_state(frames, call) if is_sequence else frames, is_sequence=is_sequence)
 
@@ -107,6 +108,17 @@ def _carried(recording: Recording, missing: frozenset[str], interface: Interface
 def _refuse_nan(title: str, inputs: Arrays) -> None:
     for name in (name for name, array in inputs.items() if array.dtype.kind == "f" and np.isnan(array).any()):
         raise Error(f"{title}: input {name!r} holds a NaN, so no error can be measured on it. Remove that frame.")
+
+
+def _refuse_harmful_infinity(frame: Frame, inputs: Arrays, call: Call) -> None:
+    """A mask may hold infinities, and so may a depth image that the model clips."""
+    names = [name for name, array in inputs.items() if array.dtype.kind == "f" and np.isinf(array).any()]
+    for output, array in frame.through(call).items() if names else ():
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise Error(
+                f"{frame.title}: input {names[0]!r} holds an infinity, and the float model's {output!r} then holds a "
+                "NaN, so no error can be measured on it. Remove that frame."
+            )
 
 
 def _digest(inputs: Arrays) -> bytes:
