@@ -139,9 +139,7 @@ class _Quantiser:
         if not (found or request.variant.entry):
             remedy = f"Leave out {argument}."
             if any(own.is_nested for own in products) and not request.weights:
-                remedy = (
-                    "Calibration cannot look inside an If or a Loop. Pin it with `constants`, or use weights='int8'."
-                )
+                remedy = "Calibration cannot look inside an If or a Loop. Export it without one, or use weights='int8'."
             raise Error(f"it has no convolution or matrix product with float weights that can be quantised. {remedy}")
         return found
 
