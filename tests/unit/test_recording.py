@@ -103,3 +103,12 @@ def test_a_folder_that_is_not_the_one_in_the_key_is_refused(tmp_path):
 def test_the_error_counts_lost_rows_and_nans(actual, expected, error):
     sums = relative_error.sums_of({"y": np.array(actual)}, {"y": np.array(expected)}, ["y"])
     assert relative_error.errors_of([sums]) == {"y": pytest.approx(error)}
+
+
+def test_a_linked_folder_is_read_once(tmp_path):
+    for name in ("frames/day/0.npz", "elsewhere/0.npz"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    (tmp_path / "frames/night").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "frames")
+    assert frame_folder.names_in(tmp_path / "frames") == ["day/0.npz", "night/0.npz"]

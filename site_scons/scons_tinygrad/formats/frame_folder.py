@@ -18,9 +18,13 @@ def is_picture(name: str) -> bool:
 
 def names_in(folder: Path) -> list[str]:
     """Returns the frames' paths within it, in the order of their names, where frame9 comes before frame10."""
-    names = list[str]()
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+    names, seen = list[str](), set[str]()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # links may lead in a circle
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         frames = (name for name in files if name[0] != "." and (name.lower().endswith(".npz") or is_picture(name)))
         names += (Path(parent, name).relative_to(folder).as_posix() for name in frames)
         if len(names) > MAX_FILES:
