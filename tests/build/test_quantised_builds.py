@@ -35,6 +35,7 @@ def test_pictures_are_in_the_signature_and_give_the_same_artifact_anywhere(proje
         "diff", builder / "m_tinygrad.pkl", "m_tinygrad.pkl", "--inputs", "frames", "--runs", 1
     )
     assert found["frames"] == 12 and np.allclose([*found["error"].values()], [*expected.values()], rtol=1e-3)
+    assert not found["beyond_rounding"]
 
     with_pictures(other := project.sibling("elsewhere"))
     other.scons("m_tinygrad.pkl.parts")

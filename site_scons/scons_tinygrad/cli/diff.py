@@ -95,6 +95,8 @@ def _beyond_rounding(first: Opened, second: Opened) -> dict[str, str | None]:
     """For each output, how the two differ by more than their checks allow them between them, or None."""
     if not (first.manifest and second.manifest):
         return {}
+    if first.manifest.quantisation.get("model_sha256") != second.manifest.quantisation.get("model_sha256"):
+        return {}  # each was checked against its own model, with limits that may hide all that quantising costs
     theirs = {case.sample: case.expected for case in vectors.read(second.manifest)}
     verdicts: dict[str, str | None] = {}
     for case in (case for case in vectors.read(first.manifest) if case.sample in theirs):
