@@ -2,6 +2,7 @@
 
 import cv2
 import numpy as np
+import PIL
 
 from support import float_models
 
@@ -26,6 +27,8 @@ def test_pictures_are_in_the_signature_and_give_the_same_artifact_anywhere(proje
     page = (project / "report.html").read_text()
     assert "int8 in 5 of 5 layers" in page and f">{project.manifest()['quantisation']['errors']['y1']:.3g}<" in page
     assert (project / "build/tinygrad/m_tinygrad.pkl/quantised/model.onnx").exists()
+    records = (project / "build/tinygrad/m_tinygrad.pkl").glob("*.json")
+    assert any(f'"pillow":"{PIL.__version__}"' in "".join(record.read_text().split()) for record in records)
 
     planes = [{"x": np.float32(picture.transpose(2, 0, 1)[None] - 128.0) / 64} for picture in pictures]
     builder.build(float_models.vision(), images={"x": {"camera": (12, 12), "mean": 128, "std": 64}})

@@ -53,10 +53,12 @@ def make(
     digests, sources, graphs, source_bytes = project.digests, {}, [], 0
     arguments = {key: value for key, value in dataclasses.asdict(request).items() if key not in ("onnx", "entry_files")}
     arguments["entries"] = list(request.entries)
+    has_pictures = False
     for key, path in request.sample_files.items():
         if key.startswith("inputs") and path.is_dir():
             hashes = {name: digests.of(path / name) for name in frame_folder.names_in(path)}
             arguments[key] = frame_folder.digest_of(hashes)
+            has_pictures |= any(map(frame_folder.is_picture, hashes))
         elif path.is_file():
             arguments[key] = digests.of(path)
         else:
@@ -86,6 +88,8 @@ def make(
         records = _tuning_records(request, profile, settings)
         shared |= of_tools | {"tuning": sha256_json(records)}
         setup = replace(setup, tuning=records)
+    if has_pictures and (pillow := toolchain.package_folder("PIL")):  # its decoders decide what calibration sees
+        host = host | {"pillow": toolchain.installed_version(pillow.with_name("pillow"))}
     if settings.trusted_key and not settings.trusted_key.is_file():
         raise Error(f"{settings.trusted_key}: no such file. Mend TINYGRAD_TRUSTED_KEY.")
     # What was fetched before a key was trusted must not be taken on trust afterwards.
