@@ -16,7 +16,7 @@ from . import (
     adreno,
     arm64,
     bump,
-    cross_cuda,
+    cross,
     cross_qcom,
     int8,
     large,
@@ -54,7 +54,7 @@ SUITES = {
     "nodes": nodes,
     "adreno": adreno,
     "opencl": opencl,
-    "cross": cross_cuda,
+    "cross": cross,
     "qcom": cross_qcom,
 }
 

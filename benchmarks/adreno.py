@@ -1,29 +1,23 @@
-"""What stands for the time on an Adreno: slots and waves beside stock's, and kernels beside the first release's."""
+"""What stands for the time on an Adreno: slots, texture reads and waves, beside those of the stock recipe."""
 
 import json
-import shutil
 
 from modeld.cameras import CAMERAS
 from modeld.loop import MODELS
 from scons_tinygrad import profiles
 
 from .cpu import model_files
-from .harness import SHAPES, project, python, scons, stock_variables, table
-from .release import FIRST_RELEASE, both_sites
+from .harness import project, python, scons, stock_variables, table
+from .opencl_counts import counts_of
 
 
-def counts(folder, site, name, file):
-    shutil.rmtree(folder, ignore_errors=True)
-    project(folder, f"env.TinygradModel('m.onnx', profile='null', shapes={SHAPES.get(name)})")
-    shutil.copyfile(file, folder / "m.onnx")
-    scons(folder, PYTHONPATH=site)
-    report = json.loads((folder / "m_tinygrad.pkl.report.json").read_text())
-    return report["kernels"], report["image_reads"]
+def kernels_of(artifact):
+    return json.loads(python("-m", "benchmarks.adreno_instructions", artifact).output)
 
 
 def issued_by(artifact):
     """Returns its millions of issue slots, its kernels' waves with each weighted by its slots, and their number."""
-    kernels = json.loads(python("-m", "benchmarks.adreno_instructions", artifact).output)
+    kernels = kernels_of(artifact)
     slots = sum(kernel["slots"] for kernel in kernels)
     return slots / 1e6, sum(kernel["waves"] * kernel["slots"] for kernel in kernels) / slots, len(kernels)
 
@@ -35,7 +29,7 @@ def stock_for_adreno(work, out, kind, *arguments):
 
 
 def beside_stock(work, files):
-    camera, rows = CAMERAS[0], []
+    camera, rows, of_opencl = CAMERAS[0], [], []
     subjects = {name: f"TinygradModel('m.pkl', {str(files[name])!r}" for name in MODELS}
     subjects |= {f"{kind} warp": f"{kind.title()}Warp('m.pkl', camera={camera}" for kind in ("driving", "luma")}
     for name, call in subjects.items():
@@ -49,16 +43,24 @@ def beside_stock(work, files):
         stock_for_adreno(work, folder / "stock.pkl", *arguments)
         slots, waves, kernels = zip(issued_by(folder / "stock.pkl"), issued_by(folder / "m.pkl"))
         rows.append([name, *slots, slots[1] / slots[0], *waves, *kernels])
+        if name in MODELS:
+            stock = sum(kernel["image_reads"] for kernel in kernels_of(folder / "stock.pkl"))
+            ours = counts_of(files[name], folder / "opencl")
+            reads = (count / 1e6 for count in (stock, ours.image_reads, ours.buffer_reads))
+            of_opencl.append([name, ours.image_reads / stock, *reads, ours.fewest_waves, ours.launches])
     headings = ["Stock's slots (M)", "Our slots (M)", "Ours / stock"]
     headings += ["Stock's waves", "Our waves", "Stock's kernels", "Our kernels"]
     table("Through Mesa, for an Adreno 630", ["Artifact", *headings], rows)
+    headings = [
+        "Ours / stock",
+        "Stock's texture reads (M)",
+        "Ours (M)",
+        "Our buffer reads (M)",
+        "Fewest waves",
+        "Launches",
+    ]
+    table("Our OpenCL kernels for an Adreno", ["Model", *headings], of_opencl)
 
 
 def run(work):
-    files, sites, rows = model_files(work), both_sites(work, FIRST_RELEASE), []
-    beside_stock(work, files)
-    for name, file in files.items():
-        kernels, reads = zip(*(counts(work / "project", site, name, file) for site in sites))
-        rows.append([name, *kernels, *reads])
-    headings = [f"{measure}, {when}" for measure in ("Kernels", "Image reads") for when in (FIRST_RELEASE, "today")]
-    table("On the null profile", ["Model", *headings], rows)
+    beside_stock(work, model_files(work))

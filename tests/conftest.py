@@ -25,6 +25,7 @@ def isolated(tmp_path_factory):
         else str(tmp_path_factory.mktemp("kernels"))
     )
     os.environ["TINYGRAD_LOCK_DIR"] = str(tmp_path_factory.mktemp("locks"))
+    os.environ["POCL_WORK_GROUP_SPECIALIZATION"] = "0"  # or PoCL compiles each kernel twice
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     gc.freeze()  # each compile collects garbage, and would go through all that pytest has imported
 

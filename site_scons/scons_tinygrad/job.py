@@ -81,7 +81,7 @@ class Job:
     @property
     def halves(self) -> Halves:
         has_own_kernels = self.tinygrad_setup is None
-        return halves_on(self.tools.profile.device, self.tools.flags, self.request.precision, has_own_kernels)
+        return halves_on(self.tools.device, self.tools.flags, self.request.precision, has_own_kernels)
 
     @property
     def tinygrad_setup(self) -> Setup | None:

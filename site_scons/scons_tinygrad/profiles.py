@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from .errors import Error, choices, whole_number
+from .families import FAMILIES, GENERIC
 from .formats.artifact import Device
 
 
@@ -22,11 +23,17 @@ class Profile:
     images: bool = False
     optimize: bool | None = False  # our C kernels in place of tinygrad's. None: where tuning found them faster
     multiprocessors: int = 0  # of a GPU. 0: this machine's, or what is usual for the generation
+    workgroup: int = 0  # the most work items that an OpenCL kernel may need together. 0: what is usual for the family
     threads: int = 4  # the slices that tinygrad cuts its own CPU kernels into
     platform: str = ""  # that a cross-built library is for. Empty: Linux, on the usual machine for its arch
     winograd: bool = True  # for a CPU's large 3x3 convolutions
     hash_all_of_tinygrad: bool = False
     flags: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def names_a_family(self) -> bool:
+        """Returns whether it is for a family of OpenCL GPUs, which only our own kernels are."""
+        return self.device == Device.CL and self.optimize is True and bool(self.arch)
 
     @property
     def needs_clang(self) -> bool:
@@ -44,20 +51,21 @@ BUILT_IN = {
     for profile in (
         Profile("cpu", "CPU", optimize=True),
         Profile("cpu-llvm", "CPU", "LLVM", optimize=True),
-        Profile("qcom", "QCOM", exclusive=True, images=True, flags=_ADRENO),
+        Profile("qcom", "QCOM", exclusive=True, images=True, optimize=None, flags=_ADRENO),
         Profile("usbgpu", "AMD", "LLVM", "USB", exclusive=True, optimize=None),
         Profile("cuda", "CUDA", exclusive=True, optimize=True, flags=_ONE_GRAPH),
         Profile("metal", "METAL", exclusive=True),
-        Profile("opencl", "CL", exclusive=True),
+        Profile("opencl", "CL", exclusive=True, optimize=True),
         Profile("null", "CL", arch="cl_khr_fp16", cross=True, compile_only=True, images=True, flags=_ADRENO),
         Profile("cross-arm64", "CPU", arch="arm64,generic", cross=True, optimize=True),
         Profile("cross-cuda", "CUDA", "PTX", arch="sm_87", cross=True, optimize=True, flags=_ONE_GRAPH),
         Profile("cross-amd", "AMD", "LLVM", "USB", arch="gfx1200", cross=True, optimize=None),
-        Profile("cross-qcom", "QCOM", "IR3", arch="a630", cross=True, images=True, flags=_ADRENO),
+        Profile("cross-qcom", "QCOM", "IR3", arch="a630", cross=True, images=True, optimize=None, flags=_ADRENO),
+        Profile("cross-opencl", "CL", arch=GENERIC.name, cross=True, optimize=True),
     )
 }
-# Thneed files hold OpenCL source, so any machine can write them.
-THNEED = Profile("thneed", "CL", arch="portable", cross=True, flags={"NOLOCALS": "1"})
+# A thneed is for any device, whichever one verifies it.
+THNEED = Profile("thneed", "CL", arch=GENERIC.name, exclusive=True, optimize=True)
 
 _ARCH_FORMS = {
     "CPU": (r"(x86_64|arm64),(?!native)[\w.-]+(,-?[\w.]+)*", "arm64,cortex-a76 or x86_64,x86-64-v3"),
@@ -105,13 +113,20 @@ def _derive(base: Profile, name: str, settings: dict[str, Any]) -> Profile:
     profile = replace(base, **{**settings, "name": name, "flags": {**base.flags, **flags}})
     whole_number(f"profile {name!r}: threads", profile.threads, 1, 256)
     whole_number(f"profile {name!r}: multiprocessors", profile.multiprocessors, 0, 4096)
+    whole_number(f"profile {name!r}: workgroup", profile.workgroup, 0, 256)
+    if base.names_a_family and not profile.optimize:
+        raise Error(f"profile {name!r}: tinygrad's OpenCL kernels are built on the device. Start from opencl.")
+    if profile.names_a_family and profile.arch not in FAMILIES:
+        raise Error(f"profile {name!r}: unknown family {profile.arch!r}. {choices(profile.arch, FAMILIES)}")
     if profile.device == Device.CPU and profile.arch:
         profile = replace(profile, cross=True)
     if profile.interface == "USB" and _INTEGRATED_AMD.fullmatch(profile.arch):
         if "interface" in settings:
             raise Error(f"profile {name!r}: {profile.arch} is an integrated GPU, never on USB. Leave interface out.")
         profile = replace(profile, interface="KFD")
-    if (profile.arch or profile.platform or profile.compile_only) and not profile.cross:
+    if (
+        (profile.arch and not profile.names_a_family) or profile.platform or profile.compile_only
+    ) and not profile.cross:
         raise Error(f"profile {name!r}: {base.name} builds for this machine only. Start from a cross- profile.")
     if profile.platform and profile.platform not in PLATFORMS:
         raise Error(f"profile {name!r}: unknown platform {profile.platform!r}. {choices(profile.platform, PLATFORMS)}")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import Error, choices
-from .formats.artifact import MAX_EMBEDDED_BYTES, Extras, Kind, Variant
+from .formats.artifact import MAX_EMBEDDED_BYTES, Device, Extras, Kind, Variant
 from .formats.fingerprint import Fingerprint
 from .formats.images import Image
 from .formats.onnx_cut import Cut
@@ -113,6 +113,12 @@ class Toolset:
     tuning: dict[str, Any]
     ptxas: Path | None = None
     beam: int = 0  # above zero, the job only searches
+    model_id: str = ""  # the whole model's name in the tuning record. New weights keep it
+
+    @property
+    def device(self) -> str:
+        """Returns what runs the kernels. `qcom` reaches its GPU through OpenCL if they are our own."""
+        return Device.CL if self.backend == "opencl" else self.profile.device
 
 
 @dataclass(frozen=True)

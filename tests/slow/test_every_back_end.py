@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from support import devices, fake_cuda, families, needs
 from support.graphs import Graph
@@ -11,7 +12,7 @@ BACK_ENDS = {
     "cpu": "profile='cpu'",
     "tinygrad": "profile='cpu', TINYGRAD_OPTIMIZE=0",
     "llvm": "profile='cpu-llvm', TINYGRAD_OPTIMIZE=0",
-    "opencl": "profile='opencl'",
+    "opencl": "profile='cross-opencl:adreno'",  # emulated by the build, and then run by this machine's driver
     "cuda": "profile='cuda'",
     "arm64": "profile='cross-arm64', shared=True",  # a library, as qemu takes long to import tinygrad
     "adreno": "profile='cross-qcom'",
@@ -32,14 +33,19 @@ NO_SUPPRESSION = "is a NonMaxSuppression, which tinygrad's kernels cannot expres
 REFUSALS = {
     ("doubles", "adreno"): f"node 'n0_0' {NO_FLOAT64}",
     ("quotients", "adreno"): NO_FLOAT64,
-    **{("only_our_kernels", back_end): NO_SUPPRESSION for back_end in ("tinygrad", "llvm", "opencl", "adreno")},
+    **{("only_our_kernels", back_end): NO_SUPPRESSION for back_end in ("tinygrad", "llvm", "adreno")},
 }
 
 
 def declare(project, back_end, model):
     NEEDS.get(back_end, lambda: None)()
     builder = "ModelLibrary" if back_end == "arm64" else "TinygradModel"
-    return project.declare(f"env.{builder}('m.onnx', {BACK_ENDS[back_end]})", m=model)
+    arguments = BACK_ENDS[back_end]
+    if any(
+        value.type.tensor_type.elem_type == TensorProto.DOUBLE for value in (*model.graph.input, *model.graph.output)
+    ):
+        arguments = arguments.replace("cross-opencl:adreno", "cross-opencl")
+    return project.declare(f"env.{builder}('m.onnx', {arguments})", m=model)
 
 
 def variables(back_end):

@@ -244,7 +244,9 @@ def test_threads_load_and_call_on_one_gpu(project, device):
 @pytest.mark.parametrize("device", ["opencl", "qcom"])
 def test_state_stays_on_the_device(project, device):
     profile, prelude = devices.stand_in(device)
-    project.declare("env.TinygradModel('m.onnx')", m=graphs.with_state()).scons(f"profile={profile}")
+    project.declare("env.TinygradModel('m.onnx', TINYGRAD_OPTIMIZE=0)", m=graphs.with_state()).scons(
+        f"profile={profile}"
+    )
     no_compiler = {"PATH": "", "CC": "/absent", "LLVM_PATH": "/absent"} if device == "qcom" else {}
     devices.assert_state_stays(project, "import sys; sys.modules['tinymesa'] = None\n" + prelude, no_compiler)
 

@@ -61,7 +61,7 @@ from scons_tinygrad.runtime.program_jit import ProgramJit
 jit = unpickled()
 form = jit._form | {"call": "fills", "outputs": {"y": ((200, 200), "float16", "CPU")}, "shown": []}
 variant = {"call_form": form, "inputs": jit._input_ports, "outputs": jit._ports}
-filling = ProgramJit(jit._instance, 0, variant, jit._bridge, jit._lock)
+filling = ProgramJit(jit._instance, 0, variant, jit._bridge, jit._lock, jit._device)
 for number in range(3):
     target = ((square @ square).relu().contiguous()[:200, :200] + 1).cast("half").contiguous()
     filling(x=Tensor(full(number), device="NPY"), output_buffers={"y": target})

@@ -1,4 +1,4 @@
-"""Cross-builds for an NVIDIA GPU in this process, and calls the kernels as the build's verification runs them."""
+"""Cross-builds for a GPU in this process, and calls the kernels as the build's verification runs them."""
 
 import json
 from unittest import mock
@@ -24,7 +24,7 @@ def drawn_tiles(seed, chosen=None):
     return mock.patch.object(tile_search, "as_tuned", lambda _: draw)
 
 
-def emulated(builder, model, arch, **options):
+def emulated(builder, model, arch, profile="cross-cuda", **options):
     """Returns a model that can be called as a loaded one is."""
     found, padded = [], verify._padded
 
@@ -33,7 +33,7 @@ def emulated(builder, model, arch, **options):
         return padded(job, manifest, engines)
 
     with mock.patch.object(verify, "_padded", noting):
-        builder.build(model, profile=f"cross-cuda:{arch}", **options)
+        builder.build(model, profile=f"{profile}:{arch}", **options)
     found[0].reset()
     return found[0]
 

@@ -36,10 +36,6 @@ class Launch:
         return self.program.src[0].arg.dont_use_locals
 
     @property
-    def needs_its_workgroup(self) -> bool:
-        return not self.takes_any_workgroup and ("_local" in self.source or "get_group_id" in self.source)
-
-    @property
     def source(self) -> str:
         return next((part.arg for part in self.program.src if part.op is Ops.SOURCE), "")
 

@@ -68,6 +68,11 @@ class Lowering:
         finally:
             self._runs_once = False
 
+    def apply(self, found: dict[str, Any]) -> None:
+        """Has later traces use what a search has found."""
+        self.tuning |= {name: self.tuning.get(name, {}) | entry for name, entry in found.items() if entry}
+        self._finished.clear()
+
     def id_of(self, program: Any) -> str | None:
         return self.ids.get(program.src)
 

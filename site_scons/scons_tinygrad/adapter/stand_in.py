@@ -14,8 +14,6 @@ from tinygrad.engine.jit import GraphRunner, MultiGraphRunner
 from tinygrad.renderer import cstyle, llvmir, nir, ptx
 from tinygrad.runtime.ops_cpu import CPUProgram
 
-from .portable import PortableOpenCLRenderer
-
 
 class _Memory:
     def __init__(self, view: memoryview) -> None:
@@ -81,9 +79,9 @@ _TARGETS = {
 }
 
 
-def install(name: str, runner_of: Callable[[str, bytes], Any] | None = None, *, portable: bool = False) -> None:
+def install(name: str, runner_of: Callable[[str, bytes], Any] | None = None) -> None:
     """`runner_of` is given a kernel's name and its code, and returns what runs in its place. Without it, none runs."""
-    renderers, graph = ([PortableOpenCLRenderer], None) if portable else _TARGETS[name]
+    renderers, graph = _TARGETS[name]
 
     def runtime(first: Any, binary: Any, *_others: Any, **_options: Any) -> Callable[..., float]:
         """It is given a device and a TinyELF or, until late July 2026, a name and the code."""

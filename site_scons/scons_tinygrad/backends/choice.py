@@ -23,16 +23,20 @@ class BackendName(enum.StrEnum):
     CPU = "cpu.backend"
     NVIDIA = "nvidia"
     AMD = "amd"  # our kernels or tinygrad's, as tuning found, in a TinyJit either way
+    OPENCL = "opencl"
+    QCOM = "qcom"  # tinygrad's kernels, until tuning has found that ours for OpenCL are faster
     TINYGRAD = "tinygrad.backend"
 
     @property
     def needs_tinygrad(self) -> bool:
-        return self in (BackendName.AMD, BackendName.TINYGRAD)
+        return self in (BackendName.AMD, BackendName.QCOM, BackendName.TINYGRAD)
 
 
 def chosen(profile: Profile, kind: Kind) -> BackendName:
     if profile.device == Device.AMD and profile.optimize is not False:
         return BackendName.AMD
+    if profile.device in (Device.CL, Device.QCOM) and profile.optimize is not False:
+        return BackendName.OPENCL if profile.optimize else BackendName.QCOM
     if profile.device == Device.CPU and profile.optimize:
         return BackendName.CPU
     if profile.device == Device.CUDA and profile.optimize:

@@ -1,21 +1,18 @@
 """The GPU back end for NVIDIA's GPUs, as a job sees it."""
 
-import ctypes
 from collections.abc import Iterator, Sequence
 
 from .. import events
-from ..errors import DeviceError, Error
+from ..errors import DeviceError
 from ..formats import tuning
 from ..formats.artifact import Device
 from ..formats.manifest import Target
-from ..host import cpu
 from ..job import Job
-from ..program import Launch, Program, Role
+from ..program import Launch, Program
 from ..program.description import block, words
-from ..program.file import Kernels, all_but_the_weights
-from ..runtime.binding import Instance, ProgramFile, aligned_bytes
+from ..program.file import Kernels
 from ..runtime.cuda import driver
-from . import tools
+from . import timing, tools
 from .base import Optimised
 from .choice import FIRST_NVIDIA_GENERATION
 from .cpu.linking import kernel_code
@@ -79,11 +76,4 @@ class Backend:
     def _seconds(self, whole: Program, launches: Sequence[Launch]) -> Iterator[float]:
         """Times some of a program's launches, on zeros."""
         program = whole.with_only(launches)
-        kernels = self.compile(program)
-        start = all_but_the_weights(program, kernels, tools.runtimes_for(self._job, Device.CUDA, [cpu.machine()]))
-        (memory := aligned_bytes(len(start) + program.bytes_of(Role.CONSTANT))).fill(0)
-        memory.data[: len(start)] = start
-        instance, seconds = Instance(ProgramFile(memory), 1, Error), ctypes.c_double()
-        for number in range(len(launches)):
-            instance.check(instance.time(number, ctypes.byref(seconds)))
-            yield seconds.value
+        return timing.seconds_of_launches(self._job, program, self.compile(program))

@@ -22,7 +22,7 @@ def user_cache_folder() -> Path | None:
 def entries(folder: Path) -> list[tuple[float, int, Path]]:
     """(last use, size, path), oldest first. Only names of ours count, in case the folder is shared."""
     found = []
-    for subfolder in ("ac", "cas", "kernels"):
+    for subfolder in ("ac", "cas", "kernels", "opencl"):
         for path in (folder / subfolder).glob("*"):
             with contextlib.suppress(OSError):
                 if len(path.name.lstrip(".").partition(".")[0]) == 64:

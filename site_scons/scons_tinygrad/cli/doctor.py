@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
-from .. import profiles
+from .. import families, profiles
 from ..backends import choice
 from ..errors import Error
 from ..formats import fingerprint
 from ..formats.artifact import Device, Kind
-from ..host import cpu, machine, toolchain
+from ..host import cpu, machine, opencl_device, toolchain
 from ..host import device_probe as probe
 from ..profiles import Profile
 from . import text, trials
@@ -19,7 +19,6 @@ from .trials import Readiness
 
 _DRIVERS = {
     "CUDA": "Install NVIDIA's driver.",
-    "CL": "Install an OpenCL driver, such as pocl-opencl-icd.",
     "METAL": "It needs macOS.",
     "QCOM": "It needs an Adreno 630; elsewhere use cross-qcom.",
     "AMD": "Check the GPU's power and cable.",
@@ -85,7 +84,10 @@ def run(options: argparse.Namespace) -> Result:
 
 
 def _probe(profile: Profile, package: Path | None) -> str:
-    """With no tinygrad, it asks NVIDIA's driver."""
+    """With no tinygrad, it asks the driver."""
+    if package is None and profile.device == Device.CL:
+        device = opencl_device.describe()
+        return f"{device.name}, as the family {families.family_of(device.name).name}"
     if package is None:
         if generation := machine.nvidia_generation():
             return f"sm_{generation}"

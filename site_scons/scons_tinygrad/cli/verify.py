@@ -8,12 +8,11 @@ from typing import Required, TypedDict
 from ..errors import Error
 from ..formats import manifest as manifests
 from ..formats import onnx_file, parts, publish, verdict
-from ..formats.artifact import artifact_of, manifest_path
+from ..formats.artifact import artifact_of
 from ..formats.files import sha256_file
 from ..formats.manifest import Manifest
-from ..library import names
 from ..verify import vectors
-from . import text
+from . import on_the_robot, text
 from .opened import Opened, manifest_of, variant_of
 
 
@@ -43,27 +42,16 @@ def run(options: argparse.Namespace) -> Result:
 
 
 def _artifacts(options: argparse.Namespace) -> list[Path]:
-    """In a folder, a pickle with no manifest is foreign, and fails. A build's own folders are left out."""
+    """In a folder, a pickle with no manifest is foreign, and fails."""
     folder = options.artifact
     if not folder.is_dir():
         return [artifact_of(folder)]
     if options.onnx:
         raise Error(f"{folder}: --onnx compares one artifact. Name it.")
-    paths = (
-        path for path in folder.rglob("*") if not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
-    artifacts = {artifact_of(path) for path in paths if path.is_file() and not path.with_name("compile.json").exists()}
-    found = sorted(filter(_is_artifact, artifacts))
+    found = on_the_robot.artifacts_in(folder)
     if not found:
         raise Error(f"{folder}: it holds no artifacts. Run scons, or check the path.")
     return found
-
-
-def _is_artifact(path: Path) -> bool:
-    """A library with no manifest is none of a model."""
-    if path.suffix in names.SUFFIXES:
-        return manifest_path(path).exists()
-    return path.suffix in (".pkl", ".thneed") and not path.name.endswith("_metadata.pkl")
 
 
 def _check_sources(artifact: Path, manifest: Manifest | None, named: Path | None) -> list[str]:
@@ -85,7 +73,7 @@ def _verify_all(artifact: Path, options: argparse.Namespace) -> Outcome:
     result: Outcome = {"ok": True, "checks": []}
     for variant in variants:
         label = variant.variant.label if variant else ""
-        if variant and artifact.suffix == ".a" and not options.onnx:
+        if variant and artifact.suffix == ".a" and not (options.onnx or on_the_robot.must_run(variant)):
             own = _verify_static(artifact, variant)
         else:
             own = _verify(Opened(artifact, options, label), options)
@@ -99,7 +87,8 @@ def _verify_all(artifact: Path, options: argparse.Namespace) -> Outcome:
             result["unchecked"] = result.get("unchecked") or own.get("unchecked")
             result["warnings"] = [*result.get("warnings", ()), *(prefix + line for line in own.get("warnings", ()))]
     is_checked = whole and all(own.vectors and not verdict.why_unchecked(own.verification) for own in whole.variants)
-    if options.record and whole and is_checked and len(variants) == len(whole.variants) and artifact.suffix != ".a":
+    has_run = "test vectors" in result["checks"]
+    if options.record and whole and is_checked and len(variants) == len(whole.variants) and has_run:
         with publish.changing(artifact):
             if manifests.read(artifact) == whole:
                 manifests.note_checked_on_target(artifact)

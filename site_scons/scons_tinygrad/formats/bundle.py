@@ -60,8 +60,11 @@ def write(
                 raise pinned.changed(files[name])
 
 
-def install(path: Path, folder: Path, trusted_key: Path | None) -> Path:
-    """Unpack into `folder/releases/`, then switch the link `folder/current` with one rename."""
+def install(path: Path, folder: Path, trusted_key: Path | None, check: Callable[[Path], None] = lambda _: None) -> Path:
+    """Unpack into `folder/releases/`, then switch the link `folder/current` with one rename.
+
+    `check` is given the unpacked files first, and may refuse them.
+    """
     releases, current = folder / "releases", folder / "current"
     releases.mkdir(parents=True, exist_ok=True)
     with editing(current):
@@ -69,6 +72,7 @@ def install(path: Path, folder: Path, trusted_key: Path | None) -> Path:
         shutil.rmtree(unpacking, ignore_errors=True)
         try:
             identity = _unpack(path, unpacking, trusted_key)
+            check(unpacking)
             previous = current.resolve().name
             # A fresh folder even for the same bundle: installing again must mend a damaged release.
             release = releases / (identity if identity != previous else f"{identity}-again")

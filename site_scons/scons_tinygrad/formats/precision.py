@@ -31,10 +31,10 @@ class Halves(enum.Flag):
 def halves_on(
     device: str, flags: Mapping[str, str], precision: str | None = None, has_own_kernels: bool = False
 ) -> Halves:
-    """Half precision is slow on a CPU and optional in OpenCL, and images hold halves but are read as floats."""
+    """Halves are slow on a CPU, and OpenCL gets them only on request. Images hold halves, but are read as floats."""
     if flags.get("IMAGE", "0") != "0":
         return Halves.IN_PRODUCTS if flags.get("FLOAT16", "0") != "0" else Halves.NOWHERE
-    if device in (Device.CPU, Device.CL):
+    if device == Device.CPU or (device == Device.CL and not (has_own_kernels and precision == Precision.FP16)):
         return Halves.NOWHERE
     if precision == Precision.FP16:
         return Halves.AS_DECLARED | Halves.IN_PRODUCTS

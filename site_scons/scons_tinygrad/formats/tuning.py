@@ -2,7 +2,7 @@
 
 {"format": 1, "artifacts": {artifact name: {"DEVICE:arch": {kernel id: {"beam", "opts", "workgroup", "tile"}}}}}
 
-On AMD one more entry, for the whole model, says in "optimize" whether our kernels were faster than tinygrad's.
+On AMD and Adreno, an entry for the whole model says in "optimize" whether our kernels were faster than tinygrad's.
 
 Anything else, at any level, is a later release's: it is not read, and it is kept.
 """

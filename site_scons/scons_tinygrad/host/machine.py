@@ -88,7 +88,8 @@ def identity(profile: Profile) -> object:
     if profile.interface == "USB":
         return "USB"  # which GPU sits behind the bridge is known only once it is open, and checked at load
     drivers = _contents("etc/OpenCL/vendors/*.icd") + _contents("sys/class/drm/card?/device/device")
-    return [cpu.identity(), platform.mac_ver()[0], drivers, os.environ.get("OCL_ICD_VENDORS")]
+    named = map(os.environ.get, ("OCL_ICD_VENDORS", "OCL_ICD_FILENAMES", "OPENCL_PATH"))
+    return [cpu.identity(), platform.mac_ver()[0], drivers, *named]
 
 
 def available_memory() -> int:

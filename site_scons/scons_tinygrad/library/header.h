@@ -8,6 +8,7 @@
 #define $guard
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #ifdef __cplusplus

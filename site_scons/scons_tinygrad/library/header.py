@@ -28,6 +28,17 @@ _FOR_A_GPU = """\
 /* Puts all later work on this CUstream or cudaStream_t. If every pointer of a step is then on the GPU, and none is
  * of managed memory, the step returns as soon as it is queued. Otherwise it waits for the results. */
 int ${x}_set_stream(${x}_model *model, void *stream);"""
+_FOR_OPENCL = """\
+/* Opens it on the caller's cl_command_queue, which must run in order. If every pointer of a step is then to a shared
+ * buffer, the step returns as soon as it is queued. Otherwise it waits for the results. */
+${x}_model *${x}_open_on(void *queue);
+
+/* Gives the pointer that stands for a cl_mem of that queue's context in this instance's structs, or NULL on failure.
+ * It cannot be read through, but an offset may be added to it. An input at a buffer's start is read in place. */
+void *${x}_share_buffer(${x}_model *model, void *buffer);
+
+/* The same for a DMA-BUF that the caller keeps open and mapped. If the driver cannot import it, this gives `mapped`. */
+void *${x}_share_dma_buf(${x}_model *model, int descriptor, void *mapped, size_t bytes);"""
 _FOR_A_STATE = """\
 /* What the next step starts from. Each points to the caller's memory, or is NULL to be left out.$growing */
 typedef struct ${x}_state {
@@ -46,12 +57,24 @@ _FOR_A_FILE_OF_WEIGHTS = """\
  * library or the program that holds this model. This function takes its path instead. */
 ${x}_model *${x}_open_with(const char *weights_path, int threads);"""
 _OF_EVERY_LIBRARY = ("open", "self_test", "reset", "close", "error")
-_CPU_THREADS = "0 threads is up to four; a small model uses one"
-_GPU_THREADS = "It uses this thread's CUDA context, or else the first GPU's, and ignores `threads`"
+# For each device: its own functions, where a step's pointers may lead, and what opening does.
+_BY_DEVICE: dict[str, tuple[str, str, str]] = {
+    Device.CPU: (_FOR_A_CPU, "the caller's memory", "0 threads is up to four; a small model uses one"),
+    Device.CUDA: (
+        _FOR_A_GPU,
+        "the caller's memory, on the host or on the GPU",
+        "It uses this thread's CUDA context, or else the first GPU's, and ignores `threads`",
+    ),
+    Device.CL: (
+        _FOR_OPENCL,
+        "the caller's memory or a shared buffer",
+        "It takes the first fit GPU, runs the test vectors there, and ignores `threads`",
+    ),
+}
 
 
 def text_of(manifest: Manifest) -> str:
-    (names, seal), is_cpu = of_library(manifest), manifest.target.device == Device.CPU
+    (names, seal), (of_device, memory, threads) = of_library(manifest), _BY_DEVICE[manifest.target.device]
     x, variants, constants = names.prefix, manifest.variants, list[str]()
     for entry in names.entries:
         constants += [_constants(f"{x}_{entry.stem}", "Input", member) for member in entry.inputs]
@@ -59,7 +82,7 @@ def text_of(manifest: Manifest) -> str:
         constants.append(_slices(f"{x}_{entry.stem}", variants[entry.variants[-1]]))
     constants += [_constants(f"{x}_", "State", member) for member in names.state]
     steps = [Template(_A_STEP).substitute(x=x, function=own.function, stem=own.stem) for own in names.entries]
-    functions = [Template(_FOR_A_CPU if is_cpu else _FOR_A_GPU).substitute(x=x), *_shape_functions(names)]
+    functions = [Template(of_device).substitute(x=x), *_shape_functions(names)]
     if names.state:
         functions.append(
             Template(_FOR_A_STATE).substitute(
@@ -71,8 +94,7 @@ def text_of(manifest: Manifest) -> str:
     declared = [f"{x}_{name}" for name in _OF_EVERY_LIBRARY]
     if manifest.weights:
         functions.append(Template(_FOR_A_FILE_OF_WEIGHTS).substitute(x=x))
-        declared.append(f"{x}_open_with")
-    declared += re.findall(r"^(?:int|void) (\w+)\(", "\n".join([*steps, *functions]), re.MULTILINE)
+    declared += re.findall(r"^\w+ \*?(\w+)\(", "\n".join([*steps, *functions]), re.MULTILINE)
     files = dict.fromkeys(PurePath(own.source.path).name for own in variants if own.source)
     text = Template(Path(__file__).with_name("header.h").read_text(encoding="utf-8")).substitute(
         x=x,
@@ -81,10 +103,10 @@ def text_of(manifest: Manifest) -> str:
         guard=f"{x}_{seal}".upper(),
         source=" and ".join(map(in_comment, files)),
         constants="\n\n".join(filter(None, constants)),
-        memory="the caller's memory" if is_cpu else "the caller's memory, on the host or on the GPU",
+        memory=memory,
         structs="\n\n".join(_structs(x, entry) for entry in names.entries),
         steps="\n".join(steps),
-        threads=_CPU_THREADS if is_cpu else _GPU_THREADS,
+        threads=threads,
         reset="Sets the state to zeros." if names.state else "Does nothing, as this model has no state.",
         functions="\n\n".join(functions),
     )

@@ -38,6 +38,7 @@ _RESERVED_FAMILIES = re.compile(
 _OF_EVERY_LIBRARY = (
     *("open", "close", "reset", "error", "self_test", "pin", "set_stream", "get_state", "set_state", "state", "model"),
     *("open_with", "seed", "exchange", "launch_alone", "operand_bytes"),
+    *("open_untested", "open_on", "share_buffer", "share_dma_buf"),
 )
 OF_THE_C_LIBRARY = ("sem", "shm", "mq", "iconv", "aio")  # which has their `_open` or `_error`
 

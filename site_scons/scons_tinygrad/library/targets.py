@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 
 from ..errors import Error
+from ..families import FAMILIES
 from ..formats.artifact import Device
 from ..host import cpu
 from ..profiles import Profile
@@ -18,13 +19,15 @@ def this_platform() -> str:
 
 def for_a_library(profile: Profile) -> Profile:
     """With its platform. Every kernel is our own, so nothing counts that only tinygrad would read."""
-    if profile.device not in (Device.CPU, Device.CUDA) or profile.compile_only:
+    if profile.device not in (Device.CPU, Device.CUDA, Device.CL) or profile.compile_only:
         raise Error(
             f"profile {profile.name} builds no library. "
-            "Use cpu, cross-arm64, cuda, cross-cuda or one derived from them, or else TinygradModel."
+            "Use cpu, cross-arm64, cuda, cross-cuda, opencl, cross-opencl or one derived from them, "
+            "or else TinygradModel."
         )
     is_cpu = profile.device == Device.CPU
     machine = profile.arch.partition(",")[0] if is_cpu else "arm64" if profile.arch in _BESIDE_ARM64 else "x86_64"
+    machine = FAMILIES[profile.arch].machine if profile.arch in FAMILIES else machine
     platform = profile.platform or (f"{machine}-linux" if profile.cross else this_platform())
     if profile.platform and not (platform.startswith(machine) if is_cpu else platform.endswith("linux")):
         raise Error(f"profile {profile.name}: {platform} cannot run code for {profile.arch}. Mend its platform.")

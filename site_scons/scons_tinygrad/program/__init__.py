@@ -1,8 +1,10 @@
 """A Program is what a back end makes of a graph: buffers, weights and launches. Nothing here knows of tinygrad."""
 
+import bisect
 import enum
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..formats.manifest import Interface, Layer, run_order
 
@@ -19,6 +21,13 @@ class Buffer:
     role: Role
     size: int  # in bytes
     runs: Callable[[], Iterable[memoryview]] | None = None  # a constant's bytes in order, so that nobody holds a copy
+    # Where each of its parts starts. No operand spans two, so a device may allocate them one by one.
+    parts: tuple[int, ...] = (0,)
+
+    def part_at(self, offset: int) -> range:
+        """Returns the bytes of the part that holds an offset."""
+        following = bisect.bisect(self.parts, offset)
+        return range(self.parts[following - 1], self.parts[following] if following < len(self.parts) else self.size)
 
     def contents(self) -> memoryview:
         assert self.runs is not None
@@ -29,6 +38,14 @@ class Buffer:
 class Place:
     buffer: Buffer
     offset: int = 0
+
+
+class Argument(NamedTuple):
+    """Says how an OpenCL kernel takes an operand, which lies in one part of a buffer."""
+
+    element_bytes: int
+    is_image: bool  # of pixels with four elements each
+    has_start: bool  # an int follows it, with the number of the operand's first element within the part
 
 
 @dataclass(frozen=True)
@@ -48,6 +65,7 @@ class Launch:
     threads: int = 1  # in each piece
     shared_bytes: int = 0  # likewise
     written: tuple[int, ...] = ()  # places among the operands
+    arguments: tuple[Argument, ...] = ()
     traffic: int = 0
     loop: tuple[int, ...] = ()  # as a KernelRecord has it
     condition: Place | None = (

@@ -26,7 +26,7 @@ class Kernels:
     """A Program's kernels, compiled, in the form that one of the runtime's devices reads."""
 
     data: bytes
-    device: str  # CPU or CUDA
+    device: str  # CPU, CUDA or CL
     cpu_features: tuple[str, ...] = ()  # that they may use
     emulates: bool = False  # they are a GPU's, built to run on this machine's CPU
 
@@ -74,6 +74,7 @@ def all_but_the_weights(
         # A GPU's kernels are mostly text.
         "kernels": added(kernels.data if kernels.are_executable else zlib.compress(kernels.data)),
         "runs_on_a_gpu": not kernels.are_executable,
+        "device": kernels.device,
         "runtimes": {machine: vars(own) | {"code": added(own.code)} for machine, own in runtimes.items()},
     }
     text = json.dumps(header | {"weights": [len(sections), program.bytes_of(Role.CONSTANT)]}).encode()

@@ -68,6 +68,10 @@ class ProgramFile:
         end = 16 + int.from_bytes(memory[8:16].tobytes(), "little")
         self.header, self._sections = json.loads(memory[16:end].tobytes()), memory[end:]
 
+    @property
+    def device(self) -> str:
+        return self.header["device"]
+
     def section(self, place: list[int]) -> np.ndarray:
         return self._sections[place[0] :][: place[1]]
 
@@ -151,7 +155,7 @@ class Instance:
         return array
 
     def queue_part(self, port: int, shape: tuple[int, ...], address: int, *, is_written: bool) -> None:
-        """Copies between a dense array and a port whose shape varies. On a GPU, the caller waits for that."""
+        """Copies between a dense array and a port whose shape varies. On NVIDIA, the caller waits for that."""
         self.check(self.part(port, (ctypes.c_int64 * len(shape))(*shape), address, is_written))
 
     def write(self, address: int, array: np.ndarray) -> None:

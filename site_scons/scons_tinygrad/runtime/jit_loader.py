@@ -85,7 +85,8 @@ def _opened(artifact: Path, whole: Manifest, part: str | None, paths: list[Path]
 
             devices.allow_use_when(locking.holds_tinygrad)
         for other in (whole, *map(whole.of_warp, whole.warps)):  # all that the file holds is unpickled
-            _open_device(artifact, other)
+            if other.tinygrad or other.target.device != Device.CL:
+                _open_device(artifact, other)
         if _has_internals(manifest):
             settings.enter_context(devices.reading_binaries_of(manifest.target.device, manifest.flags))
             settings.enter_context(devices.from_any_thread())

@@ -1,4 +1,4 @@
-"""Runs a shared library through its public functions."""
+"""Runs a library through its public functions."""
 
 import ctypes
 import functools
@@ -18,7 +18,7 @@ from ..formats.manifest import SIZES, Manifest
 from ..formats.ports import Placed, placed_variants
 from ..library.names import Entry, of_library
 from ..verify.cases import Inside
-from . import layer_memory, locking
+from . import layer_memory, locking, static_library
 from .engine import Engine
 
 _CHECK_FAILED = 2
@@ -28,7 +28,11 @@ _POINTER = ctypes.c_void_p
 def _opened(path: Path) -> ctypes.CDLL:
     """Under a name of its own. The system would take a rebuilt file for the one that it has loaded under that name."""
     with tempfile.TemporaryDirectory() as folder:
-        (link := Path(folder, uuid.uuid4().hex)).symlink_to(path.absolute())
+        link = Path(folder, uuid.uuid4().hex)
+        if path.suffix == ".a":
+            static_library.link(path, link)
+        else:
+            link.symlink_to(path.absolute())
         try:
             return ctypes.CDLL(str(link))
         except OSError as error:
@@ -37,10 +41,12 @@ def _opened(path: Path) -> ctypes.CDLL:
 
 
 class Library:
-    """An open instance of a shared library's model, with an engine for each of its variants."""
+    """An open instance of a library's model, with an engine for each of its variants."""
 
-    def __init__(self, path: Path, whole: Manifest, threads: int, weights: Path | None = None) -> None:
-        """`weights` is its file of weights, if it has one."""
+    def __init__(
+        self, path: Path, whole: Manifest, threads: int, weights: Path | None = None, *, is_tested: bool = True
+    ) -> None:
+        """`weights` is its file of weights, if it has one. One for OpenCL tests itself as it opens, if `is_tested`."""
         (self.names, _), self._file, self._whole, self.lock = (
             of_library(whole),
             _opened(path),
@@ -49,8 +55,11 @@ class Library:
         )
         self._title = f"{whole.file.name[-100:]}: "  # with which its messages start, as the Model's do
         self._error = self._function("error", ctypes.c_char_p)
-        if weights:
-            self._model = self._function("open_with", _POINTER, ctypes.c_char_p, ctypes.c_int)(bytes(weights), threads)
+        if weights or not is_tested:
+            opening = self._function(
+                "open_with" if is_tested else "open_untested", _POINTER, ctypes.c_char_p, ctypes.c_int
+            )
+            self._model = opening(weights and bytes(weights), threads)
         else:
             self._model = self._function("open", _POINTER, ctypes.c_int)(threads)
         self.check(not self._model)
@@ -82,7 +91,7 @@ class LibraryEngine(Engine):
     def __init__(self, library: Library, entry: Entry, variant: Placed) -> None:
         self._manifest, number, self._ports, self._first_launch = variant
         self._library, self._check, self.lock = library, library.check, library.lock
-        self.driver = None if self._manifest.target.device == Device.CPU else Device.CUDA
+        self.driver = None if self._manifest.target.device == Device.CPU else self._manifest.target.device
         self._run = library.method(entry.function, ctypes.c_int, _POINTER, _POINTER)
         self._exchange = library.method("exchange", ctypes.c_int, ctypes.c_int, _POINTER)
         self._specs = {spec.name: spec for spec in self._manifest.outputs}

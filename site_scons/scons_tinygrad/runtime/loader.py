@@ -13,7 +13,9 @@ from ..formats import parts, publish
 from ..formats.artifact import Device, Kind, artifact_of
 from ..formats.manifest import GENERATOR, Manifest
 from ..host import cores, cpu
-from . import locking, mapping, program_engine, variants
+from ..library import targets
+from ..verify import vectors
+from . import locking, mapping, opencl_engine, program_engine, variants
 from .binding import Instance, ProgramFile
 from .engine import Engine
 from .model import Model
@@ -83,11 +85,27 @@ def _checked_and_opened(
         if device != Device.CPU:
             locking.note_open(device)
         try:
-            return variants.model_of(str(artifact), manifest, _engines_for(artifact, whole, manifest, paths, threads))
+            model = variants.model_of(str(artifact), manifest, _engines_for(artifact, whole, manifest, paths, threads))
+            if device == Device.CL and manifest.kind != Kind.LIBRARY:  # which tests itself
+                _check_what_the_driver_compiled(model, manifest)
+            return model
         except DeviceError as error:
             raise Error(f"{artifact}: built for {device} {manifest.target.arch}, and {error}") from None
         except (Error, OSError) as error:
             raise Error(f"{artifact}: {error}") from None
+
+
+def _check_what_the_driver_compiled(model: Model, whole: Manifest) -> None:
+    """The build may never have seen this driver. These steps also finish any work that it has put off."""
+    try:
+        for variant, manifest in zip(model._variants(), whole.variants):
+            if manifest.vectors:
+                vectors.check(variant._padded(), manifest)
+    except Error as error:
+        raise Error(
+            f"its test vectors fail with this OpenCL driver: {error}. Upgrade the driver, or use another profile."
+        ) from None
+    model.reset()
 
 
 def _engines_for(
@@ -96,8 +114,8 @@ def _engines_for(
     if manifest.kind == Kind.LIBRARY:
         from .library_engine import Library
 
-        if artifact.suffix == ".a":
-            raise Error("only a program that links a static library can run it. Build it with shared=True.")
+        if manifest.target.platform != (here := targets.this_platform()):
+            raise Error(f"built for {manifest.target.platform}, and this is {here}. Build it for this machine.")
         return Library(paths[0], manifest, threads, *paths[1:]).engines()
     if "tinygrad" in sys.modules and manifest.target.device == Device.CPU:
         # The program may go on to make Tensors, on a robot with no compiler.
@@ -114,6 +132,8 @@ def program_engines(
         from .cuda import engine as cuda_engine
 
         return cuda_engine.engines_for(file, manifest, threads)
+    if manifest.target.device == Device.CL:
+        return opencl_engine.engines_for(file, manifest)
     return program_engine.engines_for(Instance(file, threads, Error), manifest, chunks.check if chunks else None)
 
 

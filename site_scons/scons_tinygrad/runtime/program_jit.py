@@ -18,31 +18,41 @@ def unpickled(data: Any) -> Any:
     if any(own["has_ranges"] for own in file.header["variants"]):
         raise ValueError("this model has ranges of sizes, which a JIT's call cannot say. Use scons_tinygrad.load")
     bridge = TensorBridge()
-    device = "CUDA" if file.header["runs_on_a_gpu"] else "CPU"
-    # This makes tinygrad's CUDA context the current one, which the runtime then takes for its own.
-    bridge.open(device).synchronize()
+    if file.device != "CL":
+        # This makes tinygrad's CUDA context the current one, which the runtime then takes for its own.
+        bridge.open(file.device).synchronize()
     instance, lock, variants = Instance(file, threads=1), threading.Lock(), file.header["variants"]
-    jits = {own["label"]: ProgramJit(instance, number, own, bridge, lock) for number, own in enumerate(variants)}
+    jits = {
+        own["label"]: ProgramJit(instance, number, own, bridge, lock, file.device)
+        for number, own in enumerate(variants)
+    }
     return jits.get("", jits)
 
 
 class ProgramJit:
-    """`variant` is from the file's header, and holds a CallForm of program/call_form.py."""
+    """`variant` is from the file's header, and holds a CallForm of program/call_form.py.
 
-    def __init__(self, instance: Instance, number: int, variant: Any, bridge: Any, lock: Any) -> None:
+    tinygrad cannot reach the memory of our OpenCL context, so there each call's results are copied into new Tensors.
+    """
+
+    def __init__(self, instance: Instance, number: int, variant: Any, bridge: Any, lock: Any, device: str) -> None:
         self._instance, self._number, self._bridge, self._lock = instance, number, bridge, lock
-        self._form = form = variant["call_form"]
-        self._device, self._given = "CUDA" if instance.is_on_a_gpu else "CPU", instance.new_pointers()
+        self._form = variant["call_form"]
+        self._device, self._given = device, instance.new_pointers()
         self._input_ports, self._ports = variant["inputs"], variant["outputs"]
-        results = {name: self._result(name) for name in form["shown"]}
+        self._returned = None if device == "CL" else self._results()
+
+    def _results(self) -> Any:
+        form, results = self._form, {name: self._result(name) for name in self._form["shown"]}
         if form["call"] == "returns" and len(results) == 1:
-            self._returned = results[form["shown"][0]]
-        else:
-            self._returned = results if form["call"] == "returns" and form["by_keyword"] else tuple(results.values())
+            return results[form["shown"][0]]
+        return results if form["call"] == "returns" and form["by_keyword"] else tuple(results.values())
 
     def _result(self, name: str) -> Any:
-        shape, dtype, _ = self._form["outputs"][name]
+        shape, dtype, device = self._form["outputs"][name]
         address = self._instance.memory(self._ports[name])
+        if self._device == "CL":
+            return self._bridge.from_numpy(self._instance.read(address, tuple(shape), dtype), device)
         return self._bridge.over(address, tuple(shape), dtype, self._device, self._instance)
 
     @functools.cached_property
@@ -50,7 +60,8 @@ class ProgramJit:
         """September's daemon compiles the kernels in this anew. It is a real one of this tinygrad's, with no kernel."""
         from tinygrad import TinyJit
 
-        copying = TinyJit(lambda tensor: tensor.to(self._device).realize())
+        device = next(iter(self._form["outputs"].values()))[2]
+        copying = TinyJit(lambda tensor: tensor.to(device).realize())
         for _ in range(2):
             copying(self._bridge.from_numpy(np.zeros(2, np.float32), "NPY"))
         return copying.captured
@@ -68,7 +79,9 @@ class ProgramJit:
             targets = {output: inputs[name] for name, output in form["state"].items()}
         with self._lock:
             self._step(inputs, targets)
-        return None if form["call"] == "fills" else self._returned
+            if form["call"] == "fills":
+                return None
+            return self._results() if self._returned is None else self._returned
 
     def _step(self, inputs: dict[str, Any], targets: dict[str, Any]) -> None:
         instance, bridge, copies, undelivered = self._instance, self._bridge, [], {}

@@ -132,7 +132,7 @@ class ThneedEngine(QueueEngine):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 if name in recording.programs:
-                    return self.cl.Program(self.context, recording.programs[name]).build(cache_dir=False)
+                    return self.cl.Program(self.context, recording.programs[name]).build("-w", cache_dir=False)
                 return self.cl.Program(self.context, [self.device], [bytes(binary or b"")]).build()
         except self.cl.Error as error:
             if name not in recording.programs:

@@ -14,7 +14,7 @@ import SCons.Errors
 from .. import profiles
 from ..errors import Error, choices, print_any_name, whole_number
 from ..formats import frames, warp
-from ..formats.artifact import Kind
+from ..formats.artifact import Device, Kind
 from ..host import toolchain
 from ..request import Request
 from . import action, arguments, declaring, settings
@@ -113,17 +113,23 @@ def _model(
     return declaring.declare_split(SplitTask(whole, *chunking))
 
 
-def _thneed(env: Any, target: Any = None, source: Any = None, **keywords: Any) -> list[Any]:
+def _thneed(env: Any, target: Any = None, source: Any = None, *, profile: Any = None, **keywords: Any) -> list[Any]:
     final, node, onnx = declaring.target_and_source(env, target, source, ".thneed")
     if not final.name.endswith(".thneed"):
         raise Error(f"the target is {final.name}. The loader knows the format by its ending, so end it with .thneed.")
-    return declaring.declare(
-        env,
-        declaring.model_request(env, Kind.THNEED, final, onnx, **keywords),
-        profiles.THNEED,
-        Path(final.abspath),
-        [node],
-    ).targets
+    request = declaring.model_request(env, Kind.THNEED, final, onnx, **keywords)
+    return declaring.declare(env, request, _profile_of_thneed(env, profile), Path(final.abspath), [node]).targets
+
+
+def _profile_of_thneed(env: Any, named: Any) -> profiles.Profile:
+    """The environment's profile counts only if it is one of OpenCL's."""
+    if named or settings.value_of(env, "TINYGRAD_PROFILE"):
+        found = declaring.profile_of(env, named)
+        if found.device == Device.CL and not found.compile_only:
+            return replace(found, optimize=True, images=False)
+        if named:
+            raise Error(f"profile {found.name} builds no thneed. Use opencl, cross-opencl or one derived from them.")
+    return profiles.THNEED
 
 
 def _warp(env: Any, target: Any, geometry: warp.Warp, border: Any, profile: Any) -> list[Any]:

@@ -43,9 +43,7 @@ class CompileTask(BuildTask):
         self.label = project.relative(final) + (f" [{profile.name}]" if profile else "")
         self.verb = "compile" if profile else "describe"
         self.command_string = f"TINYGRAD_{request.kind.upper()}COMSTR"
-        self.uses_gpu = profile is not None and (
-            (profile.exclusive and not profile.cross) or request.kind is Kind.THNEED
-        )
+        self.uses_gpu = profile is not None and profile.exclusive and not profile.cross
         self.wants_tuning = bool(settings.tune and self.has_manifest and request.kind in (Kind.MODEL, Kind.WARP))
         self.wants_dump = bool(settings.dump and profile)
         self._recipe: Recipe | None = None
@@ -62,7 +60,9 @@ class CompileTask(BuildTask):
 
     @property
     def recipe(self) -> Recipe:
-        self._recipe = self._recipe or recipe.make(self.project, self.request, self.profile, self.settings)
+        self._recipe = self._recipe or recipe.make(
+            self.project, self.request, self.profile, self.settings, is_for_tuning=self.wants_tuning
+        )
         return self._recipe
 
     def forget(self) -> None:

@@ -31,7 +31,7 @@ def profile_of(env: Any, name: Any = None) -> Profile:
     optimize = settings.value_of(env, "TINYGRAD_OPTIMIZE")
     return (
         profile
-        if optimize is None or settings.is_on("TINYGRAD_OPTIMIZE", optimize)
+        if optimize is None or settings.is_on("TINYGRAD_OPTIMIZE", optimize) or profile.names_a_family
         else replace(profile, optimize=False)
     )
 

@@ -85,7 +85,7 @@ def _install(env: Any, task: CompileTask, header_node: Any, prefix: Path) -> Non
     companions = InstallTask(task, prefix)
     installed += action.declare(companions, [companions.artifact], task.targets, uses_tinygrad=False)
     env.Clean(companions.targets, str(weights_path(prefix / "lib" / file)))
-    is_gpu = task.profile is not None and task.profile.device == Device.CUDA
+    is_gpu = task.profile is not None and task.profile.device != Device.CPU
     for name, content in packages.files_for(file, opens_a_driver=is_gpu).items():
         text = TextTask(projects.of(env), env, prefix / name, name, content.__str__)
         installed += action.declare(text, [text.artifact], [], uses_tinygrad=False)

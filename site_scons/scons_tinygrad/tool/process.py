@@ -25,6 +25,7 @@ from .task import PROGRESS_SECONDS
 _PASSED_ON = (
     *("PATH", "HOME", "TMPDIR", "XDG_CACHE_HOME", "LANG", "LC_ALL", "LC_CTYPE", "PYTHONHOME", "PYTHONUSERBASE"),
     *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_PATH", "OCL_ICD_VENDORS", "POCL_CACHE_DIR"),
+    *("OCL_ICD_FILENAMES", "OPENCL_PATH"),
 )
 
 
@@ -32,6 +33,8 @@ def environment(job: Job) -> dict[str, str]:
     variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     variables |= {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"}
     variables["DEV"] = "CPU"  # until a profile says otherwise: with none, importing tinygrad probes every GPU
+    if job.toolset and job.toolset.kernel_cache:
+        variables["TINYGRAD_CACHE"] = str(job.toolset.kernel_cache)  # where the runtime keeps OpenCL's binaries
     packages = [PACKAGE]
     if setup := job.tinygrad_setup:
         packages.insert(0, setup.tinygrad_folder)

@@ -82,7 +82,9 @@ class Project:
         hashes: dict[str, str] = {}
         for folder, subfolders, names in os.walk(PACKAGE):
             subfolders[:] = [name for name in subfolders if name not in _SHAPES_NO_ARTIFACT]
-            files = (f"{folder}/{name}" for name in names if name.endswith((".py", ".c", ".h")) and name[0] != ".")
+            files = (
+                f"{folder}/{name}" for name in names if name.endswith((".py", ".c", ".cl", ".h")) and name[0] != "."
+            )
             hashes |= {file.removeprefix(f"{PACKAGE}/"): self._hash_code(file) for file in files}
         return sha256_json(hashes)
 

@@ -20,6 +20,8 @@ from ..request import Request, Setup, Toolset
 from .project import Project
 from .settings import Settings
 
+_SHAPING_THE_WORK = ("warp", "shapes", "size_lists", "state", "outputs", "constants", "capacity", "images", "role")
+
 
 class Recipe(NamedTuple):
     parts: dict[str, Any]
@@ -47,7 +49,13 @@ class _Tools(NamedTuple):
 
 
 def make(
-    project: Project, request: Request, profile: Profile | None, settings: Settings, *, fresh: bool = False
+    project: Project,
+    request: Request,
+    profile: Profile | None,
+    settings: Settings,
+    *,
+    fresh: bool = False,
+    is_for_tuning: bool = False,
 ) -> Recipe:
     """tinygrad's files are listed once in a run, unless `fresh`."""
     digests, sources, graphs, source_bytes = project.digests, {}, [], 0
@@ -80,14 +88,18 @@ def make(
     setup: Toolset | None = None
     files: dict[str, str] = {}
     if profile:
+        records, model_id = _tuning_records(request, profile, settings), ""
+        if profile.optimize is None and profile.device != Device.AMD:
+            model_id = f"model_{sha256_json([graphs, [arguments[key] for key in _SHAPING_THE_WORK]])[:16]}"
+            if not is_for_tuning and any(own.get(model_id, {}).get("optimize") for own in records.values()):
+                profile = replace(profile, optimize=True)
         # Targets of one kind nearly all have the same.
         key = repr(wanted := (profile, settings, request.kind, request.role))
         found = (not fresh and project.tools.get(key)) or _tools(project, *wanted, fresh=fresh)
         project.tools.setdefault(key, found)
         setup, of_tools, host, files = found
-        records = _tuning_records(request, profile, settings)
         shared |= of_tools | {"tuning": sha256_json(records)}
-        setup = replace(setup, tuning=records)
+        setup = replace(setup, tuning=records, model_id=model_id)
     if has_pictures and (pillow := toolchain.package_folder("PIL")):  # its decoders decide what calibration sees
         host = host | {"pillow": toolchain.installed_version(pillow.with_name("pillow"))}
     if settings.trusted_key and not settings.trusted_key.is_file():
@@ -104,6 +116,9 @@ def _tools(
     project: Project, profile: Profile, settings: Settings, kind: Kind, role: str | None, *, fresh: bool
 ) -> _Tools:
     backend = choice.chosen(profile, kind)
+    halves = {}
+    if backend is choice.BackendName.OPENCL and profile.images and kind is not Kind.WARP:
+        halves = {"IMAGE": "1", "FLOAT16": profile.flags.get("FLOAT16", "0")}  # so it rounds as tinygrad's kernels do
     if not backend.needs_tinygrad:
         profile = replace(profile, renderer="", flags={})  # only tinygrad reads those
     libraries = ("numpy",) if kind is Kind.WARP else ("numpy", "onnx", "onnxruntime")
@@ -119,10 +134,14 @@ def _tools(
         shared["winograd"] = False
     if profile.multiprocessors:
         shared["multiprocessors"] = profile.multiprocessors
+    if profile.workgroup:
+        shared["workgroup"] = profile.workgroup
+    if halves:
+        shared["flags"] = halves
     tools = Toolset(
         profile=profile,
         backend=backend,
-        flags={},
+        flags=halves,
         clang=toolchain.find_clang(settings.clang),
         compiler=label,
         kernel_cache=settings.cache,

@@ -26,9 +26,8 @@ class Packager:
     def __init__(self, job: Job, forms: Sequence[CallForm], properties: dict[str, str]) -> None:
         self._job, self._forms, self._properties, self._role = job, forms, properties, roles.named(job.request.role)
         self._runtimes: Future[dict[str, RuntimeCode]] | None = None
-        if not (job.tinygrad_setup or job.request.kind is Kind.LIBRARY or job.tools.profile.compile_only):
-            device = job.tools.profile.device
-            self._runtimes = ThreadPoolExecutor(1).submit(tools.runtimes_for, job, device, self._machines())
+        if job.request.kind in (Kind.MODEL, Kind.WARP) and not (job.tinygrad_setup or job.tools.profile.compile_only):
+            self._runtimes = ThreadPoolExecutor(1).submit(tools.runtimes_for, job, job.tools.device, self._machines())
 
     def write(self, manifest: Manifest, program: Program, code: Any, twin: Any) -> tuple[Manifest, Any]:
         """`code` and `twin` are from the back end. Returns the manifest, and the twin as the verify phase takes it."""
@@ -37,6 +36,7 @@ class Packager:
             from ..package import thneed
 
             thneed.write(job.output, program)
+            twin = twin and b"".join([self._file_of(program, twin, self._forms), *program.weight_runs()])
             return replace(manifest, file=Piece.of(job.output)), twin
         if job.request.kind is Kind.LIBRARY:
             from ..package import library
@@ -64,9 +64,9 @@ class Packager:
             return [cpu.machine()]
         return [profile.arch.partition(",")[0]] if profile.device == Device.CPU else ["arm64", "x86_64"]
 
-    def _file_of(self, program: Program, twin: Kernels) -> bytes:
+    def _file_of(self, program: Program, twin: Kernels, forms: Sequence[CallForm] = ()) -> bytes:
         runtimes = tools.runtimes_for(self._job, twin.device, [cpu.machine()], emulates=twin.emulates)
-        return all_but_the_weights(program, twin, runtimes)
+        return all_but_the_weights(program, twin, runtimes, forms)
 
     def _described(self, jit: Any) -> Any:
         """Returns what the pickle holds: the JIT, or for September's daemons a dict that also describes it."""

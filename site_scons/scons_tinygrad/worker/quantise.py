@@ -14,6 +14,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, inliner
 
+from ..backends.choice import BackendName
 from ..compiler.frontend import onnx_source
 from ..errors import Error
 from ..formats import quantisation
@@ -21,7 +22,7 @@ from ..formats.artifact import Device
 from ..formats.files import sha256_file
 from ..formats.manifest import Interface
 from ..formats.onnx_order import name_of
-from ..formats.precision import Halves, Precision, halves_on
+from ..formats.precision import Halves, Precision
 from ..formats.quantisation import KeptLayer, Quantisation
 from ..host import cores
 from ..job import Job
@@ -45,11 +46,16 @@ _FEWEST_PROBES, _MOST_PROBES = 2, 96  # a few frames may hold most of a detector
 
 
 def run(job: Job, board: Board) -> None:
-    if job.request.quantises and job.tools.profile.device not in (Device.CPU, Device.CUDA):
-        raise Error(
-            f"only a CPU and an NVIDIA GPU keep quantised weights small, and this is for {job.tools.profile.device}. "
-            "Leave out `weights` and precision='int8'."
-        )
+    if job.request.quantises and (device := job.tools.profile.device) not in (Device.CPU, Device.CUDA):
+        if job.tools.backend != BackendName.OPENCL:
+            raise Error(
+                f"only our kernels for a CPU, NVIDIA and OpenCL keep quantised weights small. This is for {device}. "
+                "Leave out `weights` and precision='int8'."
+            )
+        if not job.request.weights:
+            raise Error(
+                "OpenCL would compute int8 as floats, and gain nothing. Use weights='int8' or precision='fp16'."
+            )
     promises = {}
     for entry, of_entry in itertools.groupby(variants.of(job), lambda own: own.request.variant.entry):
         jobs = list(of_entry)
@@ -117,12 +123,12 @@ class _Quantiser:
         return frames.recorded(recording, self._interfaces, self._stand_in.opened({}))
 
     def _layers(self, split: Split) -> list[Layer]:
-        request, tools, constants = self._request, self._job.tools, layers.Constants(self._model, self._file)
+        request, constants = self._request, layers.Constants(self._model, self._file)
         # Weights that are fitted to made-up inputs would suit real ones less than plainly rounded weights do.
         seen = [] if request.weights and not request.inputs else frames.frames_in(split.calibration)
         calibration = Calibration(self._stand_in, constants, seen, self._in_parallel)
         if not request.quantises:
-            narrows = Halves.IN_PRODUCTS in halves_on(tools.profile.device, tools.flags, request.precision)
+            narrows = Halves.IN_PRODUCTS in self._job.halves
             return calibration.in_halves(self._float_products()) if narrows else []
         if (opset := rewriting.opset_of(self._model)) < _OPSET_WITH_BROADCASTING:
             raise Error(f"its opset is {opset}, and quantising needs 7 or later. Export it with a newer one.")

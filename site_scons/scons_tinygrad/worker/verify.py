@@ -15,7 +15,7 @@ from ..formats.manifest import Manifest
 from ..host import cores
 from ..job import Job
 from ..runtime import costs, loader, mapping, program_engine
-from ..runtime.binding import Instance, ProgramFile
+from ..runtime.binding import Instance, ProgramFile, aligned_bytes
 from ..runtime.engine import Engine
 from ..runtime.model import Model
 from ..runtime.program_jit import ProgramJit
@@ -33,7 +33,8 @@ def run(job: Job, board: Board) -> None:
     if emulates_a_gpu:
         board.wait_for(Topic.PLANS)  # until then the reference has more use for the cores
     with cores.borrow(job.lock_folder, cores.count() if emulates_a_gpu else 0) as spare:
-        models, direct_calls = (_program if manifest.program else _jit)(job, board, manifest, twin, spare + 1)
+        opened = _thneed if job.request.kind is Kind.THNEED else _program if manifest.program else _jit
+        models, direct_calls = opened(job, board, manifest, twin, spare + 1)
         checking.verify(job, board, manifest, models, direct_calls, on_target=not is_cross)
     _report(job, manifests.read(job.output), models[0], timed=not is_cross)
 
@@ -52,19 +53,29 @@ def _program(job: Job, board: Board, manifest: Manifest, twin: bytes | None, thr
     models, instance, direct_calls = _padded(job, manifest, engines), engines[0].instance, list[checking.Call | None]()
     tensors = calling.ArraysAsTensors(instance)
     for number, (model, variant) in enumerate(zip(models, file.header["variants"])):
-        jit = ProgramJit(instance, number, variant, tensors, contextlib.nullcontext())
+        jit = ProgramJit(instance, number, variant, tensors, contextlib.nullcontext(), file.device)
         call = functools.partial(calling.called, jit, variant["call_form"], model, tensors)
         direct_calls.append(None if variant["has_ranges"] else call)
     return models, direct_calls
 
 
+def _thneed(job: Job, board: Board, manifest: Manifest, twin: bytes | None, threads: int) -> _Opened:
+    """A cross-build's twin is a whole Program, with the same launches and weights as the thneed."""
+    if twin is None:
+        from ..runtime import thneed_engine
+
+        return [thneed_engine.load(job.output)._padded()], [None]
+    (memory := aligned_bytes(len(twin))).data[:] = twin
+    return _padded(
+        job, manifest, program_engine.engines_for(Instance(ProgramFile(memory), threads, Error), manifest)
+    ), [None]
+
+
 def _jit(job: Job, board: Board, manifest: Manifest, twins: Any, threads: int) -> _Opened:
     from ..backends.tinygrad.session import Session
-    from ..runtime import jit_loader, thneed_engine
+    from ..runtime import jit_loader
 
     Session(job, twins).emulating_cores = threads
-    if job.request.kind is Kind.THNEED:
-        return [thneed_engine.load(job.output)._padded()], [None]
     jits, forms = jit_loader.jits_in([job.output], manifest), board.wait_for(Topic.CALL_FORMS)
     models = _padded(job, manifest, jit_loader.engines_for(jits, manifest))
     tensors = calling.BufferTensors() if manifest.extras is Extras.ALL else calling.PlainTensors()

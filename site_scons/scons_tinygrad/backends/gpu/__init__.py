@@ -33,6 +33,7 @@ from . import planner
 from .attention_tiles import DEEPEST_HEAD
 from .codes import FragmentPanels
 from .gpu import Gpu
+from .opencl.gpu import OpenClGpu
 from .packing import GpuPacking
 from .rows import LONGEST_FUSED_ROW
 
@@ -49,15 +50,15 @@ def compile_graph(graph: Graph, interface: Interface, gpu: Gpu) -> Program:
 
 
 def compile_variants(graphs: Sequence[Graph], interfaces: Sequence[Interface], gpu: Gpu) -> Program:
-    control = run_every_iteration if gpu.is_amd else skip_untaken  # on AMD, tinygrad runs a fixed list of launches
+    control = skip_untaken if gpu.tests_conditions else run_every_iteration
     graphs = [pipeline.run([spell_out_pictures, control], graph) for graph in graphs]
-    shared = share_weights(graphs if gpu.is_amd else fold_norms(graphs), GpuPacking(gpu))
+    shared = share_weights(fold_norms(graphs) if gpu.is_nvidia else graphs, GpuPacking(gpu))
     # A table is laid out as the products' weights are, in case it is one of them.
-    panels_of = FragmentPanels.for_matrix if not gpu.is_amd and any(map(_unpacks_halves, shared)) else Panels.only_one
+    panels_of = FragmentPanels.for_matrix if gpu.is_nvidia and any(map(_unpacks_halves, shared)) else Panels.only_one
     gathering = (gather_small_weights(graph, panels_of) for graph in shared)
     fused = (_lowered(graph, gpu, has_ranges=bool(own.variant.dimensions)) for graph, own in zip(gathering, interfaces))
     layouts = [planner.plan(graph, gpu, in_place=own.variant.in_place) for graph, own in zip(fused, interfaces)]
-    return memory.placed(layouts, interfaces)
+    return memory.placed(layouts, interfaces, in_parts=isinstance(gpu, OpenClGpu))
 
 
 def _unpacks_halves(graph: Graph) -> bool:
@@ -67,7 +68,7 @@ def _unpacks_halves(graph: Graph) -> bool:
 def _lowered(graph: Graph, gpu: Gpu, *, has_ranges: bool) -> Graph:
     has_bytes = any(x.levels for value in computed_in_loops_too(graph) for x in value.operands)
     for_nvidia = [*_FOR_BYTES * has_bytes, dissolve_pads, *_FOR_TRANSFORMERS]
-    graph = in_loops_too(partial(pipeline.run, [dissolve_pads] if gpu.is_amd else for_nvidia), graph)
+    graph = in_loops_too(partial(pipeline.run, for_nvidia if gpu.is_nvidia else [dissolve_pads]), graph)
     if loops_in(graph):
         graph = in_loops_too(partial(pipeline.run, [narrow_before_loops, merge_repeats]), graph)
     last: list[pipeline.Pass] = [

@@ -15,6 +15,7 @@ from ..cpu.clang import Clang
 from ..cpu.linking import laid_out
 from .gpu import Gpu
 from .kernel import PRELUDE_GOES_HERE, STAGING_GOES_HERE
+from .opencl.gpu import OpenClGpu
 
 _HEADERS = {path.stem: path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("*.h")}
 _LANGUAGE = ("-fwrapv", "-fno-strict-aliasing")
@@ -86,6 +87,7 @@ class Compilers:
 
 def _with_prelude(source: str, gpu: Gpu, machine: str) -> str:
     prelude = f"#define GFX {gpu.generation}\n" * gpu.is_amd + TYPES + _HEADERS["prelude"] + _HEADERS[machine]
+    prelude += _HEADERS["host_opencl"] * isinstance(gpu, OpenClGpu)
     staging = _HEADERS["staging"] + _HEADERS.get(f"{machine}_staging", "")
     return source.replace(PRELUDE_GOES_HERE, prelude).replace(STAGING_GOES_HERE, staging)
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from .addresses import MOST_LANES
 from .fragments import FLOAT_UNITS, ON_TENSOR_CORES, WMMA_OF_GFX11, WMMA_OF_GFX12, MatrixUnit, layout_for, tensor_cores
+from .kernel import PLAIN_THREADS, Kernel
 
 Choice = tuple[int, ...]  # the numbers of a tile, as in a tuning record
 
@@ -25,6 +27,37 @@ class Gpu:
     prefers: Callable[[str, Sequence[Choice]], Choice | None] = lambda *_: None
     is_amd: bool = False
 
+    # opencl/gpu.py has other values for these.
+    most_lanes = MOST_LANES  # of a thread's vector
+    widens_long_sums = True  # to float64
+
+    @property
+    def is_nvidia(self) -> bool:
+        return not self.is_amd
+
+    @property
+    def tests_conditions(self) -> bool:
+        """Returns whether its runtime can end a loop early. On AMD, tinygrad runs a fixed list of launches."""
+        return not self.is_amd
+
+    @property
+    def most_threads(self) -> int:
+        """Returns how many may work together in a block."""
+        return MOST_THREADS
+
+    @property
+    def plain_threads(self) -> int:
+        """Returns the size of a block whose threads do not work together."""
+        return PLAIN_THREADS
+
+    @property
+    def tuned_threads(self) -> Sequence[int]:
+        """Returns the sizes that tuning tries for such a block, with the usual one first."""
+        return ()
+
+    def new_kernel(self, threads: int | None = None, included: str = "") -> Kernel:
+        return Kernel(threads or self.plain_threads, included)
+
     def unit_for(self, dtype: np.dtype) -> MatrixUnit:
         """Returns the hardware that multiplies a left operand of this type."""
         if dtype not in ON_TENSOR_CORES:
@@ -34,17 +67,17 @@ class Gpu:
     @property
     def overlaps(self) -> bool:
         """Returns whether a kernel can start, and fetch its weights, while the one before it still runs."""
-        return not self.is_amd and self.generation >= _HOPPER
+        return self.is_nvidia and self.generation >= _HOPPER
 
     @property
     def has_clusters(self) -> bool:
         """Returns whether several blocks can read each other's shared memory."""
-        return not self.is_amd and self.generation >= _HOPPER
+        return self.is_nvidia and self.generation >= _HOPPER
 
     @property
     def has_warpgroups(self) -> bool:
         """Returns whether it has wgmma, with which four warps multiply operands straight from shared memory."""
-        return not self.is_amd and self.generation == _HOPPER
+        return self.is_nvidia and self.generation == _HOPPER
 
     @property
     def shared_bytes(self) -> int:

@@ -22,6 +22,7 @@ from .fragments import MMA
 from .layout import GpuLayout
 from .matrices import Matrix
 from .norms import standardised_sums
+from .opencl.gpu import OpenClGpu
 from .operands import columns_of, is_cheap, is_tiled, left_source, rows_of, weights_of
 from .product import Columns, Product
 from .results import Results
@@ -89,12 +90,13 @@ def _matmul(
 def _encoded_matmul(layout: GpuLayout, matmul: EncodedMatMul, result: Value, formula: Formula, left: Value) -> None:
     """The weights are a formula, which each lane applies to the codes that it has loaded."""
     output = layout.place_rows(result)
-    if left.dtype == HALF and not layout.gpu.is_amd and FragmentPanels.suit(matmul.matrix):
+    if left.dtype == HALF and layout.gpu.is_nvidia and FragmentPanels.suit(matmul.matrix):
         weights = FragmentPanels(matmul.matrix, MMA.groups).as_matrix()
     else:
         weights = Matrix(Panels.only_one(matmul.matrix).formula(left.dtype), (0, 1, 3))
     has_whole_blocks = matmul.matrix.blocks * matmul.matrix.encoding.block == matmul.matrix.depth
-    if left.dtype == FLOAT and math.prod(left.shape[:-1]) <= _MOST_REDUCED_ROWS and has_whole_blocks:
+    has_few_rows = math.prod(left.shape[:-1]) <= _MOST_REDUCED_ROWS
+    if left.dtype == FLOAT and has_few_rows and has_whole_blocks and not isinstance(layout.gpu, OpenClGpu):
         _as_reduction(layout, output, formula, layout.formula(left, if_only=is_cheap), weights.formula)
         return
 

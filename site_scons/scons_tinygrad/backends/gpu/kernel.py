@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from ...compiler.codegen.expr import (
     Expr,
     ExprLike,
     Name,
+    Size,
     all_of,
     pointee,
     sum_of,
@@ -22,6 +24,7 @@ from ...compiler.codegen.expr import (
 from ...compiler.codegen.extents import declare_size
 from ...compiler.codegen.statements import (
     Assign,
+    Barrier,
     DeclareShared,
     Jump,
     Shuffle,
@@ -44,15 +47,25 @@ MOST_SHARED_BYTES = 48 << 10  # of a kernel that any GPU can run
 BLOCK, THREAD, THREADS, WARP_NUMBER, LANE = map(Name, ("BLOCK", "THREAD", "THREADS", "WARP", "LANE"))  # see prelude.h
 
 
+class Operands(NamedTuple):
+    """Names the views that share one parameter of a kernel."""
+
+    storage: Storage
+    start: int
+    are_pixels: bool = False  # an OpenCL kernel reads them only in fours, so an image would do
+
+
 class Kernel(Builder):
+    warp = WARP  # the threads that can exchange numbers by shuffles
+
     def __init__(self, threads: int, included: str = "", *, cluster: int = 1, resident: int = 1) -> None:
         """`included` is C that the kernel calls. A multiprocessor must have the registers for `resident` blocks."""
         super().__init__("int")
         self.threads, self.functions, self._included = threads, ScalarFunctions(), included
         self.cluster, self._resident = cluster, resident
         self.left_type = HALF  # of the left operand of its matrix steps
-        self._operands: dict[tuple[Storage, int], View] = {}
-        self._written: set[tuple[Storage, int]] = set()
+        self._operands: dict[Operands, View] = {}
+        self._written: set[Operands] = set()
         self._shared_bytes, self._names = 0, Counter[str]()
 
     def new_name(self, stem: str) -> str:
@@ -85,6 +98,10 @@ class Kernel(Builder):
         self.add(Shuffle(name, value, mask))
         return Name(name)
 
+    def barrier(self) -> None:
+        if self.threads > 1:
+            self.add(Barrier())
+
     def await_operands(self) -> None:
         """Waits for the previous kernel. Before this, only weights may be touched."""
         self.call("AWAIT_OPERANDS")
@@ -114,32 +131,52 @@ class Kernel(Builder):
         name, shift = self._parameter(view, written=written)
         return name + shift
 
-    def _parameter(self, view: View, *, written: bool = False, from_start: bool = False) -> tuple[Name, int]:
+    def _parameter(self, view: View, *, written: bool = False, from_start: bool = False) -> tuple[Name, Size]:
         """Returns a parameter and the view's offset from it. tinygrad can pass a part of any buffer but an input."""
         start = 0 if from_start or view.storage.is_input else view.offset
-        if (key := (view.storage, start)) not in self._operands:
-            self._operands[key] = replace(view, offset=start)
+        return self._named(view, Operands(view.storage, start), written=written), view.offset - start
+
+    def _named(self, view: View, key: Operands, *, written: bool = False) -> Name:
+        if key not in self._operands:
+            self._operands[key] = replace(view, offset=key.start)
         if written:
             self._written.add(key)
-        return Name(f"p{list(self._operands).index(key)}"), view.offset - start
+        return Name(f"p{list(self._operands).index(key)}")
 
     def address(
         self, view: View, run: Run, inside: Expr | None = None, *, written: bool = False, more: Expr | int = 0
     ) -> Expr:
         """Returns the first lane's address or, where `inside` is false, a harmless one, so a load needs no branch."""
         name, shift = self._parameter(view, written=written, from_start=inside is not None)
+        return name + self._index(view, run, inside, shift, more)
+
+    def _index(self, view: View, run: Run, inside: Expr | None, shift: Size, more: Size = 0) -> Expr:
         picked = (
             Call("clamped", self.element(pick.indices, run._replace(lanes=1)), pick.count) * pick.stride
             for pick in view.picks
         )
-        return name + or_zero(inside, sum_of(shift, *run.strided_terms(view), *picked, more))
+        return or_zero(inside, sum_of(shift, *run.strided_terms(view), *picked, more))
 
-    def element(self, view: View, run: Run, inside: Expr | None = None, *, written: bool = False) -> Expr:
-        """Returns the run's element. If it has several, this is the one at VECTOR_LANE."""
+    def _lane_address(self, view: View, run: Run, inside: Expr | None = None, *, written: bool = False) -> Expr:
         step = run.step(view) if run.lanes > 1 else 0
         if step is None:
-            return pointee(self.address(view, run.of_each_lane(view), inside, written=written))
-        return pointee(self.address(view, run, inside, written=written, more=VECTOR_LANE * step if step else 0))
+            return self.address(view, run.of_each_lane(view), inside, written=written)
+        return self.address(view, run, inside, written=written, more=VECTOR_LANE * step if step else 0)
+
+    def element(self, view: View, run: Run, inside: Expr | None = None) -> Expr:
+        """Returns the run's element. If it has several, this is the one at VECTOR_LANE."""
+        return self.read(self._lane_address(view, run, inside), view.dtype)
+
+    def put(self, view: View, run: Run, value: ExprLike) -> None:
+        """Stores that element."""
+        self.assign(pointee(self._lane_address(view, run, written=True)), value)
+
+    def read(self, address: Expr, dtype: np.dtype) -> Expr:
+        return pointee(address)
+
+    def register_type(self, dtype: np.dtype) -> str:
+        """Returns the type that holds an element once it is loaded."""
+        return element_type(dtype)
 
     def load(self, array: Expr, view: View, run: Run, inside: Expr | None = None) -> None:
         if run.is_one_access(view):
@@ -157,7 +194,7 @@ class Kernel(Builder):
         with self.each_lane(run.lanes) as lane:
             is_inside = run.indices[run.along] + lane < length
             with self.when(is_inside) if length % run.lanes else contextlib.nullcontext():
-                self.assign(self.element(view, run, written=True), value)
+                self.put(view, run, value)
 
     def reserve_shared(self, size: int) -> None:
         self._shared_bytes = max(self._shared_bytes, size)
@@ -174,13 +211,7 @@ class Kernel(Builder):
         return self.functions.define(f"{combiner.value}_of_{computed_type(dtype)}", parameters, both)
 
     def finish(self, name: str, blocks: int, flops: int, tuning_id: str | None = None) -> KernelCall:
-        body, operands = printed(self.body), tuple(self._operands.values())
-        # Only weights are `restrict`. It lets loads move ahead of AWAIT_OPERANDS.
-        parameters = (
-            f"const {kind} *restrict p{place}" if view.storage.data is not None else f"{kind} *p{place}"
-            for place, view in enumerate(operands)
-            for kind in [element_type(view.dtype)]
-        )
+        operands = tuple(self._operands.values())
         sizes = {
             "THREADS": self.threads,
             "CLUSTER": self.cluster,
@@ -192,10 +223,19 @@ class Kernel(Builder):
             "EACH_OF(list)": ", ".join(f"list[{place}]" for place in range(len(operands))),
         }
         source = "".join(f"#define {word} {size}\n" for word, size in sizes.items()) + PRELUDE_GOES_HERE
-        source += f"{self._included}{self.functions}\n\nKERNEL({name}, {', '.join(parameters)}) {{\n{body}}}\n"
+        source += f"{self._included}{self.functions}\n\n{self._heading(name)} {{\n{printed(self.body)}}}\n"
         written = tuple(place for place, key in enumerate(self._operands) if key in self._written)
         settings = self.threads, written, tuning_id
         return KernelCall(name, source, operands, blocks, flops, (), *settings, shared_bytes=self._shared_bytes)
+
+    def _heading(self, name: str) -> str:
+        # Only weights are `restrict`. It lets loads move ahead of AWAIT_OPERANDS.
+        parameters = (
+            f"const {kind} *restrict p{place}" if view.storage.data is not None else f"{kind} *p{place}"
+            for place, view in enumerate(self._operands.values())
+            for kind in [element_type(view.dtype)]
+        )
+        return f"KERNEL({name}, {', '.join(parameters)})"
 
 
 def or_zero(inside: Expr | None, value: Expr, zero: ExprLike = 0) -> Expr:

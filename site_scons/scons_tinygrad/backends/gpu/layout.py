@@ -121,11 +121,11 @@ class GpuLayout(Layout):
         self.plan(*calls)
 
     def put_row(self, rows: View, number: View, row: View) -> None:
-        self.add(*scatter(rows, number, row, None))
+        self.add(*scatter(rows, number, row, None, self.gpu))
 
     def flush(self) -> None:
         kept = {view.storage for view in (*self.inputs.values(), *self.outputs.values())}
-        steps = self._steps if self.gpu.is_amd else merged_steps(self._steps, kept)
+        steps = merged_steps(self._steps, kept) if self.gpu.is_nvidia else self._steps
         for call in calls_of(steps, self.gpu):
             for view in call.operands:
                 view.storage.intern()

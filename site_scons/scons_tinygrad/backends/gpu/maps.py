@@ -17,7 +17,7 @@ from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import Pick, View
 from .addresses import MOST_LANES, Run, lanes_within
 from .gpu import Gpu
-from .kernel import BLOCK, PLAIN_THREADS, THREAD, THREADS, Kernel
+from .kernel import BLOCK, THREAD, THREADS
 from .reader import Reader
 
 _BUSY_THREADS = 256  # on each multiprocessor, below which a thread had better take fewer elements
@@ -39,7 +39,7 @@ class Map(NamedTuple):
 
 
 def map_elements(maps: Sequence[Map], gpu: Gpu) -> KernelCall:
-    kernel, blocks = Kernel(PLAIN_THREADS), 0
+    kernel, blocks = gpu.new_kernel(), 0
     kernel.await_operands()
     for number, own in enumerate(maps):
         output, formula, condition = own.arranged(operator.methodcaller("permute", own.output.order))
@@ -63,7 +63,7 @@ def map_elements(maps: Sequence[Map], gpu: Gpu) -> KernelCall:
 def _run(own: Map, gpu: Gpu) -> Run:
     """Returns the widest run that is stored in one access and still leaves enough threads to fill the GPU."""
     output, formula, condition = own
-    lanes = lanes_within(output.size, MOST_LANES if formula.work <= _SHORT_FORMULA else MOST_LANES // 2)
+    lanes = lanes_within(output.size, gpu.most_lanes if formula.work <= _SHORT_FORMULA else MOST_LANES // 2)
     while True:
         run = Run((_ELEMENT,), (len(output.shape),), lanes)
         fills = output.size // lanes >= _BUSY_THREADS * gpu.multiprocessors

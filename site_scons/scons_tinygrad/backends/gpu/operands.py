@@ -53,7 +53,7 @@ def left_source(
     matrix, ordered = arrange(layout.peek(x)), Formula.reading(copy, x.dtype)
     is_quick = matrix.runs_along_depth and (matrix.formula.only_reads or not matrix.margins)
     reads = math.prod(matrix.sizes) * max(columns // _USUAL_COLUMNS, 1)
-    if x.dtype in ON_TENSOR_CORES and not layout.gpu.is_amd and reads > _WORTH_STAGING * layout.gpu.multiprocessors:
+    if x.dtype in ON_TENSOR_CORES and layout.gpu.is_nvidia and reads > _WORTH_STAGING * layout.gpu.multiprocessors:
         is_quick = matrix.is_plain or (is_quick and not arrange(ordered).is_plain)
     if is_quick or reads <= _WORTH_A_LAUNCH * layout.gpu.multiprocessors or not arrange(ordered).runs_along_depth:
         return layout.formula(x)

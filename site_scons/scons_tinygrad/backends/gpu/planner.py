@@ -107,24 +107,26 @@ def _scatter(
 ) -> None:
     output = layout.place(result, (0, 1))
     layout.move(data, output)
-    layout.add(*ordered.scatter(output, layout.view(indices), layout.view(updates), scatter.combiner))
+    layout.add(*ordered.scatter(output, layout.view(indices), layout.view(updates), scatter.combiner, layout.gpu))
 
 
 def _accumulate(layout: GpuLayout, accumulate: primitives.Accumulate, result: Value, x: Value) -> None:
-    layout.add(*ordered.accumulate(layout.place(result, (0, 1)), layout.view(x), accumulate.combiner))
+    layout.add(*ordered.accumulate(layout.place(result, (0, 1)), layout.view(x), accumulate.combiner, layout.gpu))
 
 
 def _rank(layout: GpuLayout, _: primitives.Rank, result: Value, x: Value) -> None:
-    layout.add(*ranking.rank(layout.place(result, (0, 1)), layout.view(x)))
+    layout.add(*ranking.rank(layout.place(result, (0, 1)), layout.view(x), layout.gpu))
 
 
 def _suppress(layout: GpuLayout, _: Suppress, result: Value, *operands: Value) -> None:
-    layout.add(detection.suppress(layout.place(result, (0, 1)), *map(layout.view, operands)))
+    output, (boxes, scores, most_overlap, threshold) = layout.place(result, (0, 1)), map(layout.view, operands)
+    layout.add(detection.suppress(output, boxes, scores, most_overlap, threshold, layout.gpu))
 
 
 def _pool_regions(layout: GpuLayout, pool: PoolRegions, result: Value, *operands: Value) -> None:
     layout.views[result] = View.new(result.shape, result.dtype)
-    layout.add(detection.pool_regions(pool, layout.views[result], *map(layout.unpacked, operands)))
+    image, regions, batches = map(layout.unpacked, operands)
+    layout.add(detection.pool_regions(pool, layout.views[result], image, regions, batches, layout.gpu))
 
 
 def _decoded(layout: GpuLayout, decoded: Decoded, result: Value, _: Value) -> None:

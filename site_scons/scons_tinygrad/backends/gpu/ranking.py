@@ -14,7 +14,6 @@ from ...compiler.codegen.expr import (
     minimum,
 )
 from ...compiler.codegen.statements import (
-    AUTO,
     Assign,
     Jump,
 )
@@ -22,7 +21,8 @@ from ...compiler.ir.dtypes import INT32
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.views import View
 from .addresses import at
-from .kernel import PLAIN_THREADS, Kernel
+from .gpu import Gpu
+from .kernel import Kernel
 
 _FIRST_SPAN, _LONGEST_SINGLE_SPAN, _WAYS = 128, 512, 8
 
@@ -47,33 +47,33 @@ class _Lists(NamedTuple):
         with kernel.when(rank < self.places.shape[2]):
             for view, value in ((self.keys, key), (self.places, place)):
                 if view:
-                    kernel.assign(kernel.element(view, at(row, number, rank), written=True), value)
+                    kernel.put(view, at(row, number, rank), value)
 
 
-def rank(output: View, source: View) -> list[KernelCall]:
+def rank(output: View, source: View, gpu: Gpu) -> list[KernelCall]:
     columns = source.shape[1]
     lists = _Lists.of(output, source, columns if columns <= _LONGEST_SINGLE_SPAN else _FIRST_SPAN)
-    calls = [_sort_spans(lists, source)]
+    calls = [_sort_spans(lists, source, gpu)]
     while lists.keys:
         lists, shorter = _Lists.of(output, source, lists.span * _WAYS), lists
-        calls.append(_merge(lists, shorter, columns))
+        calls.append(_merge(lists, shorter, columns, gpu))
     return calls
 
 
-def _sort_spans(lists: _Lists, source: View) -> KernelCall:
-    kernel, (rows, columns), span, wanted = Kernel(PLAIN_THREADS), source.shape, lists.span, lists.places.shape[2]
-    item, blocks = kernel.one_item_each(source.size)
+def _sort_spans(lists: _Lists, source: View, gpu: Gpu) -> KernelCall:
+    kernel, (rows, columns), span, wanted = gpu.new_kernel(), source.shape, lists.span, lists.places.shape[2]
+    (item, blocks), kind = kernel.one_item_each(source.size), kernel.register_type(source.dtype)
     row, place = kernel.let("row", item // columns), kernel.let("place", item % columns)
     before, number = kernel.let("before", 0), kernel.let("list", place // span)
     end, first = kernel.let("end", minimum((number + 1) * span, columns)), Name("first")
     kernel.await_operands()
-    own = kernel.let("own", kernel.element(source, at(row, place)), AUTO)
+    own = kernel.let("own", kernel.element(source, at(row, place)), kind)
     with (
         kernel.loop_while(all_of(first < end, before < wanted), Assign(first, "+=", 16), [(first, number * span)]),
         kernel.each("next", 16) as further,
     ):
         other = kernel.let("other", first + further)
-        key = kernel.let("key", kernel.element(source, at(row, minimum(other, end - 1))), AUTO)
+        key = kernel.let("key", kernel.element(source, at(row, minimum(other, end - 1))), kind)
         kernel.update(before, "+=", (other < end) & _comes_first(key, own, other < place))
     lists.put(kernel, row, number, before, own, place)
     return kernel.finish(label("rank", rows, columns, wanted), blocks, source.size * span)
@@ -83,11 +83,12 @@ def _comes_first(key: Expr, own: Expr, wins_a_tie: Expr) -> Expr:
     return (key < own) | key.equals(own) & wins_a_tie
 
 
-def _merge(merged: _Lists, lists: _Lists, columns: int) -> KernelCall:
+def _merge(merged: _Lists, lists: _Lists, columns: int, gpu: Gpu) -> KernelCall:
     """Has each element bisect all the other lists of its group at once. An earlier list wins a tie."""
     assert lists.keys is not None
-    kernel, (rows, count, room) = Kernel(PLAIN_THREADS), lists.places.shape
+    kernel, (rows, count, room) = gpu.new_kernel(), lists.places.shape
     (item, blocks), ways, step = kernel.one_item_each(lists.places.size), min(_WAYS, count), Name("step")
+    kind = kernel.register_type(lists.keys.dtype)
 
     def length_of(number: Expr) -> Expr:
         return minimum(room, columns - cast("i64", number) * lists.span)
@@ -96,7 +97,7 @@ def _merge(merged: _Lists, lists: _Lists, columns: int) -> KernelCall:
     rank = kernel.let("rank", item % room)
     kernel.jump_if(rank >= length_of(number), Jump.RETURN)
     kernel.await_operands()
-    own = kernel.let("own", kernel.element(lists.keys, at(row, number, rank)), AUTO)
+    own = kernel.let("own", kernel.element(lists.keys, at(row, number, rank)), kind)
     place = kernel.let("place", kernel.element(lists.places, at(row, number, rank)))
     before = kernel.let("before", rank)
     passed = kernel.filled("int", "passed", ways, value=0)
@@ -106,7 +107,7 @@ def _merge(merged: _Lists, lists: _Lists, columns: int) -> KernelCall:
     ):
         other, last = kernel.let("other", number // _WAYS * _WAYS + way), kernel.let("last", passed[way] + step - 1)
         is_there = kernel.let("is_there", other.differs(number) & (last < length_of(other)), "flag")
-        key = kernel.let("key", kernel.element(lists.keys, at(row, other, last), is_there), AUTO)
+        key = kernel.let("key", kernel.element(lists.keys, at(row, other, last), is_there), kind)
         kernel.update(passed[way], "+=", Conditional(is_there & _comes_first(key, own, other < number), step, 0))
     with kernel.each("way", ways) as way:
         kernel.update(before, "+=", passed[way])

@@ -7,6 +7,7 @@ from ...compiler.codegen.c_text import element_type
 from ...compiler.codegen.expr import (
     Call,
     Expr,
+    Name,
 )
 from ...compiler.ir.dtypes import FLOAT
 from ...compiler.ir.expression import Entry, Expression, Operand
@@ -35,7 +36,7 @@ class Reader:
         self._kernel, self._name, self._formula, self._run = kernel, name, formula, run
         tables = formula.tables
         self._registers = {
-            place: (view, kernel.array(element_type(view.dtype), f"{name}{place}", slots, run.lanes))
+            place: (view, kernel.array(kernel.register_type(view.dtype), f"{name}{place}", slots, run.lanes))
             for place, view in enumerate(formula.views)
             if view and place not in tables and not isinstance(view.storage, _Registers)
         }
@@ -79,14 +80,15 @@ class Reader:
             if isinstance(step, Operand):
                 arguments[f"{computed_type(step.dtype)} x{step.place}"] = values[step.place]
             elif isinstance(step, Entry) and (table := views[step.table]):
-                arguments[f"const {element_type(table.dtype)} *x{step.table}"] = self._kernel.pointer(table)
+                arguments[f"GLOBAL const {element_type(table.dtype)} *x{step.table}"] = self._kernel.pointer(table)
         function = self._kernel.functions.define(f"{name}_of", list(arguments), expression, self._entry)
         return Call(function, *arguments.values())
 
     def _entry(self, entry: Entry, index: str) -> str:
         table = self._formula.views[entry.table]
         assert table is not None
-        return f"x{entry.table}[clamped({index}, {table.size}) * {table.strides[0]}]"
+        address = Name(f"x{entry.table}") + Call("clamped", index, table.size) * table.strides[0]
+        return str(self._kernel.read(address, table.dtype))
 
 
 class Sweep:

@@ -23,13 +23,14 @@ from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
 from .addresses import VECTOR_LANE, Run, lanes_within
-from .gpu import MOST_THREADS, Gpu, power_of_two_from
-from .kernel import BLOCK, LANE, PLAIN_THREADS, THREAD, WARP, WARP_NUMBER, Kernel
+from .gpu import Gpu, power_of_two_from
+from .kernel import BLOCK, LANE, THREAD, WARP, WARP_NUMBER, Kernel
 from .reader import Sweep
 from .scalar_text import computed_type, literal, widened
 
 LONGEST_FUSED_ROW = 16384
 _USUAL_ITERATIONS, _MOST_ITERATIONS = 4, 32  # of one thread. A longer row is cut into chunks, so that no sum drifts
+_WAYS = 16  # parts of a total that a thread combines between two barriers
 _RESIDENT_THREADS = 1024  # on each multiprocessor
 
 
@@ -52,20 +53,17 @@ class _Teams(NamedTuple):
         """Returns how many pieces a row has. A thread takes one in each iteration."""
         return self.length if self.across else self.length // self.lanes
 
-    @property
-    def threads(self) -> int:
+    def threads(self, gpu: Gpu) -> int:
         together = self.interleaved * self.members
-        return together if together > WARP else PLAIN_THREADS
+        return together if together > WARP else gpu.plain_threads
 
 
 def _teams(rows: int, length: int, inner: int, gpu: Gpu, *, across: bool) -> _Teams:
-    lanes = lanes_within(inner)
+    lanes, most = lanes_within(inner, gpu.most_lanes), gpu.most_threads
     count, pieces = (rows // lanes, length) if across else (rows, length // lanes)
-    interleaved = min(power_of_two_from(ceiling(count, gpu.multiprocessors)) * 2, WARP) if across else 1
+    interleaved = min(power_of_two_from(ceiling(count, gpu.multiprocessors)) * 2, WARP, most) if across else 1
     within_a_warp = min(power_of_two_from(pieces), WARP // interleaved)
-    members = min(
-        max(power_of_two_from(ceiling(pieces, _USUAL_ITERATIONS)), within_a_warp), MOST_THREADS // interleaved
-    )
+    members = min(max(power_of_two_from(ceiling(pieces, _USUAL_ITERATIONS)), within_a_warp), most // interleaved)
     while count * members > 2 * _RESIDENT_THREADS * gpu.multiprocessors and members > max(
         pieces // _USUAL_ITERATIONS, 1
     ):
@@ -84,13 +82,13 @@ def rows(
     teams = _teams(count, length, shape[order[-1]], gpu, across=order[-1] in kept)
     output, formula = output.permute(kept + reduced), formula.arranged(lambda view: view.permute(kept + reduced))
     if output.size > count or teams.pieces <= teams.members * _MOST_ITERATIONS:
-        yield _kernel(output, formula, teams, (len(kept), len(reduced)), 1, depth)
+        yield _kernel(output, formula, teams, (len(kept), len(reduced)), 1, depth, gpu)
         return
     (total,), chunks = formula.expression.totals, ceiling(teams.pieces, teams.members * 2 * _USUAL_ITERATIONS)
     outer = output.shape[: len(kept)]
     partial = View.new((*outer, chunks), widened(total.dtype), [len(kept), *range(len(kept))] if teams.across else None)
     partial = partial.needing({axis: extent for axis, extent in output.extents.items() if axis < len(kept)})
-    yield _kernel(partial, Formula(total, formula.views), teams, (len(kept), len(reduced)), chunks, depth)
+    yield _kernel(partial, Formula(total, formula.views), teams, (len(kept), len(reduced)), chunks, depth, gpu)
 
     def by_chunk(view: View) -> View:
         for axis in range(len(kept), len(shape)):
@@ -104,12 +102,12 @@ def rows(
 
 
 def _kernel(
-    output: View, formula: Formula, teams: _Teams, axes: tuple[int, int], chunks: int, depth: Extent | None
+    output: View, formula: Formula, teams: _Teams, axes: tuple[int, int], chunks: int, depth: Extent | None, gpu: Gpu
 ) -> KernelCall:
     """Writes one launch. If the rows are cut into several chunks, the output has a last axis for those."""
-    kernel, together = Kernel(teams.threads), teams.interleaved * teams.members
+    kernel, together = gpu.new_kernel(teams.threads(gpu)), teams.interleaved * teams.members
     row_lanes, term_lanes = (teams.lanes, 1) if teams.across else (1, teams.lanes)
-    in_a_block, iterations = teams.threads // teams.members, ceiling(teams.pieces, teams.members * chunks)
+    in_a_block, iterations = kernel.threads // teams.members, ceiling(teams.pieces, teams.members * chunks)
     chunk = kernel.let("chunk", BLOCK % chunks)
     member = kernel.let("member", THREAD // teams.interleaved % teams.members)
     first_team = kernel.let("first_team", BLOCK // chunks * in_a_block + THREAD // together * teams.interleaved)
@@ -130,8 +128,11 @@ def _kernel(
         partial, own = PartialTotals(kernel, number, total, row_lanes), VECTOR_LANE if teams.across else 0
         with sweep.each_iteration(2 * _USUAL_ITERATIONS) as slot, kernel.each_lane(teams.lanes):
             partial.add(own, sweep.reader.part(f"term{number}", total.term, slot, known), piece < pieces)
-        masks = [1 << bit for bit in range(teams.interleaved.bit_length() - 1, min(together, WARP).bit_length() - 1)]
-        partial.combine(masks, LANE % teams.interleaved, teams.interleaved * (together > WARP))
+        if kernel.warp > 1:
+            bits = range(teams.interleaved.bit_length() - 1, min(together, WARP).bit_length() - 1)
+            partial.combine([1 << bit for bit in bits], LANE % teams.interleaved, teams.interleaved * (together > WARP))
+        elif teams.members > 1:
+            partial.combine_without_shuffles(member, teams.members, teams.interleaved)
         known[total] = partial.array[own]
     if chunks == 1 and output.size > teams.rows:
         with sweep.each_iteration(2) as slot, kernel.when(all_of(team < teams.team_count, piece < teams.pieces)):
@@ -184,3 +185,23 @@ class PartialTotals:
             with kernel.each("other", warps - 1) as other, kernel.each_lane(self._rows) as row:
                 self._take_in(row, parts[other + 1][team][row])
             kernel.add(Barrier())
+
+    def combine_without_shuffles(self, member: Expr, members: int, apart: int) -> None:
+        """Combines the parts of a team in shared memory. Its members' threads lie so far `apart`."""
+        kernel = self._kernel
+        with kernel.block():
+            parts = kernel.shared_array("parts", self._total.dtype, self._rows, kernel.threads)
+            with kernel.each_lane(self._rows) as row:
+                kernel.assign(parts[row][THREAD], self.array[row])
+            kernel.barrier()
+            while members > 1:
+                ways = min(members, _WAYS)
+                members //= ways
+                with kernel.when(member < members), kernel.each_lane(self._rows) as row:
+                    with kernel.loop("way", ways, start=1) as way:
+                        self._take_in(row, parts[row][THREAD + way * (members * apart)])
+                    kernel.assign(parts[row][THREAD], self.array[row])
+                kernel.barrier()
+            with kernel.each_lane(self._rows) as row:
+                kernel.assign(self.array[row], parts[row][THREAD - member * apart])
+            kernel.barrier()

@@ -10,6 +10,8 @@ from ...compiler.plan.views import Storage, View
 from .gpu import Gpu
 from .maps import Map, map_elements
 from .multiplying import multiply
+from .opencl.gpu import MOST_OPERANDS, OpenClGpu
+from .opencl.products import multiply as in_registers
 from .product import Product
 
 Work = Map | Product | KernelCall
@@ -56,6 +58,14 @@ def joined_origins(origins: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for names in origins for name in names))
 
 
+def _can_share_a_launch(maps: Sequence[Step], gpu: Gpu) -> bool:
+    if not isinstance(gpu, OpenClGpu):
+        return len(maps) <= _MOST_MAPS
+    # A storage is several operands if it is read at several offsets.
+    views = (view for step in maps for own in step.work if isinstance(own, Map) for view in own.views_read())
+    return len(maps) <= _MOST_MAPS and len([*views]) + sum(len(step.read) + 1 for step in maps) <= MOST_OPERANDS
+
+
 def calls_of(steps: Sequence[Step], gpu: Gpu) -> Iterator[KernelCall]:
     """Writes the kernels. Maps wait until they are needed, so that several share a launch."""
     waiting: list[Step] = []
@@ -66,13 +76,16 @@ def calls_of(steps: Sequence[Step], gpu: Gpu) -> Iterator[KernelCall]:
 
     for step in steps:
         is_map = isinstance(step.work[0], Map)
-        if (is_map and len(waiting) == _MOST_MAPS) or any(map(step.must_follow, waiting)):
+        if (is_map and waiting and not _can_share_a_launch([*waiting, step], gpu)) or any(
+            map(step.must_follow, waiting)
+        ):
             yield launch_of_maps()
             waiting = []
         if is_map:
             waiting.append(step)
         elif products := [own for own in step.work if isinstance(own, Product)]:
-            yield replace(multiply(products, gpu), origins=step.origins)
+            call = in_registers(products[0], gpu) if isinstance(gpu, OpenClGpu) else multiply(products, gpu)
+            yield replace(call, origins=step.origins)
         else:
             yield from (own for own in step.work if isinstance(own, KernelCall))
     if waiting:

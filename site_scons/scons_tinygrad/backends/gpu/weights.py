@@ -10,7 +10,7 @@ from ...compiler.ir.dtypes import SMALL_FLOATS
 from ...compiler.ir.expression import Operand
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
-from .fragments import ON_TENSOR_CORES, FragmentLayout, layout_for
+from .fragments import FLOAT_UNITS, ON_TENSOR_CORES, FragmentLayout, layout_for
 from .gpu import Gpu
 from .matrices import Matrix
 
@@ -62,7 +62,7 @@ def as_matrix(source: Matrix | Weights, gpu: Gpu) -> Matrix:
     if isinstance(source, Matrix):
         return source
     dtype = source.dtype
-    if source.are_packed:
+    if source.are_packed and gpu.unit_for(dtype) is not FLOAT_UNITS:
         packed, layout = source.in_panels(), layout_for(dtype)
         view = packed.regroup((*packed.shape[:3], layout.groups, layout.step_depth)).permute((0, 1, 3, 2, 4))
         return Matrix(Formula.reading(view, dtype), (1, 2, 2))

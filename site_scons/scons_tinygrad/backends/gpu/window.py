@@ -86,7 +86,7 @@ def _strips(task: Slide, gpu: Gpu) -> list[Strip]:
         Strip(lanes, pixels)
         for lanes in (1, 2, 4, 8)
         for pixels in ((1, 2, 4) if can_share else (1,))
-        if channels % lanes == 0 and pixels <= width
+        if channels % lanes == 0 and pixels <= width and lanes <= gpu.most_lanes
     ]
     return sorted(strips, key=cycles)
 
@@ -95,11 +95,13 @@ def slide(task: Slide, gpu: Gpu) -> KernelCall:
     _, *outer, width, channels = task.output.shape
     kind = task.combiner.value if task.weights is None else "depthwise" if task.depth == 1 else "direct"
     name = label(kind, task.output.size // channels, channels, *task.window.size, task.window.strides[-1])
-    strip: Strip = gpu.choose(name, _strips(task, gpu))
-    kernel, vectors, strips = Kernel(PLAIN_THREADS), channels // strip.channels, ceiling(width, strip.pixels)
+    fitting = _strips(task, gpu)
+    choice = gpu.choose(name, [(*own, threads) for own in fitting for threads in gpu.tuned_threads] or fitting)
+    strip, kernel = Strip(*choice[:2]), gpu.new_kernel(*choice[2:])
+    vectors, strips = channels // strip.channels, ceiling(width, strip.pixels)
     item, blocks = kernel.one_item_each(task.output.size // (width * channels) * strips * vectors)
     dtype = task.image.expression.dtype
-    dtype = DOUBLE if dtype.kind == "f" and task.terms > _LONGEST_FLOAT_SUM else dtype
+    dtype = DOUBLE if dtype.kind == "f" and task.terms > _LONGEST_FLOAT_SUM and gpu.widens_long_sums else dtype
     kernel.let(_CHANNEL, item % vectors * strip.channels)
     kernel.let(_FIRST_X, item // vectors % strips * strip.pixels)
     kernel.let(_LINE, item // (vectors * strips))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ... import events
-from ...formats.artifact import Device, Extras, Kind
+from ...formats.artifact import Device, Extras
 from ...formats.manifest import Interface, Target, buffer_numbers
 from ...host import cores
 from ...job import Job
@@ -61,9 +61,7 @@ class Backend:
             return Program(interface, {}, {}, ())
         from . import reading
 
-        # A thneed cannot give a kernel part of a buffer.
-        flags = writer.flags | ({"NO_MEMORY_PLANNER": 1} if self.job.request.kind is Kind.THNEED else {})
-        traced = tracing.trace_quickly(writer.results, interface, device, flags, by_keyword=form["by_keyword"])
+        traced = tracing.trace_quickly(writer.results, interface, device, writer.flags, by_keyword=form["by_keyword"])
         self.traced.append(traced)
         return reading.program_of(traced, interface, self.session.lowering.id_of, writer.readers_of_weights())
 
@@ -95,6 +93,7 @@ class Backend:
                 kernels[name], fastest[name] = entry, launch
                 events.progress(done + 1, len(kernels))
                 events.send(tuning={"target": self.session.tuning_target, "kernels": kernels | kept})
+        lowering.apply(kernels)
         return [fastest.get(lowering.id_of(item.program) or "", item) for item in launches if item.program is not None]
 
 

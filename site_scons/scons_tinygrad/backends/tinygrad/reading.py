@@ -54,7 +54,6 @@ def program_of(
             flops=call.flops,
             traffic=sum(buffer.nbytes for buffer in call.buffers),
             image_reads=call.image_reads,
-            needs_its_workgroup=call.needs_its_workgroup,
             tuning_id=tuning_id(call.program),
         )
 

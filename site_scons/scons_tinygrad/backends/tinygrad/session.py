@@ -10,7 +10,7 @@ from ... import events
 from ...cache.kernels import KernelCache
 from ...errors import Error, LinkIsDown
 from ...formats import tuning
-from ...formats.artifact import Device, Extras, Kind
+from ...formats.artifact import Device, Extras
 from ...formats.manifest import Target
 from ...host import cores, cpu, device_probe
 from ...job import Job
@@ -52,9 +52,7 @@ class Session:
         from ...adapter import stand_in
 
         request = self._job.request
-        stand_in.install(
-            self.device, None if self.twins is None else self._twin_of, portable=request.kind is Kind.THNEED
-        )
+        stand_in.install(self.device, None if self.twins is None else self._twin_of)
         if request.warp_device not in (None, Device.CPU):
             stand_in.install(str(request.warp_device))
         return self._job.tools.profile.arch

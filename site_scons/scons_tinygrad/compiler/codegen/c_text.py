@@ -59,7 +59,9 @@ def number(value: Number, dtype: np.dtype) -> str:
         )
     with np.errstate(over="ignore"):
         real = float(np.array(value, dtype))
-    text = '__builtin_nan("")' if math.isnan(real) else repr(real).replace("inf", "__builtin_inf()")
+    # Some GPUs have no float64, even for a literal.
+    text = f"{real!r}{'f' * (dtype != dtypes.DOUBLE)}" if math.isfinite(real) else repr(real).upper()
+    text = text.replace("INF", "INFINITY")
     return f"({element_type(dtype)}){text}"
 
 

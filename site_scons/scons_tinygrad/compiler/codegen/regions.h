@@ -22,15 +22,15 @@ INLINE Samples samples_of(REAL start, REAL size, int bin, int side) {
 }
 
 INLINE Taps taps_of(Samples samples, int sample, int side) {
-    REAL place = samples.start + (sample + (REAL)0.5) * samples.size / samples.count;
+    REAL place = samples.start + (sample + 0.5f) * samples.size / samples.count;
     if (place < -1 || place > side) return (Taps){0, 0, 0, 0, 1};
     int low = within(place, 0, side - 1);
     REAL fraction = place <= 0 || low == side - 1 ? 0 : place - low;
     return (Taps){low, MIN(low + 1, side - 1), 1 - fraction, fraction, 0};
 }
 
-INLINE void pool_bin(REAL *restrict pooled, const REAL *restrict image, Samples down, Samples across) {
-    REAL start = LARGEST && down.first < down.end && across.first < across.end ? -__builtin_inf() : 0;
+INLINE void pool_bin(GLOBAL REAL *restrict pooled, GLOBAL const REAL *restrict image, Samples down, Samples across) {
+    REAL start = LARGEST && down.first < down.end && across.first < across.end ? -INFINITY : 0;
     for (int channel = 0; channel < CHANNELS; channel++) pooled[channel] = start;
     for (int row = down.first; row < down.end; row++)
         for (int column = across.first; column < across.end; column++) {
@@ -39,7 +39,7 @@ INLINE void pool_bin(REAL *restrict pooled, const REAL *restrict image, Samples 
                 for (int channel = 0; channel < CHANNELS * LARGEST; channel++) pooled[channel] = larger_real(0, pooled[channel]);
                 continue;
             }
-            const REAL *upper = image + y.low * ROW_STRIDE, *lower = image + y.high * ROW_STRIDE;
+            GLOBAL const REAL *upper = image + y.low * ROW_STRIDE, *lower = image + y.high * ROW_STRIDE;
             for (int channel = 0; channel < CHANNELS; channel++) {
                 int left = x.low * COLUMN_STRIDE + channel, right = x.high * COLUMN_STRIDE + channel;
                 REAL terms[] = {

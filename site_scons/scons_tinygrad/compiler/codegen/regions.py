@@ -9,7 +9,6 @@ from ..plan.views import View
 from . import c_text
 from .builder import Builder
 from .expr import Call, Expr
-from .statements import AUTO
 
 
 def header(pool: PoolRegions, image: View, channels: int) -> str:
@@ -33,7 +32,7 @@ def pool_bin(
     batch = kernel.let("batch", Call("within", numbers[region * batches.strides[0]], 0, image.shape[0] - 1), "int")
     down = kernel.let("down", Call("samples_of", top, height, bin // columns % rows, "ROWS"), "Samples")
     across = kernel.let("across", Call("samples_of", left, width, bin % columns, "COLUMNS"), "Samples")
-    plane = kernel.let("plane", pixels + batch * image.strides[0] + channel * image.strides[3], AUTO)
+    plane = pixels + batch * image.strides[0] + channel * image.strides[3]
     kernel.call("pool_bin", target + bin * image.shape[3] + channel, plane, down, across)
 
 

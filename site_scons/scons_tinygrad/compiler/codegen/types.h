@@ -1,5 +1,8 @@
 // The names that every kernel has for the types of elements.
 #define INLINE static inline __attribute__((always_inline))
+#define GLOBAL  // marks a pointer to an operand, which OpenCL puts in an address space of its own
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
 typedef _Float16 f16;
 typedef float f32;
 typedef double f64;

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...program import Argument
 from .views import View
 
 
@@ -19,6 +20,10 @@ class KernelCall:
     loop: tuple[int, ...] = ()  # as a KernelRecord has it
     condition: View | None = None  # as a Launch has it
     shared_bytes: int = 0  # of each block
+    # Of an OpenCL kernel, as a Launch has them:
+    arguments: tuple[Argument, ...] = ()
+    image_reads: int = 0
+    needs_its_workgroup: bool = False
 
     @property
     def views(self) -> tuple[View, ...]:

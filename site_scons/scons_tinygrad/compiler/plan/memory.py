@@ -18,15 +18,19 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
     return ceiling(size, alignment) * alignment
 
 
-def placed(layouts: Sequence[Layout], interfaces: Sequence[Interface]) -> Program:
-    """There is a layout for each variant. They share the weights and, as they never run at once, the scratch memory."""
+def placed(layouts: Sequence[Layout], interfaces: Sequence[Interface], *, in_parts: bool = False) -> Program:
+    """There is a layout for each variant. They share the weights and, as they never run at once, the scratch memory.
+
+    With `in_parts`, each storage starts a part of its buffer, which it has to itself for as long as it lives.
+    """
     storages = dict.fromkeys(view.storage for layout in layouts for call in layout.calls for view in call.views)
     places = _weights_in_a_row([storage for storage in storages if storage.data is not None])
     for layout in layouts:
         for role, views in ((Role.OUTPUT, layout.outputs), (Role.INPUT, layout.inputs)):
             places |= {view.storage: Place(Buffer(role, view.storage.nbytes)) for view in views.values()}
     calls = [call for layout in layouts for call in layout.calls]
-    places |= _sharing_scratch(calls, {storage for storage in storages if storage not in places})
+    scratch = {storage for storage in storages if storage not in places}
+    places |= (_sharing_parts if in_parts else _sharing_scratch)(calls, scratch)
     first, *others = (_program_of(layout, interface, places) for layout, interface in zip(layouts, interfaces))
     return replace(first, others=tuple(others))
 
@@ -44,7 +48,10 @@ def _program_of(layout: Layout, interface: Interface, places: dict[Storage, Plac
             (call.tasks,),
             call.origins,
             call.flops,
+            image_reads=call.image_reads,
+            needs_its_workgroup=call.needs_its_workgroup,
             tuning_id=call.tuning_id,
+            arguments=call.arguments,
             threads=call.threads,
             shared_bytes=call.shared_bytes,
             written=call.written,
@@ -93,7 +100,7 @@ def _weights_in_a_row(storages: Sequence[Storage]) -> dict[Storage, Place]:
             yield data[:whole]
             yield memoryview(bytes(data[whole:]) + bytes(-len(data) % ALIGNMENT))
 
-    buffer = Buffer(Role.CONSTANT, end, runs)
+    buffer = Buffer(Role.CONSTANT, end, runs, tuple(sorted({*offsets.values()})))
     return {storage: Place(buffer, offset) for storage, offset in offsets.items()}
 
 
@@ -126,4 +133,17 @@ def _sharing_scratch(calls: Sequence[KernelCall], storages: set[Storage]) -> dic
         offsets[storage] = start
         live.append(storage)
     buffer = Buffer(Role.SCRATCH, max((start + storage.nbytes for storage, start in offsets.items()), default=0))
+    return {storage: Place(buffer, offset) for storage, offset in offsets.items()}
+
+
+def _sharing_parts(calls: Sequence[KernelCall], storages: set[Storage]) -> dict[Storage, Place]:
+    """Goes from the largest storage down, and gives each the smallest part that is free for its whole life."""
+    lives, end = _lives(calls), 0
+    busy: dict[int, int] = {}  # for each part's start, a bit for each call that uses it
+    offsets: dict[Storage, int] = {}
+    for storage in sorted((storage for storage in lives if storage in storages), key=lambda item: -item.nbytes):
+        life = (2 << lives[storage][1]) - (1 << lives[storage][0])
+        offsets[storage] = start = next((start for start in reversed(busy) if not busy[start] & life), end)
+        busy[start], end = busy.get(start, 0) | life, max(end, aligned(start + storage.nbytes))
+    buffer = Buffer(Role.SCRATCH, end, parts=tuple(busy))
     return {storage: Place(buffer, offset) for storage, offset in offsets.items()}

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
+_DEVICES = {"CPU": "cpu.c", "CUDA": "cuda.c", "CL": "opencl.c"}
 
 
 def source_of(name: str) -> str:
@@ -14,7 +15,7 @@ def source_of(name: str) -> str:
 
 def core_files(device: str) -> list[str]:
     """Returns what a pickle and a library have in common, in order."""
-    return ["program.c", "device.h", f"{device.lower()}.c", "model.c"]
+    return ["program.c", "device.h", _DEVICES[device], "model.c"]
 
 
 def embedded_source(device: str, *, emulates: bool) -> str:

@@ -46,11 +46,17 @@ int model_copy(void *target, const void *source, long bytes) { return ON_DEVICE(
 int model_part(long port, const int64_t *shape, void *dense, long is_written) { return ON_DEVICE(&model, queue_part(&model, port, shape, dense, is_written)); }
 int model_launch(long launch) { return ON_DEVICE(&model, run_alone(&model, launch)); }
 int model_time(long launch, double *seconds) { return ON_DEVICE(&model, time_launch(&model.device, model.program.launches + launch, seconds)); }
-long model_pieces(long launch) { return model.program.launches[launch].pieces; }
 
 int model_operand(long launch, long slot, long first, long bytes, void *target) {
     return ON_DEVICE(&model, read_operand(&model, launch, slot, first, bytes, target));
 }
+
+#ifdef DRIVES_OPENCL
+long model_block_threads(long launch) { return model.device.launches[launch].workgroup; }
+long model_pieces(long launch) { return model.device.launches[launch].items / model_block_threads(launch); }
+#else
+long model_pieces(long launch) { return model.program.launches[launch].pieces; }
+#endif
 
 #ifdef DRIVES_NVIDIA
 long model_block_threads(long launch) { return model.device.loaded->kernels[model.program.launches[launch].kernel].threads; }

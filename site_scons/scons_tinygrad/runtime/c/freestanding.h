@@ -16,7 +16,7 @@ typedef __UINT64_TYPE__ uint64_t;
 static int on_macos;
 #define CLOCK_MONOTONIC (on_macos ? 6 : 1)
 #define SIG_SETMASK (on_macos ? 3 : 2)
-enum { RTLD_NOW = 2, SCHED_RESET_ON_FORK = 0x40000000 };
+enum { RTLD_NOW = 2, SEEK_SET = 0, SEEK_END = 2, SCHED_RESET_ON_FORK = 0x40000000 };
 
 // Each of these is at least as large as either system's own.
 typedef struct { _Alignas(16) char opaque[128]; } pthread_mutex_t, pthread_cond_t, sigset_t;
@@ -24,6 +24,7 @@ struct sched_param { int sched_priority; char opaque[60]; };
 struct timespec { long tv_sec, tv_nsec; };
 typedef void *pthread_t;
 typedef int pid_t;
+typedef struct FILE FILE;
 #define PTHREAD_MUTEX_INITIALIZER {0}  // Linux's. Only cuda.c uses it
 
 void *calloc(size_t, size_t), *memcpy(void *, const void *, size_t), *memset(void *, int, size_t);
@@ -41,3 +42,9 @@ int pthread_cond_wait(pthread_cond_t *, pthread_mutex_t *), pthread_cond_broadca
 int pthread_sigmask(int, const sigset_t *, sigset_t *);
 int pthread_getschedparam(pthread_t, int *, struct sched_param *), pthread_setschedparam(pthread_t, int, const struct sched_param *);
 int sched_getscheduler(pid_t), sched_getparam(pid_t, struct sched_param *);
+int memcmp(const void *, const void *, size_t), usleep(unsigned), access(const char *, int), mkdir(const char *, unsigned);
+int fseek(FILE *, long, int), fclose(FILE *), rename(const char *, const char *), remove(const char *), utime(const char *, const void *);
+size_t strlen(const char *), fread(void *, size_t, size_t, FILE *), fwrite(const void *, size_t, size_t, FILE *);
+char *getenv(const char *), *strstr(const char *, const char *);
+FILE *fopen(const char *, const char *);
+long ftell(FILE *);

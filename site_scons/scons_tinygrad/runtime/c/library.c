@@ -176,19 +176,33 @@ static void close_instance(Instance *instance) {
 static int start_instance(Instance *instance, const char *weights_path, long threads) {
     if (check_features() || open_weights_file(&instance->file, weights_path)) return FAILED;
     if (open_model(&instance->model, description, kernels, instance->file.weights, threads) || check_unwritten(&instance->file)) return FAILED;
-#ifdef DRIVES_NVIDIA
+#if defined(DRIVES_NVIDIA) || defined(DRIVES_OPENCL)
     close_weights_file(&instance->file);  // the GPU has its own copy
 #endif
     return 0;
 }
 
-static Instance *open_instance(const char *weights_path, int threads) {
+static int test_instance(Instance *);
+
+static Instance *open_untested(const char *weights_path, int threads, void *queue) {
     if (threads < 0 || threads > MOST_THREADS) return fail("threads is %d. Give 1 to %d, or 0 for the default.", threads, MOST_THREADS), NULL;
     Instance *instance = calloc(1, sizeof *instance);
     if (!instance) return fail_for_memory(), NULL;
+#ifdef DRIVES_OPENCL
+    instance->model.device.callers_queue = queue;
+#endif
     if (!start_instance(instance, weights_path, threads ?: default_threads())) return instance;
     close_instance(instance);
     return NULL;
+}
+
+static Instance *open_instance(const char *weights_path, int threads, void *queue) {
+    Instance *instance = open_untested(weights_path, threads, queue);
+#ifdef DRIVES_OPENCL
+    // This machine's driver has compiled the kernels, and the build may never have seen what that makes of them.
+    if (instance && vectors->sources && ON_DEVICE(&instance->model, test_instance(instance))) return close_instance(instance), NULL;
+#endif
+    return instance;
 }
 
 static int start_generator(Instance *instance, uint64_t seed) {
@@ -221,9 +235,9 @@ static int exchange_state(Model *model, void *const *members, int is_written) {
 #define ENTRY(name, number) \
     PUBLIC(int, name, (Instance *it, const void *inputs, const void *outputs), EXCLUSIVELY(it, step_with_structs(it, number, inputs, outputs)))
 
-PUBLIC(Instance *, open, (int threads), open_instance(NULL, threads))
+PUBLIC(Instance *, open, (int threads), open_instance(NULL, threads, NULL))
 #ifdef WEIGHTS_FILE
-PUBLIC(Instance *, open_with, (const char *weights_path, int threads), open_instance(weights_path, threads))
+PUBLIC(Instance *, open_with, (const char *weights_path, int threads), open_instance(weights_path, threads, NULL))
 #endif
 PUBLIC(void, close, (Instance *it), close_instance(it))
 PUBLIC(void, reset, (Instance *it), reset_instance(it))
@@ -233,6 +247,7 @@ PUBLIC(int, set_state, (Instance *it, const void *state), EXCLUSIVELY(it, exchan
 PUBLIC(const char *, error, (void), last_failure)
 
 // These are not in the header. They let library_engine.py reach what a caller has no pointer for, and the tensors inside a step.
+PUBLIC(Instance *, open_untested, (const char *weights_path, int threads), open_untested(weights_path, threads, NULL))
 PUBLIC(int, exchange, (Instance *it, int port, void *memory), EXCLUSIVELY(it, exchange_port(&it->model, port, memory, port < it->model.program.input_count)))
 PUBLIC(int, launch_alone, (Instance *it, long launch), EXCLUSIVELY(it, run_alone(&it->model, launch)))
 PUBLIC(int, operand_bytes, (Instance *it, long launch, long slot, long first, long bytes, void *target),
@@ -240,6 +255,13 @@ PUBLIC(int, operand_bytes, (Instance *it, long launch, long slot, long first, lo
 
 #ifdef DRIVES_NVIDIA
 PUBLIC(int, set_stream, (Instance *it, void *stream), EXCLUSIVELY(it, change_stream(&it->model.device, stream)))
+#elif defined(DRIVES_OPENCL)
+#include "opencl_sharing.c"
+
+#define SHARED_BY(instance, share, ...) ({ void *address = NULL; EXCLUSIVELY(instance, share(&instance->model.device, __VA_ARGS__, &address)); address; })
+PUBLIC(Instance *, open_on, (void *queue), queue ? open_instance(NULL, 0, queue) : (fail("the queue is NULL. Give a cl_command_queue."), NULL))
+PUBLIC(void *, share_buffer, (Instance *it, void *buffer), SHARED_BY(it, share_buffer, buffer))
+PUBLIC(void *, share_dma_buf, (Instance *it, int descriptor, void *mapped, size_t bytes), SHARED_BY(it, share_dma_buf, descriptor, mapped, bytes))
 #else
 static int pin_threads(Pool *pool, const int *cores, int count) {
 #ifdef __linux__

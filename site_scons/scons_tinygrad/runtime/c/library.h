@@ -10,8 +10,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
+#include <utime.h>
 
 // A shared library that is linked from an archive must reach its own copy, whatever else the process has of that name.
 #if IS_ARCHIVE && defined(__ELF__)

@@ -23,7 +23,7 @@ def run(job: Job, board: Board) -> None:
         # On two threads at least, so that the sharing of tasks is always checked.
         threads = min(max(spare + 1, 2), loader.MAX_THREADS)
         weights = weights_path(job.output) if manifest.weights else None
-        library = Library(link.runnable_of(job), manifest, threads, weights)
+        library = Library(link.runnable_of(job), manifest, threads, weights, is_tested=False)
         models = [model_for(job.request.name, *own)._padded() for own in zip(manifest.variants, library.engines())]
         on_target = not link.has_twin(job)
         cases, have_changed = checking.verify(job, board, manifest, models, [None] * len(models), on_target=on_target)

@@ -1,0 +1,101 @@
+// An OpenCL device's memory, and copies to and from it.
+//
+// OpenCL has objects where the rest of the runtime expects addresses. So each of a Program's buffers, and each that the
+// caller shares, gets a range of addresses that no process can have, and these are looked up when they are used.
+
+enum { BUFFER_SHIFT = 40, MARK_SHIFT = 55, MOST_SHARED = 256 };
+
+// One OpenCL buffer. Its images, of floats and of halves, lie over it.
+typedef struct { long start, bytes, is_write_only; Handle buffer, images[2]; } Part;
+typedef struct { Part *parts; long count; } Parts;
+
+typedef struct {
+    Handle gpu, context, queue;
+    Parts *buffers;      // by number: the Program's, and then the caller's
+    long buffer_count;
+    int is_using_host;   // a queued copy may still touch the caller's memory
+} Memory;
+
+static char *address_in(long buffer) { return (char *)((1L << MARK_SHIFT) + (buffer << BUFFER_SHIFT)); }
+static int is_on_the_gpu(const void *address) { return (uintptr_t)address >> MARK_SHIFT == 1; }
+static long buffer_at(const void *address) { return ((uintptr_t)address - (1L << MARK_SHIFT)) >> BUFFER_SHIFT; }
+
+typedef struct { Part *part; size_t offset; } Place;
+
+static int locate(const Memory *memory, const void *address, long bytes, Place *place) {
+    long buffer = buffer_at(address), offset = (const char *)address - address_in(buffer), low = 0;
+    if (buffer >= memory->buffer_count) return fail("a pointer is to no buffer that this instance shares. Share the buffer with it.");
+    const Parts *own = memory->buffers + buffer;
+    for (long high = own->count; high - low > 1;) *(own->parts[(low + high) / 2].start <= offset ? &low : &high) = (low + high) / 2;
+    *place = (Place){own->parts + low, offset - own->parts[low].start};
+    if ((long)place->offset + bytes <= place->part->bytes) return 0;
+    return fail("a shared buffer has %ld bytes, and %ld are needed. Share a larger one.", place->part->bytes, (long)place->offset + bytes);
+}
+
+// `starts` says where each part begins. With no `data`, they start as zeros.
+static int allocate_parts(Memory *memory, Parts *all, const long *starts, long count, long bytes, const char *data) {
+    if (!(all->parts = calloc(count + 1, sizeof(Part)))) return fail_for_memory();
+    long most = number_of(memory->gpu, CL_DEVICE_MAX_MEM_ALLOC_SIZE);
+    for (; all->count < count; all->count++) {
+        Part *part = all->parts + all->count;
+        part->start = starts[all->count], part->bytes = (all->count + 1 < count ? starts[all->count + 1] : bytes) - part->start;
+        if (part->bytes > most)
+            return fail("one of its tensors has %ld bytes, and %s allows %ld. Build it for smaller sizes, or with smaller weights.",
+                        part->bytes, text_of(memory->gpu, CL_DEVICE_NAME).text, most);
+        uint64_t flags = data ? CL_MEM_READ_ONLY | CL_MEM_COPY_HOST_PTR : CL_MEM_READ_WRITE;
+        MAKE(part->buffer, clCreateBuffer, memory->context, flags, part->bytes, data ? data + part->start : NULL);
+    }
+    // A driver may put off finding the memory until its first use, which must not be in a step.
+    for (Part *part = all->parts; !data && part < all->parts + count; part++)
+        CALL(clEnqueueFillBuffer, memory->queue, part->buffer, &(char){0}, 1, 0, part->bytes, NO_EVENTS);
+    return 0;
+}
+
+static void release_parts(Parts *all) {
+    for (Part *part = all->parts; part < all->parts + all->count; part++) {
+        for (int kind = 0; kind < 2; kind++)
+            if (part->images[kind]) driver.clReleaseMemObject(part->images[kind]);
+        driver.clReleaseMemObject(part->buffer);
+    }
+    free(all->parts);
+}
+
+static int find_image(const Memory *memory, Part *part, long element_bytes, Handle *found) {
+    int has_halves = element_bytes == 2;
+    ImageFormat format = {CL_RGBA, has_halves ? CL_HALF_FLOAT : CL_FLOAT};
+    ImageShape shape = {CL_MEM_OBJECT_IMAGE1D_BUFFER, part->bytes / (4 * element_bytes), .buffer = part->buffer};
+    if (!part->images[has_halves]) MAKE(part->images[has_halves], clCreateImage, memory->context, CL_MEM_READ_ONLY, &format, &shape, NULL);
+    *found = part->images[has_halves];
+    return 0;
+}
+
+static int wait_for_queue(Memory *memory) {
+    memory->is_using_host = 0;
+    CALL(clFinish, memory->queue);
+    return 0;
+}
+
+static int copy_rows(Memory *memory, char *target, long target_pitch, const char *source, long source_pitch, long width, long rows) {
+    Place to = {0}, from = {0};
+    if (!width) return 0;
+    if (is_on_the_gpu(target) && locate(memory, target, (rows - 1) * target_pitch + width, &to)) return FAILED;
+    if (is_on_the_gpu(source) && locate(memory, source, (rows - 1) * source_pitch + width, &from)) return FAILED;
+    if (!to.part && !from.part) {
+        for (long row = 0; row < rows; row++) memcpy(target + row * target_pitch, source + row * source_pitch, width);
+        return 0;
+    }
+    memory->is_using_host |= !to.part || !from.part;
+    Handle queue = memory->queue;
+    if (rows == 1) {
+        if (!to.part) CALL(clEnqueueReadBuffer, queue, from.part->buffer, 0, from.offset, width, target, NO_EVENTS);
+        else if (!from.part) CALL(clEnqueueWriteBuffer, queue, to.part->buffer, 0, to.offset, width, source, NO_EVENTS);
+        else CALL(clEnqueueCopyBuffer, queue, from.part->buffer, to.part->buffer, from.offset, to.offset, width, NO_EVENTS);
+        return 0;
+    }
+    size_t at[3] = {to.offset % target_pitch, to.offset / target_pitch}, start[3] = {from.offset % source_pitch, from.offset / source_pitch};
+    size_t region[3] = {width, rows, 1};
+    if (!to.part) CALL(clEnqueueReadBufferRect, queue, from.part->buffer, 0, start, at, region, source_pitch, 0, target_pitch, 0, target, NO_EVENTS);
+    else if (!from.part) CALL(clEnqueueWriteBufferRect, queue, to.part->buffer, 0, at, start, region, target_pitch, 0, source_pitch, 0, source, NO_EVENTS);
+    else CALL(clEnqueueCopyBufferRect, queue, from.part->buffer, to.part->buffer, start, at, region, source_pitch, 0, target_pitch, 0, NO_EVENTS);
+    return 0;
+}
