@@ -7,7 +7,7 @@ DefaultEnvironment(tools=[])  # before any other call of SCons's, which would lo
 sys.path.insert(0, Dir(".").abspath)  # for modeld and models
 
 options = Variables(None, ARGUMENTS)
-options.Add("profile", "What to build for; join several with commas. See docs/profiles.md", "")
+options.Add("profile", "What to build for; join several with commas. See docs/reference/profiles.md", "")
 options.Add("tune", "Search for faster kernels on this GPU this widely, and write tuning.json", "")
 options.Add("optimize", "0 has tinygrad write the kernels for every device", "")
 options.Add("cache_dir", "SCons's CacheDir, for finished artifacts. Default: none", "")

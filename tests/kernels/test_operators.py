@@ -42,7 +42,7 @@ def test_four_bit_weights_in_external_data(builder):
 def test_the_table_in_the_docs_lists_the_definitions():
     from scons_tinygrad.compiler.ops import table
 
-    assert table.markdown() in (needs.ROOT / "docs/operators.md").read_text(), (
+    assert table.markdown() in (needs.ROOT / "docs/reference/operators.md").read_text(), (
         "run python -m scons_tinygrad.compiler.ops.table"
     )
     assert all(f"`{name}`" in table.markdown() for domain, name in ops.DEFINITIONS if domain != "scons-tinygrad")

@@ -1,4 +1,4 @@
-"""Prints the table of operators in docs/operators.md."""
+"""Prints the table of operators in docs/reference/operators.md."""
 
 from collections import defaultdict
 
