@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
-from .errors import Error
+if sys.version_info < (3, 10):  # noqa: UP036 - a bundle brings this package to any robot, whatever pip would allow
+    raise ImportError(
+        f"scons-tinygrad needs Python 3.10 or later, and this is {sys.version.split()[0]}. "
+        "Link the model as a C library, which needs no Python, or install a newer Python beside this one."
+    )
+
+from .errors import Error, require_python_for_building
 from .runtime import locking
 
 if TYPE_CHECKING:
@@ -17,6 +24,10 @@ __all__ = ["Error", "exists", "generate", "load"]
 
 def generate(env: Any, **variables: Any) -> None:
     """Add the builders to an SCons environment."""
+    try:
+        require_python_for_building()
+    except Error as error:
+        sys.exit(f"scons-tinygrad: {error}")
     from .tool import builders
 
     env.Replace(**variables)

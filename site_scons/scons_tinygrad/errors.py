@@ -43,6 +43,15 @@ def whole_number(what: str, value: object, lowest: int, highest: int) -> int:
     return int(text)
 
 
+def require_python_for_building() -> None:
+    """onnxruntime, which every build is checked against, has no release that we can use for an older one."""
+    if sys.version_info < (3, 11):  # noqa: UP036 - loading works with 3.10
+        raise Error(
+            f"building needs Python 3.11 or later, and this is {sys.version.split()[0]}, which can only load. "
+            "Install this package into a newer Python, or cross-build on another machine."
+        )
+
+
 def print_any_name() -> None:
     """A file's name need not be in the terminal's encoding. Standard error already escapes what it cannot show."""
     if isinstance(sys.__stdout__, io.TextIOWrapper) and sys.__stdout__.errors == "strict":

@@ -45,6 +45,7 @@ class Job:
     kept_plan: KeptPlan | None = None
     failed_with_winograd: bool = False
     dump_folder: Path | None = None
+    only_times: bool = False  # `output` is then a finished artifact, to be held to its deadline
 
     @property
     def source(self) -> Source | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from .errors import Error, choices
 from .formats.artifact import MAX_EMBEDDED_BYTES, Device, Extras, Kind, Variant
+from .formats.deadline import Deadline
 from .formats.fingerprint import Fingerprint
 from .formats.images import Image
 from .formats.onnx_cut import Cut
@@ -31,6 +32,7 @@ class Request:
     known_good: Path | None = None
     known_good_tolerance: float = 1e-2
     budget: dict[str, int] = field(default_factory=dict)
+    deadline: Deadline | None = None
     precision: str | None = None
     weights: str | None = None
     max_error: float | dict[str, float] | None = None  # for every output, or by name

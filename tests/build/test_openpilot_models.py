@@ -12,7 +12,7 @@ def test_the_sconscript_in_the_docs_for_february(project):
     folder = "selfdrive/modeld/models"
     for name, model in openpilot.models("2026-02", folder).items():
         project.save(name, model)
-    text = re.search(r"```python\n(.*?)```", (needs.ROOT / "docs/reference/openpilot.md").read_text(), re.DOTALL)[1]
+    text = re.search(r"```python\n(.*?)```", (needs.ROOT / "docs/guides/openpilot.md").read_text(), re.DOTALL)[1]
     text = re.sub(r"cameras=.*\]", f"cameras=[{openpilot.CAMERA}]", text.replace("2026-09", "2026-02"))
     (project / "selfdrive/modeld/SConscript").write_text(text)
     project.copy_tinygrad()

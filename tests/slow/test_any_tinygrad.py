@@ -216,7 +216,7 @@ def link_into(folder, names):
 
 def test_the_install_for_a_device_without_onnx(project):
     """A Python with only numpy and SCons, and a folder with what the docs name."""
-    page = (needs.ROOT / "docs/reference/openpilot.md").read_text()
+    page = (needs.ROOT / "docs/guides/openpilot.md").read_text()
     packages = re.search(r"--no-deps --target /data/scons-tinygrad \S+ (.*)", page)[1].replace('"', "").split()
     link_into(data := project / "data", [re.match(r"\w+", name)[0] for name in packages])
     (data / "scons_tinygrad").symlink_to(needs.ROOT / "site_scons/scons_tinygrad")

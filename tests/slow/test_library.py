@@ -89,8 +89,7 @@ def test_it_is_cached_bundled_and_opened_by_the_commands(project):
     assert "platform" in other.command("inspect", "libm.a") and "p99" in other.command("bench", "libm.so")
     assert other.command("verify", "libm.so", "--onnx", "m.onnx").startswith("ok")
     assert "does not show its kernels" in other.command("profile", "libm.so", status=1)
-    with pytest.raises(Error, match="shared=True"):
-        other.load("libm.a")
+    graphs.assert_matches(other.load("libm.a"), other / "m.onnx")
     flip_byte(other / "libm.a")
     assert "damaged" in other.command("verify", "libm.a", status=1)
 

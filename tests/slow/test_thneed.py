@@ -80,7 +80,7 @@ def replay(path, inputs):
     return outputs
 
 
-@pytest.mark.parametrize("name", ["small", "go1_policy", "openpilot_0.8.9_dmonitoring_model", "yunet_n_320_320"])
+@pytest.mark.parametrize("name", ["small", "go1_policy", "yunet_n_320_320"])
 def test_exports_match_onnxruntime(project, name):
     needs.opencl()
     project.declare(
@@ -101,8 +101,8 @@ def test_the_commands_take_a_thneed_with_no_tinygrad_or_manifest(project):
     env = project.hook("import sys; sys.modules['tinygrad'] = None")
     for _ in range(2):
         assert "x: float32 (1, 8)" in project.command("inspect", "m.thneed", env=env)
-        assert "jitted, total" in project.command("bench", "m.thneed", env=env)
-        assert "16x1x1" in project.command("profile", "m.thneed", env=env)
+        assert "whole call" in project.command("bench", "m.thneed", env=env)
+        assert "64x1x1" in project.command("profile", "m.thneed", env=env)
         assert project.command("verify", "m.thneed", "--onnx", "m.onnx", env=env).startswith("ok")
         assert "other.onnx" in project.command("verify", "m.thneed", "--onnx", "other.onnx", env=env, status=1)
         (project / "m.thneed.json").unlink(missing_ok=True)

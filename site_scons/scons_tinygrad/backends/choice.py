@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import enum
 import importlib
 from typing import TYPE_CHECKING
 
 from ..formats.artifact import Device, Kind
+from ..formats.words import Word
 from ..host import machine
 from ..profiles import Profile
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 FIRST_NVIDIA_GENERATION = 87  # that our kernels are for
 
 
-class BackendName(enum.StrEnum):
+class BackendName(Word):
     """Each is a module of this package, with a class `Backend`."""
 
     CPU = "cpu.backend"

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from ..errors import Error, print_any_name
 from ..host import toolchain
+from . import build_flags
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="scons-tinygrad", description="Look inside, check and time built artifacts.")
+    parser = argparse.ArgumentParser(prog="scons-tinygrad", description="Build, inspect, check and time artifacts.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(
@@ -37,16 +38,36 @@ def _parser() -> argparse.ArgumentParser:
             found.add_argument("--runs", default="20", help="how many calls to time (default: 20)")
         return found
 
+    summary = "Build a pickle or a library from an ONNX model, with no build file."
+    build = commands.add_parser("build", help=summary, description=f"{summary} The flags are the builders' arguments.")
+    build.add_argument("model", nargs="?", help="an ONNX file, unless --entries names several")
+    build.add_argument("-o", "--output", metavar="TARGET", help="default: beside the model, and named after it")
+    build.add_argument("--library", action="store_true", help="build a static C library and its header")
+    build.add_argument("--shared", action="store_true", help="build a shared C library and its header")
+    build.add_argument("--cache-dir", metavar="FOLDER", help="share finished artifacts through this SCons CacheDir")
+    build_flags.add_to(build)
+    command("cmake-dir", "Print the folder to give CMake as SconsTinygrad_DIR.")
+    step = commands.add_parser("cmake-step")  # with no help, it is not listed
+    for name, kind in (("name", str), ("source_folder", Path), ("folder", Path)):
+        step.add_argument(name, type=kind)
+    step.add_argument("words", nargs="*")
+    step.add_argument("--cross", action="store_true")
+    for name in ("--system", "--processor", "--flags"):
+        step.add_argument(name, default="")
+    parser.set_defaults(json=False)
     command("inspect", "Show provenance, inputs, outputs, slices and sizes, without unpickling.", "artifact")
     verify = command(
         "verify",
-        "Check integrity, test vectors and staleness of an artifact, or a folder of them.",
+        "Check the integrity, staleness, test vectors and deadline of an artifact, or a folder of them.",
         "artifact",
         runs=True,
     )
     verify.add_argument("--onnx", type=Path, help="also check it against this model, as a build does")
     verify.add_argument("--record", action="store_true", help="note in the manifest that this target passed")
-    bench = command("bench", "Time loading and calls.", "artifact", runs=True, times=True)
+    bench = command("bench", "Time loading and calls.", "artifact", runs=True)
+    bench.add_argument("--runs", help="how many calls to time (default: 1,000, or as many as ten seconds allow)")
+    bench.add_argument("--rate", type=float, metavar="HZ", help="call it this often, and idle between the calls")
+    bench.add_argument("--p99-ms", type=float, help="fail if the 99th percentile is longer")
     bench.add_argument("--max-ms", type=float, help="fail if the median call takes longer")
     profile = command("profile", "Time each kernel.", "artifact", runs=True, times=True)
     profile.add_argument("--trace", type=Path, help="write a trace that Perfetto opens")
@@ -85,8 +106,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print_any_name()
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # `profile` measures one core with it
     toolchain.import_from_checkout(Path.cwd())
-    module = importlib.import_module(f".{options.command.replace('-', '_')}", __name__)
     try:
+        module = importlib.import_module(f".{options.command.replace('-', '_')}", __name__)
         result = module.run(options)
         _print(_show_json if options.json else module.show, result)
     except (Error, OSError) as error:
@@ -96,6 +117,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             else f"{error.filename or 'output'}: {error.strerror}. Check the path, and the free space."
         )
         print(f"scons-tinygrad: {cause}", file=sys.stderr)
+        return 1
+    except ModuleNotFoundError as error:
+        remedy = "Install scons-tinygrad with its dependencies, on Python 3.11 or later."
+        print(f"scons-tinygrad: {options.command} needs {error.name}, which is missing. {remedy}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -1,15 +1,20 @@
 """`cache`: counts and sizes, and pruning."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import re
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from ..cache import counters
 from ..cache import folder as cache_folder
 from ..errors import Error
 from . import text
+
+if TYPE_CHECKING:  # Python 3.10 lacks it
+    from typing import NotRequired
 
 
 class Usage(TypedDict):

@@ -1,17 +1,22 @@
 """`diff`: how two artifacts differ in provenance, outputs and speed."""
 
+from __future__ import annotations
+
 import argparse
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Required, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from ..errors import Error
 from ..formats.manifest import CHECKS, LENGTHS
+from ..runtime import timing
 from ..verify import compare, limits, padding, relative_error, vectors
 from ..verify.samples import Arrays
 from . import inspect, text
 from .opened import Opened, runs_of
+
+if TYPE_CHECKING:  # Python 3.10 lacks it
+    from typing import Required
 
 _TOO_DETAILED = ("kernels", "layers", "chunks", "key", "others")
 
@@ -40,7 +45,8 @@ def run(options: argparse.Namespace) -> Result:
         pair = [Opened(path, options) for path in paths]
     except Error as error:
         return {**result, "failures": [f"outputs and speed were not compared: {error}"]}
-    result["total_ms"] = [1e3 * statistics.median(opened.time_calls(runs)[1]) for opened in pair]
+    times = [timing.time_calls(opened.model, opened.manifest, runs, is_exact=True) for opened in pair]
+    result["total_ms"] = [timing.percentile_ms(own.finished, 50) for own in times]
     largest, sums = dict[str, float](), list[relative_error.FrameSums]()
     try:
         for outputs in _outputs(pair, options.inputs):

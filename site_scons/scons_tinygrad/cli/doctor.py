@@ -1,10 +1,12 @@
 """`doctor`: what this machine has, and what each profile still needs."""
 
+from __future__ import annotations
+
 import argparse
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from .. import families, profiles
 from ..backends import choice
@@ -16,6 +18,9 @@ from ..host import device_probe as probe
 from ..profiles import Profile
 from . import text, trials
 from .trials import Readiness
+
+if TYPE_CHECKING:  # Python 3.10 lacks it
+    from typing import NotRequired
 
 _DRIVERS = {
     "CUDA": "Install NVIDIA's driver.",

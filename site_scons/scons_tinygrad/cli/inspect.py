@@ -6,6 +6,7 @@ from typing import Any
 
 from ..formats import quantisation, thneed, verdict
 from ..formats.artifact import artifact_of
+from ..formats.deadline import Deadline
 from ..formats.images import Image
 from ..formats.manifest import Manifest
 from ..formats.quantisation import Quantisation
@@ -56,6 +57,7 @@ def show(found: dict[str, Any]) -> None:
             ("platform", found["target"].get("platform")),
             ("tinygrad", found["tinygrad"] and f"{found['tinygrad']['version']} ({found['tinygrad']['digest'][:12]})"),
             ("compiler", found["compiler"]),
+            ("deadline", found["deadline"] and f"a p99 of {Deadline(**found['deadline'])}"),
         ]
     for variant in (found, *found.get("others", ())):
         rows += _variant_rows(variant)

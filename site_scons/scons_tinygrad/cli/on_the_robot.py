@@ -28,7 +28,9 @@ def _is_artifact(path: Path) -> bool:
 
 
 def must_run(whole: Manifest) -> bool:
-    """Returns whether the robot's own driver compiles its kernels."""
+    """Returns whether it has a deadline, or kernels that the robot's own driver compiles."""
+    if whole.deadline:
+        return True
     parts = (whole, *map(whole.of_warp, whole.warps))
     return any(own.target.device == Device.CL and not own.tinygrad and own.kind != Kind.THNEED for own in parts)
 

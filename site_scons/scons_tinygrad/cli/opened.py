@@ -4,16 +4,13 @@ import argparse
 import time
 from pathlib import Path
 
-import numpy as np
-
 from ..errors import Error, whole_number
 from ..formats import manifest as manifests
-from ..formats import sizes as sizing
 from ..formats.artifact import Kind, artifact_of, manifest_path
 from ..formats.manifest import Manifest
-from ..runtime import loader
+from ..runtime import loader, timing
 from ..verify.recording import Recording
-from ..verify.samples import Arrays, Sample, at_share
+from ..verify.samples import Arrays
 
 MAX_RUNS = 1_000_000
 
@@ -60,29 +57,7 @@ class Opened:
         self.load_seconds, self.engine = time.perf_counter() - start, self.model._engine
 
     def sample(self, seed: int) -> Arrays:
-        """If there are ranges, it is at the top of them."""
-        interface = self.model._interface
-        return at_share(Sample(seed), interface, 1).for_call(interface, self.manifest.warp if self.manifest else None)
+        return timing.sample_for(self.model, self.manifest, seed)
 
     def recording(self, path: Path) -> Recording:
         return Recording(path, [self.model._interface])
-
-    def time_calls(self, runs: int) -> tuple[list[float], list[float]]:
-        """Seconds until the work is enqueued, and until its outputs are numpy arrays."""
-        sample, interface = self.sample(1), self.model._interface
-        model = self.model._padded()  # a seeded sample may overflow its capacity
-        model(sample)
-        inputs = {name: array for name, array in sample.items() if name not in self.model.state}
-        sizes = sizing.as_inputs(interface, dict(at_share(Sample(1), interface, 1).sizes))
-        rewound = {name: np.array(own, np.int64) for name, own in sizes.items() if name in interface.state}
-        enqueued, finished = [], []
-        for _ in range(runs):
-            with self.engine.lock:
-                for name, array in rewound.items():  # or state that grows would soon be full
-                    self.engine.put(name, array)
-            start = time.perf_counter()
-            model._start(inputs, {})
-            enqueued.append(time.perf_counter() - start)
-            model._results(model.outputs.keys() - interface.variant.hidden)
-            finished.append(time.perf_counter() - start)
-        return enqueued, finished

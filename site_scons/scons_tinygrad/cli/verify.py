@@ -1,9 +1,11 @@
-"""`verify`: integrity, staleness, test vectors and, on request, the model itself."""
+"""`verify`: integrity, staleness, test vectors, any deadline and, on request, the model itself."""
+
+from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Required, TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from ..errors import Error
 from ..formats import manifest as manifests
@@ -11,15 +13,20 @@ from ..formats import onnx_file, parts, publish, verdict
 from ..formats.artifact import artifact_of
 from ..formats.files import sha256_file
 from ..formats.manifest import Manifest
+from ..runtime import timing
 from ..verify import vectors
 from . import on_the_robot, text
 from .opened import Opened, manifest_of, variant_of
+
+if TYPE_CHECKING:  # Python 3.10 lacks it
+    from typing import Required
 
 
 class Outcome(TypedDict, total=False):
     ok: Required[bool]
     checks: list[str]
     errors: dict[str, float]
+    p99_ms: float  # of the slowest part, if it has a deadline
     unchecked: str | None
     warnings: list[str]
 
@@ -78,6 +85,8 @@ def _verify_all(artifact: Path, options: argparse.Namespace) -> Outcome:
         else:
             own = _verify(Opened(artifact, options, label), options)
         result["checks"] += own["checks"]
+        if "p99_ms" in own:
+            result["p99_ms"] = max(own["p99_ms"], result.get("p99_ms", 0))
         prefix = f"{label}: " * bool(label)
         if "errors" in own:
             result["errors"] = result.get("errors", {}) | {
@@ -127,6 +136,9 @@ def _verify(opened: Opened, options: argparse.Namespace) -> Outcome:
     else:
         opened.model._padded()(opened.sample(1))
     result: Outcome = {"ok": True, "checks": checks}
+    if manifest and manifest.deadline:
+        result["p99_ms"] = timing.check_deadline(opened.model, manifest, manifest.deadline)
+        checks.append("deadline")
     unchecked = verdict.why_unchecked(manifest.verification) if manifest else None
     if options.onnx:
         reference, result["errors"] = _against_onnx(opened, options.onnx)
@@ -162,5 +174,7 @@ def show(result: Result) -> None:
     artifacts = result["artifacts"].items()
     text.table((status(found), name, ", ".join(dict.fromkeys(found.get("checks", ())))) for name, found in artifacts)
     for name, found in artifacts:
+        if "p99_ms" in found:
+            print(f"{name}: p99 is {found['p99_ms']:.3g} ms")
         for warning in found.get("warnings", ()):
             print(f"{name}: {warning}")

@@ -1,15 +1,16 @@
 """The little of a manifest that a build with nothing to do needs, which has no time to import the rest."""
 
-import enum
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from .words import Word
 
 REBUILD = "Run scons, or copy the artifact again."
 MAX_EMBEDDED_BYTES = 7 << 28  # of a library's weights. A program's code must reach all its constants with 32 bits
 OPTIONAL_ROLE = "weights"  # the one of an artifact's files that an entry in a cache may lack
 
 
-class Kind(enum.StrEnum):
+class Kind(Word):
     LIBRARY = "library"
     METADATA = "metadata"
     MODEL = "model"
@@ -17,7 +18,7 @@ class Kind(enum.StrEnum):
     WARP = "warp"
 
 
-class Device(enum.StrEnum):
+class Device(Word):
     """Those of tinygrad's devices that we treat in ways of their own. A profile may name any other."""
 
     AMD = "AMD"
@@ -28,7 +29,7 @@ class Device(enum.StrEnum):
     QCOM = "QCOM"
 
 
-class Extras(enum.StrEnum):
+class Extras(Word):
     """How much of tinygrad's internals built a TinyJit, from the most to none."""
 
     ALL = "all"

@@ -15,8 +15,15 @@ MAX_JSON_BYTES = 64 << 20
 
 
 def sha256_file(path: Path | str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with open(path, "rb", buffering=0) as file:
+        return sha256_stream(file)
+
+
+def sha256_stream(stream: IO[bytes]) -> str:
+    digest = hashlib.sha256()  # Python 3.10 has no `file_digest`
+    while block := stream.read(BLOCK_BYTES):
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def sha256_json(value: object) -> str:

@@ -1,6 +1,5 @@
 """The builders' `images`: how a camera's frame becomes one of a model's inputs."""
 
-import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -9,6 +8,7 @@ from typing import Any
 from ..errors import Error, choices
 from . import frames
 from .frames import Frame
+from .words import Word
 
 # In the first plane.
 PIXEL_BYTES = {"rgb": 3, "bgr": 3, "gray": 1, "nv12": 1, "yuyv": 2, "uyvy": 2, "rgba": 4, "bgra": 4}
@@ -26,7 +26,7 @@ _BYTE_RANGES = {"uint8": (0, 255), "int8": (-128, 127)}
 _MOST_CLAMPED_LEVELS, _FEWEST_DISTINCT_LEVELS = 32, 16
 
 
-class Fit(enum.StrEnum):
+class Fit(Word):
     STRETCH = "stretch"
     LETTERBOX = "letterbox"
     CROP = "crop"

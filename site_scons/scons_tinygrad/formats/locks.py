@@ -74,12 +74,12 @@ def _is_at(descriptor: int, path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def locked(path: Path, holder: str = "another process") -> Iterator[int]:
+def locked(path: Path, holder: str = "another process", *, shared: bool = False) -> Iterator[int]:
     """Holds a lock file, which is made if it is missing. A holder may remove it."""
     while True:
         descriptor = open_lock(path)
         try:
-            _acquire(descriptor, fcntl.LOCK_EX, f"{holder}, which holds {path}")
+            _acquire(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, f"{holder}, which holds {path}")
             if _is_at(descriptor, path):
                 yield descriptor
                 return

@@ -1,6 +1,5 @@
 """`X.pkl.json`: everything known about an artifact, readable without running anything."""
 
-import enum
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 from ..errors import Error
 from . import publish
 from .artifact import REBUILD, Dimension, Extras, Source, Variant, manifest_path
+from .deadline import Deadline
 from .files import plain_name, read_versioned, sha256_file, sha256_json, write_json
 from .fingerprint import Fingerprint
 from .images import Image
@@ -18,6 +18,7 @@ from .onnx_cut import Cut
 from .precision import Halves, halves_on
 from .quantisation import Quantisation
 from .verification import Vector, Verification
+from .words import Word
 
 Item = TypeVar("Item")
 
@@ -54,7 +55,7 @@ class TensorSpec:
         return math.prod(self.shape)
 
 
-class Trouble(enum.StrEnum):
+class Trouble(Word):
     CAPACITY = "capacity"  # it finds more rows than there is room for
     LENGTH = "length"  # the data asks it for a length that there is no room for
     SHAPE = "shape"  # the data gives it a size other than the one that it was built for
@@ -234,6 +235,7 @@ class Manifest:
     has_tinygrads_container: bool = False  # the checkout of tinygrad wrote the file, and only that can read it
     precision: str | None = None  # as the build file asked
     quantisation: Quantisation = field(default_factory=Quantisation)
+    deadline: Deadline | None = None
     metadata: dict[str, str] = field(default_factory=dict)  # the ONNX model's properties
     # The build file's `outputs`, `constants` and `capacity`:
     chosen_outputs: tuple[str, ...] = ()
@@ -373,6 +375,7 @@ def _from_body(body: dict[str, Any]) -> Manifest:
         vectors=tuple(body["vectors"]),
         chosen_outputs=tuple(body.get("chosen_outputs", ())),
         program=body.get("program") and tuple(body["program"]),
+        deadline=body.get("deadline") and _decoded(Deadline, body["deadline"]),
         extras=body.get("extras") and Extras(body["extras"]),
         variant=_variant_from(body.get("variant", {})),
         others=tuple(map(_from_body, body.get("others", ()))),

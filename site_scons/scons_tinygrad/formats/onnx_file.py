@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 from ..errors import Error
 from . import parts, protobuf
+from .files import sha256_stream
 from .pinned import Files
 
 # For each protobuf message, the fields that can lead to a tensor.
@@ -77,7 +78,7 @@ def scan(path: Path) -> Scan:
     if size > MAX_BYTES:
         raise Error(f"{path}: an ONNX file holds at most 2 GiB. Export the model with external data.")
     with parts.joined(files) as stream:
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        digest = sha256_stream(stream)
     with files[0].open("rb") as first:
         data = mmap.mmap(first.fileno(), 0, access=mmap.ACCESS_READ) if len(files) == 1 else Files(path, files, None)
     graph, locations, whole = hashlib.sha256(), set[str](), slice(0, size)

@@ -4,9 +4,10 @@ import enum
 from collections.abc import Mapping
 
 from .artifact import Device
+from .words import Word
 
 
-class Precision(enum.StrEnum):
+class Precision(Word):
     """From the finest to the coarsest."""
 
     FP32 = "fp32"

@@ -1,15 +1,20 @@
 """openpilot's .thneed format: a native uint32 length, that much latin-1 JSON, then the weights and device binaries."""
 
+from __future__ import annotations
+
 import json
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from ..errors import Error
 from .files import MAX_JSON_BYTES
 from .parts import refuse_lfs_pointer
+
+if TYPE_CHECKING:  # Python 3.10 lacks it
+    from typing import NotRequired
 
 NULL = "\0" * 8
 IMAGE_TYPES = ("image2d_t", "image1d_t")

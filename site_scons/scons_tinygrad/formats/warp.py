@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .frames import Frame
+from .words import Word
 
 if TYPE_CHECKING:
     from .manifest import Interface
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 NEUTRAL_CHROMA = 128
 
 
-class Form(enum.StrEnum):
+class Form(Word):
     """Of a warp that is called by keyword, and keeps no queue."""
 
     PAIR = "pair"  # two cameras' planes

@@ -1,6 +1,5 @@
 """The parts that artifacts play for openpilot's daemons: what a model is fed, how it is called, and what holds it."""
 
-import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,6 +8,7 @@ from ..errors import Error
 from ..formats.artifact import Device
 from ..formats.manifest import Interface, Manifest
 from ..formats.onnx_cut import Cut
+from ..formats.words import Word
 from . import queues
 from .containers import Container
 
@@ -18,10 +18,10 @@ _TYPE_NAMES = {1: "float32", 2: "uint8", 10: "float16"}
 _OLDEST_OPSET, _FEBRUARY_FEATURES = 11, 512
 
 
-class Call(enum.StrEnum):
-    RETURNS = enum.auto()  # its first output
-    UPDATES = enum.auto()  # its queues in place, and returns a tuple of its first output
-    FILLS = enum.auto()  # the caller's `output_buffers`, where `next_S` may be the memory of `S`
+class Call(Word):
+    RETURNS = "returns"  # its first output
+    UPDATES = "updates"  # its queues in place, and returns a tuple of its first output
+    FILLS = "fills"  # the caller's `output_buffers`, where `next_S` may be the memory of `S`
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What a Model needs from whatever runs it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -35,6 +35,10 @@ class Engine:
     def step(self, inputs: Mapping[str, Any], *, stops_at_checks: bool) -> None:
         """Runs once and carries the state on. A check that stops it is an Error, and then nothing is carried on."""
         raise NotImplementedError
+
+    def step_from_c(self) -> Callable[[], None] | None:
+        """Returns a function that repeats the last step as a C program would call it, if this is a library."""
+        return None
 
     def state_at_risk(self, name: str, given: Any) -> np.ndarray | None:
         """Returns a copy of the state if a step would replace it with `given` before its checks, or else None."""

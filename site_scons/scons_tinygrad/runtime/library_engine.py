@@ -6,7 +6,7 @@ import math
 import tempfile
 import uuid
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -168,6 +168,13 @@ class LibraryEngine(Engine):
                 self.put(name, array)
         else:
             self._check(status)
+
+    def step_from_c(self) -> Callable[[], None]:
+        def step() -> None:
+            if (status := self._run(*self._structs)) not in (0, _CHECK_FAILED):
+                self._check(status)
+
+        return step
 
     def reset(self) -> None:
         self._library.method("reset", None)()

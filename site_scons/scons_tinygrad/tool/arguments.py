@@ -10,11 +10,13 @@ from typing import Any
 import SCons.Node.FS
 
 from ..errors import Error, choices, whole_number
+from ..formats import deadline as deadlines
 from ..formats import images as image_formats
 from ..formats import onnx_cut, parts
 from .settings import MAX_BYTES, value_of
 
 BUDGETS = ("kernels", "image_reads", "memory_bytes")
+OF_A_DEADLINE = ("p99_ms", "rate_hz")
 PRECISIONS, WEIGHTS = ("fp16", "int8"), ("int8", "int4")
 MAX_CAPACITY = 1 << 24
 MAX_LISTED_SIZES, MAX_RANGED_SIZE = 64, 1 << 24
@@ -144,9 +146,19 @@ def state(value: Any) -> dict[str, str] | None:
 
 def budget(value: Any) -> dict[str, int]:
     limits = mapping("budget", {} if value is None else value, "{'kernels': 120}")
-    for name in limits.keys() - set(BUDGETS):
-        raise Error(f"unknown budget {name!r}. {choices(name, BUDGETS)}")
-    return {name: whole_number(f"the {name} budget", limit, 0, MAX_BYTES) for name, limit in limits.items()}
+    for name in limits.keys() - {*BUDGETS, *OF_A_DEADLINE}:
+        raise Error(f"unknown budget {name!r}. {choices(name, [*BUDGETS, *OF_A_DEADLINE])}")
+    return {name: whole_number(f"the {name} budget", limits[name], 0, MAX_BYTES) for name in BUDGETS if name in limits}
+
+
+def deadline(limits: Mapping[str, Any] | None) -> deadlines.Deadline | None:
+    """Takes a value that `budget` has accepted."""
+    if not (limits and limits.keys() & OF_A_DEADLINE):
+        return None
+    if "p99_ms" not in limits:
+        raise Error("the budget has a rate_hz, which only says how its deadline is timed. Give p99_ms too.")
+    rate_hz = deadlines.rate("the budget's rate_hz", limits["rate_hz"]) if "rate_hz" in limits else None
+    return deadlines.Deadline(deadlines.milliseconds("the p99_ms budget", limits["p99_ms"]), rate_hz)
 
 
 def tolerance(name: str, value: Any) -> float:

@@ -69,6 +69,8 @@ class Compilation:
                 label = " ".join(filter(None, [self.task.label, variant.variant.label]))
                 for warning in (*verdict.warnings(variant.verification), *quantisation.warnings(variant.quantisation)):
                     self.project.say_once(f"warning: {label}: {warning}", topic=f"{label} {warning}")
+            if self.task.request.deadline and self.task.profile and not self.task.profile.cross:
+                self._check_deadline(output)
             self._share(files, is_checked=not any(verdict.why_unchecked(own.verification) for own in variants))
             with self.task.showing_progress("publishing"):
                 published = self._publish(output, manifest)
@@ -178,10 +180,16 @@ class Compilation:
         self.task.wants_tuning = False
         self.task.forget_recipe()
 
-    def _work(self, output: Path, verb: str, reason: str, beam: int = 0) -> WorkerEvent:
+    def _check_deadline(self, output: Path) -> None:
+        """An artifact from a cache is timed too, since the machine that built it may have been a faster one."""
+        job = replace(self._job(output), only_times=True)
+        with self.task.presence.alone() as room:
+            process.run(self.project, job, self.task.folder / "deadline.txt", [room], self._on_event)
+
+    def _job(self, output: Path, beam: int = 0) -> Job:
         settings, setup = self.settings, self.task.recipe.setup
         kept_plan = KeptPlan(self.task.folder / "reference", sha256_json(self.task.recipe.parts | {"tinygrad": None}))
-        job = Job(
+        return Job(
             self.task.request,
             self.task.recipe.shared_key,
             self.task.recipe.sources,
@@ -195,6 +203,9 @@ class Compilation:
             kept_plan if isinstance(setup, Setup) else None,
             dump_folder=settings.dump and settings.dump / f"{self.project.relative(self.task.final).lstrip('/')}.dump",
         )
+
+    def _work(self, output: Path, verb: str, reason: str, beam: int = 0) -> WorkerEvent:
+        settings, setup, job = self.settings, self.task.recipe.setup, self._job(output, beam)
         if setup:
             toolchain.require(setup.profile, settings.clang, uses_tinygrad=isinstance(setup, Setup))
         if settings.cache:

@@ -152,6 +152,7 @@ def model_request(
         known_good=None if entries else path("known_good", known_good),
         known_good_tolerance=arguments.tolerance("known_good_tolerance", known_good_tolerance),
         budget=arguments.budget(budget),
+        deadline=arguments.deadline(budget),
         precision=arguments.precision(precision),
         weights=arguments.weights(weights),
         max_error=arguments.max_error(max_error),

@@ -13,7 +13,9 @@ from ..formats import publish
 from ..formats.events import Measurements
 from ..formats.files import read_state, write_json
 from ..formats.locks import locked
+from . import settings
 from .project import Project
+from .quiet import Presence
 
 PROGRESS_SECONDS = 10
 Origin = Literal["compiled", "local", "remote"]
@@ -54,6 +56,7 @@ class BuildTask:
     verb = ""
     record_name = ""
     command_string = ""  # the construction variable that replaces the printed line
+    presence: Presence  # while it builds
 
     def __init__(self, project: Project, env: Any, artifact: Path, folder: Path) -> None:
         self.project, self.env, self.artifact, self.folder = project, env, artifact, folder
@@ -123,7 +126,8 @@ class BuildTask:
             if reason := self.reason():
                 self.event = {"run": self.project.started, "start": time.time(), "reason": reason}
                 try:
-                    write_json(self.folder / self.record_name, self._record_of(self.build(reason)))
+                    with Presence(settings.read(self.env).lock_folder) as self.presence:
+                        write_json(self.folder / self.record_name, self._record_of(self.build(reason)))
                 except Skipped:
                     (self.folder / self.record_name).unlink(missing_ok=True)
 

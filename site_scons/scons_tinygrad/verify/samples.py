@@ -1,6 +1,5 @@
 """Seeded inputs that come out the same on any machine and numpy, so that a manifest need store only the seed."""
 
-import enum
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
@@ -14,6 +13,7 @@ from ..formats import sizes as sizing
 from ..formats.images import YUV_FORMATS, Fit, Image, matrix_name
 from ..formats.manifest import Interface, TensorSpec
 from ..formats.warp import Warp
+from ..formats.words import Word
 from .image_reference import planes_of
 
 Arrays = dict[str, np.ndarray]
@@ -25,7 +25,7 @@ _SHORTEST_SIDE, _MOST_CHANNELS = 8, 32
 _DISCS, _GRAIN, _TINT = 200, 8, 64
 
 
-class Kind(enum.StrEnum):
+class Kind(Word):
     UNIT = "unit"  # floats under 1
     PICTURE = "picture"  # pixels from 0 to 255 in whatever has a picture's shape
     WIDE = "wide"  # floats of every size up to 8,192

@@ -20,7 +20,7 @@ from .phases import Outcome, Status
 def main() -> int:
     job: Job = pickle.loads(Path(sys.argv[1]).read_bytes())
     threading.Thread(target=_die_with_scons, daemon=True).start()
-    if job.toolset:
+    if job.toolset and not job.only_times:
         phases.preload("..verify.plan", *["onnx"] * bool(job.request.onnx))
     status, message = _run(job)
     if status is not Status.DONE:
@@ -31,7 +31,7 @@ def main() -> int:
 
 
 def _run(job: Job) -> Outcome:
-    if job.tinygrad_setup:
+    if job.tinygrad_setup and not job.only_times:
         from . import extras
 
         _drop_stale_bytecode(job)

@@ -49,6 +49,8 @@ class WinogradFailed(Exception):
 def of(job: Job) -> list[str]:
     if job.request.kind is Kind.METADATA:
         return ["metadata"]
+    if job.only_times:
+        return ["deadline"]
     first = ["quantise"] * job.request.measures_error
     if job.tools.beam or job.tools.profile.compile_only:
         return [*first, "compile"]
@@ -70,7 +72,8 @@ def preload(*modules: str) -> None:
 
 
 def run_all(job: Job) -> Outcome:
-    job.output.unlink(missing_ok=True)
+    if not job.only_times:
+        job.output.unlink(missing_ok=True)
     phases, running = of(job), _Running(job)
     overlaps = "reference" in phases and job.source_bytes <= REFERENCE_BESIDE_BYTES
     try:

@@ -71,6 +71,7 @@ def manifest_of(
             for item in program.kernels
         ),
         precision=request.precision,
+        deadline=request.deadline,
         metadata=source.kept_properties(job, model.properties),
         chosen_outputs=request.outputs,
         constants=request.constants,
