@@ -1,8 +1,8 @@
 """SmolLM2-135M-Instruct with a cache that grows, beside onnxruntime.
 
 Usage: python -m benchmarks.language_model MODEL.onnx...
-docs/guides/language-model.md says how to export the models. LM_THREADS sets the threads. With GGUF naming the same model
-for llama.cpp, its `llama-bench` on PATH is timed too.
+docs/guides/language-model.md says how to export the models. LM_THREADS sets the threads. With GGUF naming the same
+model for llama.cpp, its `llama-bench` on PATH is timed too.
 """
 
 import json

@@ -62,7 +62,9 @@ BOARDS = {
 
 
 def test_each_board_in_the_docs_gets_what_its_kernel_reports(project):
-    rows = re.findall(r"^\| (.+?) \| `(cross-arm64:.+?)` \|", (needs.ROOT / "docs/reference/profiles.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| (.+?) \| `(cross-arm64:.+?)` \|", (needs.ROOT / "docs/reference/profiles.md").read_text(), re.M
+    )
     profiles = {board: profile for boards, profile in rows for board in boards.split("; ")}
     assert profiles.keys() == BOARDS.keys()
     body = "for n, p in enumerate({}): env.LumaWarp(f'{{n}}.pkl', camera=(32, 16), size=(8, 4), profile=p)"

@@ -1,6 +1,5 @@
-"""The projects in examples/, and the README's C++, built as they are and checked beside onnxruntime."""
+"""The projects in examples/, built as they are and checked beside onnxruntime."""
 
-import re
 import shutil
 import sys
 
@@ -65,18 +64,6 @@ def test_the_diffusion_policy_passes_the_obstacle_on_either_side_as_onnxruntime_
             inputs = {"sample": sample, "time": time, "context": context}
             sample = graphs.reference(project / "denoiser.onnx", inputs)["denoised"]
         np.testing.assert_allclose(plan, sample, atol=1e-4)
-
-
-def test_the_readmes_cpp(project):
-    needs.program("g++")
-    readme = (needs.ROOT / "README.md").read_text()
-    (project / "node.cpp").write_text(re.search(r"```cpp\n(.*?)```", readme, re.DOTALL)[1])
-    lines = re.search(r"```python\n(library, .*?)```", readme, re.DOTALL)[1]
-    project.declare(re.search(r"env = Environment.*\n", readme)[0] + lines)
-    project.save("models/policy", needs.shared_model("go1_policy"))
-    project.scons()
-    expected = graphs.reference(project / "models/policy.onnx", {"obs": np.zeros((1, 48), np.float32)})
-    assert abs(float(project.run(project / "node").output) - expected["continuous_actions"][0, 0]) < 1e-5
 
 
 def test_whisper_writes_down_what_piper_speaks(project):

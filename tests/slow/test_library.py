@@ -11,7 +11,6 @@ import numpy as np
 import onnx
 import pytest
 
-from scons_tinygrad import Error
 from scons_tinygrad.library.names import Namer
 from support import cameras, fake_cuda, graphs, needs, programs
 from support.graphs import Graph

@@ -104,7 +104,8 @@ def test_quotients_and_roots_are_exact_with_a_driver_that_is_as_far_off_as_it_ma
     prelude = prelude.replace("guess = sqrt(x)", "guess = OFF(sqrt(x))")
     source = f"""#define OFF(x) as_float(as_int(x) + (int)get_global_id(0) % 5 - 2)\n{prelude}
         kernel void both(global float *a, global float *b) {{
-            int i = get_global_id(0); float x = a[i]; a[i] = quotient_of(x * b[i], b[i]); b[i] = root_of_f32(x * x); }}"""
+            int i = get_global_id(0); float x = a[i];
+            a[i] = quotient_of(x * b[i], b[i]); b[i] = root_of_f32(x * x); }}"""
     assert source.count("= OFF(") == 2
     first, second = np.random.default_rng(0).integers(1, 4096, (2, 5000)).astype("f") * np.float32([[2**-20], [8]])
     queue = cl.CommandQueue(context := cl.Context([device]))

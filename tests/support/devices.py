@@ -86,21 +86,23 @@ def usb(project, vendor, product, name="a device"):
     )
 
 
-def on_arm64(project, folder, *arguments, processor="cortex-a53", status=0, cpuinfo=None):
-    """An arm64 Python with numpy, an empty PATH, and the loader in `folder`."""
+def arm64_python(processor, root=None):
+    """Returns the variables and the command for an arm64 Python with numpy and an empty PATH."""
     tools = needs.test_tool("arm64")
-    root = tools / "root"
+    env = {"PATH": "", "PYTHONPATH": tools / "site", "PYTHONHOME": tools / "root/usr"}
+    env |= {"LD_LIBRARY_PATH": f"{tools / 'root/lib/aarch64-linux-gnu'}:{tools / 'root/usr/lib/aarch64-linux-gnu'}"}
+    emulator = [needs.program("qemu-aarch64"), "-cpu", processor, "-L", root or tools / "root"]
+    return env, [*emulator, tools / "root/usr/bin/python3"]
+
+
+def on_arm64(project, folder, *arguments, processor="cortex-a53", status=0, cpuinfo=None):
+    """Runs that Python, with the loader in `folder`."""
+    root = None
     if cpuinfo:  # qemu looks for every file under this root first
         root = project / "arm64-root"
         (root / "proc").mkdir(parents=True)
         (root / "proc/cpuinfo").write_text(cpuinfo)
-        (root / "lib").symlink_to(tools / "root/lib")
-    env = {
-        "PATH": "",
-        "PYTHONPATH": f"{project / folder}:{tools / 'site'}",
-        "PYTHONHOME": tools / "root/usr",
-        "TINYGRAD_LOCK_DIR": None,
-    }
-    env |= {"LD_LIBRARY_PATH": f"{tools / 'root/lib/aarch64-linux-gnu'}:{tools / 'root/usr/lib/aarch64-linux-gnu'}"}
-    command = [needs.program("qemu-aarch64"), "-cpu", processor, "-L", root, tools / "root/usr/bin/python3"]
+        (root / "lib").symlink_to(needs.test_tool("arm64") / "root/lib")
+    env, command = arm64_python(processor, root)
+    env |= {"PYTHONPATH": f"{project / folder}:{env['PYTHONPATH']}", "TINYGRAD_LOCK_DIR": None}
     return project.run(*command, *arguments, env=env, status=status).output

@@ -95,5 +95,5 @@ def opencl():
 
 def test_tool(name):
     path = ROOT / "build" / "test-tools" / name
-    is_whole = (path / ("ready" if name == "arm64" else "tinygrad")).exists()
-    return present(is_whole and path, "an arm64 Python" if name == "arm64" else "older tinygrads")
+    python = {"arm64": "an arm64 Python", "python-3.10": "Python 3.10 from micromamba"}.get(name)
+    return present((path / ("ready" if python else "tinygrad")).exists() and path, python or "older tinygrads")

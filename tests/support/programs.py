@@ -7,7 +7,7 @@ from scons_tinygrad.host import toolchain
 from . import needs
 
 STRICT = "-Wall -Wextra -Werror -pedantic"
-_START = """
+START = """
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -44,7 +44,7 @@ def for_arm64():
 def declare(project, libraries, code, *, file="main.c", settings="", **models):
     """`libraries` is an expression for a list of what ModelLibrary returned."""
     needs.program("gcc")
-    (project / file).write_text(f"#define _GNU_SOURCE 1\n{_START}{textwrap.dedent(code)}")
+    (project / file).write_text(f"#define _GNU_SOURCE 1\n{START}{textwrap.dedent(code)}")
     body = f"""
         c = Environment(tools=["gcc", "g++", "gnulink"], CPPPATH=["."], CCFLAGS="{STRICT} -O1", CFLAGS="-std=c99")
         c.Append(LINKFLAGS="-pthread", RPATH=[Literal("\\\\$$ORIGIN")])

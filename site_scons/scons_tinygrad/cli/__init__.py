@@ -119,8 +119,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"scons-tinygrad: {cause}", file=sys.stderr)
         return 1
     except ModuleNotFoundError as error:
-        remedy = "Install scons-tinygrad with its dependencies, on Python 3.11 or later."
-        print(f"scons-tinygrad: {options.command} needs {error.name}, which is missing. {remedy}", file=sys.stderr)
+        remedy = "For this, install all of scons-tinygrad with its dependencies, on Python 3.11 or later."
+        print(f"scons-tinygrad: {options.command}: {error.name} is not installed. {remedy}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

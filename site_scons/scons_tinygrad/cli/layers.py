@@ -58,10 +58,7 @@ def run(options: argparse.Namespace) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         if not manifest.stats["c_kernels"]:
             _prepare_tinygrad(manifest, Path(folder))
-        try:
-            samples = _compared(Opened(artifact, options), manifest, options)
-        except ModuleNotFoundError as error:
-            raise Error(f"{options.onnx}: {error.name} is not installed. Install it.") from None
+        samples = _compared(Opened(artifact, options), manifest, options)
     by_tensor = defaultdict(list)
     for row in itertools.chain(*samples):
         by_tensor[row.tensor].append(row)

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypedDict
 
-from ..errors import Error
 from ..formats import manifest as manifests
 from ..formats.artifact import manifest_path
 from ..host import cores
@@ -68,10 +67,8 @@ def run(root: Path, ready: Collection[str]) -> dict[str, Readiness]:
 
 
 def _write_models(folder: Path) -> None:
-    try:
-        import onnx.parser
-    except ModuleNotFoundError as error:
-        raise Error(f"{error.name} is not installed. Install it, or leave --tinygrad out.") from None
+    import onnx.parser
+
     header = f'<ir_version: 9, opset_import: ["": 17], metadata_props: ["output_slices": "{_SLICES}"]>'
     for name, text in _MODELS.items():
         onnx.save(onnx.parser.parse_model(header + text), folder / f"{name}.onnx")

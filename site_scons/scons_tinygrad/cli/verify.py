@@ -160,10 +160,8 @@ def _check_source(path: Path, manifest: Manifest) -> None:
 
 def _against_onnx(opened: Opened, path: Path) -> tuple[str, dict[str, float]]:
     """The reference that ran, and each output's error."""
-    try:
-        from . import against_onnx
-    except ModuleNotFoundError as error:
-        raise Error(f"{path}: {error.name} is not installed. Install it, or leave --onnx out.") from None
+    from . import against_onnx
+
     return against_onnx.check(opened, path)
 
 

@@ -10,8 +10,9 @@ cmake_policy(PUSH)
 cmake_policy(VERSION 3.16...3.25)
 
 # The command of the Python environment that holds this file comes first, so that environment need not be active.
-find_program(SconsTinygrad_EXECUTABLE scons-tinygrad
-  HINTS "${CMAKE_CURRENT_LIST_DIR}/../../../../../../bin" NO_CMAKE_FIND_ROOT_PATH)
+# The second hint is for a checkout.
+find_program(SconsTinygrad_EXECUTABLE scons-tinygrad NO_CMAKE_FIND_ROOT_PATH
+  HINTS "${CMAKE_CURRENT_LIST_DIR}/../../../../../../bin" "${CMAKE_CURRENT_LIST_DIR}/../../../../.venv/bin")
 if(NOT SconsTinygrad_EXECUTABLE)
   set(SconsTinygrad_FOUND FALSE)
   set(SconsTinygrad_NOT_FOUND_MESSAGE "The command scons-tinygrad is not on PATH. Name it in SconsTinygrad_EXECUTABLE.")
