@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.16)
+project(classifier CXX)
+set(CMAKE_CXX_STANDARD 17)
+find_package(ament_cmake REQUIRED)
+find_package(SconsTinygrad REQUIRED)
+
+set(MODEL SqueezeNet_fp16.onnx CACHE STRING "The model's ONNX file")
+add_model_library(squeezenet "${MODEL}"
+  IMAGES "data_0={'camera': (640, 480), 'format': 'rgb', 'fit': 'crop', 'channels': 'bgr', 'mean': (104, 117, 123)}")
+install(TARGETS squeezenet EXPORT classifier)
+ament_export_targets(classifier)
+
+add_executable(classify classify.cpp)
+target_link_libraries(classify squeezenet)
+install(TARGETS classify DESTINATION lib/classifier)
+
+find_package(rclcpp QUIET)
+if(rclcpp_FOUND)
+  find_package(sensor_msgs REQUIRED)
+  find_package(std_msgs REQUIRED)
+  add_executable(camera_node camera_node.cpp)
+  target_link_libraries(camera_node squeezenet rclcpp::rclcpp ${sensor_msgs_TARGETS} ${std_msgs_TARGETS})
+  install(TARGETS camera_node DESTINATION lib/classifier)
+else()
+  message(STATUS "rclcpp was not found, so camera_node is not built")
+endif()
+ament_package()
