@@ -25,10 +25,11 @@ def test_a_native_build_that_misses_keeps_the_last_artifact(project):
     assert "deadline" in project.command("verify", ".")
 
 
-def test_an_artifact_from_a_cache_is_timed_too(project):
-    project.declare(f"CacheDir('../cache'); env.TinygradModel('m.onnx', {BUDGET})", m=graphs.dense()).scons("ms=1000")
-    result = project.sibling("other").scons("ms=1000")
-    assert result.lines("fetch") and "within its deadline" in result.output
+def test_an_artifact_that_misses_is_cached_and_is_timed_again_when_it_is_fetched(project):
+    project.declare(f"CacheDir('../cache'); env.TinygradModel('m.onnx', {BUDGET})", m=graphs.dense())
+    assert project.scons("ms=1e-6", status=2).compiles
+    result = project.sibling("other").scons("ms=1e-6", status=2)
+    assert result.lines("fetch") and not result.compiles and "misses its deadline" in result.output
 
 
 def test_the_robot_enforces_that_of_a_cross_build(project):
@@ -121,6 +122,25 @@ def test_a_job_that_times_waits_for_the_others_and_holds_new_ones_back(tmp_path)
     for thread in threads:
         thread.join()
     assert log == ["first job ends", "timing starts", "timing ends", "newcomer"]
+
+
+def test_a_job_that_has_been_timed_finishes_before_the_next_is_timed(tmp_path):
+    log = []
+
+    def second():
+        with presence.alone():
+            log.append("second is timed")
+        presence.__exit__()
+
+    with Presence(tmp_path) as first:
+        presence, thread = Presence(tmp_path), threading.Thread(target=second, daemon=True)
+        with first.alone():
+            thread.start()
+            thread.join(0.2)
+        thread.join(0.2)
+        log.append("first publishes")
+    thread.join()
+    assert log == ["first publishes", "second is timed"]
 
 
 @pytest.mark.parametrize(

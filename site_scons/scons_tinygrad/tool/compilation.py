@@ -69,9 +69,10 @@ class Compilation:
                 label = " ".join(filter(None, [self.task.label, variant.variant.label]))
                 for warning in (*verdict.warnings(variant.verification), *quantisation.warnings(variant.quantisation)):
                     self.project.say_once(f"warning: {label}: {warning}", topic=f"{label} {warning}")
+            self._share(files, is_checked=not any(verdict.why_unchecked(own.verification) for own in variants))
+            # The caches have it already, so a miss on a busy machine does not cost a second compile.
             if self.task.request.deadline and self.task.profile and not self.task.profile.cross:
                 self._check_deadline(output)
-            self._share(files, is_checked=not any(verdict.why_unchecked(own.verification) for own in variants))
             with self.task.showing_progress("publishing"):
                 published = self._publish(output, manifest)
             self._keep_quantised_models(output.parent / quantisation.FOLDER)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from ..formats.locks import locked
 
+_TIMING = "a job that times a deadline"
+
 
 class Presence:
     """One job's place in the room. It takes every other lock of the machine's only while it is inside."""
@@ -20,9 +22,12 @@ class Presence:
         self._inside = contextlib.ExitStack()
 
     def __enter__(self) -> "Presence":
-        with locked(self._door, "a job that times a deadline"):
-            self._inside.enter_context(locked(self._room, "a job that times a deadline", shared=True))
+        with locked(self._door, _TIMING):
+            self._join_the_others()
         return self
+
+    def _join_the_others(self) -> None:
+        self._inside.enter_context(locked(self._room, _TIMING, shared=True))
 
     def __exit__(self, *_: object) -> None:
         self._inside.close()
@@ -31,6 +36,8 @@ class Presence:
     def alone(self) -> Iterator[int]:
         """Waits until the other jobs have ended, and keeps new ones out. Yields the room's descriptor."""
         self._inside.close()
-        with locked(self._door, "a job that times a deadline"), locked(self._room, "another job") as descriptor:
-            yield descriptor
-        self.__enter__()
+        with locked(self._door, _TIMING):
+            with locked(self._room, "another job") as descriptor:
+                yield descriptor
+            # It still holds the door, or it would wait for every other deadline before it could publish its artifact.
+            self._join_the_others()
