@@ -1,6 +1,7 @@
 """`scons-tinygrad build`, and how its flags are read."""
 
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ def test_it_shares_its_records_and_caches_with_a_build_file(project):
     words = "build", "$m é.onnx", "--profile", "cpu", "--tolerance", "y=1e-3", "--cache-dir", "cache"
     assert "Ready: $m é_tinygrad.pkl" in project.command(*words)
     graphs.assert_matches(project.load("$m é"), project / "$m é.onnx")
+    assert not re.search(r"^(profile.*:|platform) *$", project.command("inspect", "$m é_tinygrad.pkl"), re.MULTILINE)
     assert not project.scons().compiles and "compile" not in project.command(*words)
     (project / "build/tinygrad/$m é_tinygrad.pkl/compile.json").unlink()
     assert "from CacheDir" in project.command(*words)
@@ -39,6 +41,10 @@ def test_a_library_with_entries(project):
         ("m.onnx --install here", "--install is for libraries"),
         ("m.onnx --entries a=m.onnx", "Give no other model"),
         ("m.onnx -o .", "is a folder"),
+        (".", "is a folder. Name the ONNX file"),
+        ("m.onnx -o libm.so", "Add --library, or --shared"),
+        ("m.onnx --library -o m.pkl", "not a library's name"),
+        ("m.onnx --budget p99_ms=20ms", "a number with no unit"),
         ("m.onnx --shapes 1,8", "--shapes: '1,8' has no name and value. Write INPUT=SIZES."),
         ("m.onnx --outputs z", "'z'"),
     ],
@@ -46,6 +52,10 @@ def test_a_library_with_entries(project):
 def test_mistakes(project, words, complaint):
     project.save("m", graphs.dense())
     assert complaint in project.command("build", *words.split(), status=1)
+
+
+def test_a_model_in_place_of_its_artifact(project):
+    assert "such as m_tinygrad.pkl" in project.command("bench", "m.onnx", status=1)
 
 
 def test_each_argument_of_the_builders_is_a_flag():

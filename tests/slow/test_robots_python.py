@@ -47,6 +47,12 @@ print(scons_tinygrad.load("robot/current/v_tinygrad.pkl")(inputs)["scores"].toli
     graphs.assert_close({"scores": found}, {"scores": graphs.reference(project / "v.onnx", inputs)["scores"]})
 
 
+def test_doctor_says_that_it_cannot_build(project):
+    python, whole = needs.test_tool("python-3.10") / "bin/python", BARE | {"PYTHONPATH": needs.ROOT / "site_scons"}
+    result = project.run(python, "-B", "-m", "scons_tinygrad.cli", "doctor", env=whole, status=1)
+    assert "building needs Python 3.11 or later" in result.output
+
+
 def test_pip_brings_it_only_numpy():
     listed = tomllib.loads((needs.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 

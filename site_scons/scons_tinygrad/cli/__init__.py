@@ -107,6 +107,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # `profile` measures one core with it
     toolchain.import_from_checkout(Path.cwd())
     try:
+        _refuse_models(options)
         module = importlib.import_module(f".{options.command.replace('-', '_')}", __name__)
         result = module.run(options)
         _print(_show_json if options.json else module.show, result)
@@ -120,13 +121,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except ModuleNotFoundError as error:
         remedy = "For this, install all of scons-tinygrad with its dependencies, on Python 3.11 or later."
-        print(f"scons-tinygrad: {options.command}: {error.name} is not installed. {remedy}", file=sys.stderr)
+        print(f"scons-tinygrad: {options.command}: the module {error.name} is missing. {remedy}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     for failure in result.get("failures", ()):
         print(f"scons-tinygrad: {failure}", file=sys.stderr)
     return 1 if result.get("failures") else 0
+
+
+def _refuse_models(options: argparse.Namespace) -> None:
+    """The model lies beside its artifact and starts with the same name, so it is easily given in its place."""
+    for path in filter(None, (getattr(options, name, None) for name in ("artifact", "other"))):
+        if path.suffix == ".onnx" and not path.is_dir():
+            raise Error(
+                f"{path} is a model, and `{options.command}` takes what was built from one. "
+                f"Run `scons-tinygrad build`, and name the result, such as {path.stem}_tinygrad.pkl."
+            )
 
 
 def _show_json(result: object) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from .. import generate
 from ..errors import Error, require_python_for_building
 from ..formats import onnx_file
+from ..library import names
 from . import build_flags
 
 _DERIVED_PROFILE = "custom"
@@ -40,6 +41,10 @@ def run(options: argparse.Namespace) -> dict[str, list[str]]:
         raise Error("no model was given. Name an ONNX file.")
     if options.output and (options.output.endswith("/") or Path(options.output).is_dir()):
         raise Error(f"{options.output} is a folder. Give -o the name of the artifact itself.")
+    if options.output and not is_library and options.output.endswith(names.SUFFIXES):
+        raise Error(f"{options.output} is a library's name. Add --library, or --shared for a shared one.")
+    if options.output and is_library and options.output.endswith((".pkl", ".h")):
+        raise Error(f"{options.output} is not a library's name. Give -o a name such as x, for libx and x.h.")
     keywords = build_flags.keywords_of(given, here) | ({"shared": True} if options.shared else {})
     target, model, cache = (
         build_flags.path_in(here, text) if text else None for text in (options.output, options.model, options.cache_dir)
@@ -55,6 +60,8 @@ def with_scons(order: Order, top: Path) -> Sequence[Path]:
     import SCons.Script
 
     for model in (order.model,) if order.model else order.keywords["entries"].values():
+        if model.is_dir():
+            raise Error(f"{model} is a folder. Name the ONNX file itself.")
         if not onnx_file.exists(model):
             raise Error(f"{model}: no such file. Check the path.")
     _order = order

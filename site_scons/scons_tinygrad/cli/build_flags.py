@@ -40,6 +40,12 @@ FLAGS = {
     "install": Flag("PREFIX", "also install a library, with files for CMake and pkg-config"),
 }
 OF_PICKLES, OF_LIBRARIES = ("chunk_bytes", "chunk_style"), ("embedded_bytes", "install")
+_AS_IN_PYTHON = "Write it as in Python, with quotes around the strings in a dict."
+_REMEDIES = {
+    "budget": "Write each limit on its own, as a number with no unit, such as p99_ms=20.",
+    **dict.fromkeys(("max_error", "tolerance", "known_good_tolerance"), "Write a number, such as 0.02 for 2%."),
+    **dict.fromkeys(("capacity", "chunk_bytes", "embedded_bytes"), "Write a whole number, with no unit."),
+}
 
 
 def flag_of(name: str) -> str:
@@ -77,11 +83,11 @@ def _argument(name: str, texts: Sequence[str], folder: Path, *, has_entries: boo
             return path_in(folder, text)
         if name in ("state", "precision", "weights", "chunk_style") or (name == "profile" and text[:1] != "{"):
             return text
-        return _sizes(text) if name == "shapes" else _literal(text)
+        return _sizes(text) if name == "shapes" else _literal(text, _REMEDIES.get(name, _AS_IN_PYTHON))
 
     form = FLAGS[name].form
     if "=" in form and not is_path and len(texts) == 1 and texts[0].startswith("{"):
-        return _literal(texts[0])
+        return _literal(texts[0], _AS_IN_PYTHON)
     is_optionally_named = form.startswith("[") and (has_entries if is_path else any("=" in text for text in texts))
     if "=" not in form or (form.startswith("[") and not is_optionally_named):
         if len(texts) > 1:
@@ -101,11 +107,11 @@ def _argument(name: str, texts: Sequence[str], folder: Path, *, has_entries: boo
 def _sizes(text: str) -> Any:
     if re.fullmatch(r"\d+(x\d+)+", text, re.ASCII):
         return tuple(text.split("x"))
-    sizes = _literal(text)
+    sizes = _literal(text, "Write each size as a number, a list or a range, as in 1,3,[240,480],range(1,641).")
     return sizes if isinstance(sizes, tuple | list) else (sizes,)
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str, remedy: str) -> Any:
     """Reads a value as a build file would write it, and runs nothing."""
 
     def value_of(node: ast.expr) -> Any:
@@ -125,4 +131,4 @@ def _literal(text: str) -> Any:
             return value_of(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         pass
-    raise Error(f"cannot read {text[:80]!r}. Write it as in Python, with quotes around the strings in a dict.")
+    raise Error(f"cannot read {text[:80]!r}. {remedy}")

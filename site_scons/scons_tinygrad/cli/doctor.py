@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 from .. import families, profiles
 from ..backends import choice
-from ..errors import Error
+from ..errors import Error, require_python_for_building
 from ..formats import fingerprint
 from ..formats.artifact import Device, Kind
 from ..host import cpu, machine, opencl_device, toolchain
@@ -47,6 +47,7 @@ class Result(TypedDict):
 
 
 def run(options: argparse.Namespace) -> Result:
+    require_python_for_building()  # or it would advise installing tools that this Python cannot build with
     root, named_clang = options.tinygrad or os.environ.get("TINYGRAD_ROOT"), os.environ.get("TINYGRAD_CC")
     if options.tinygrad and not (options.tinygrad / "tinygrad/__init__.py").is_file():
         raise Error(f"{options.tinygrad}: it holds no tinygrad. Name a checkout, the folder that has tinygrad/ in it.")

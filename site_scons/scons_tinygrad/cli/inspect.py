@@ -47,14 +47,15 @@ def _without_details(manifest: Manifest) -> dict[str, Any]:
 def show(found: dict[str, Any]) -> None:
     rows = [(found["kind"], found["name"]), ("size", text.size(found["file"]["size"]))]
     if "profile" in found:
+        flags = " ".join(f"{key}={value}" for key, value in found["flags"].items())
         rows += [
             *(("chunk", f"{chunk['name']}, {text.size(chunk['size'])}") for chunk in found["chunks"]),
             ("weights", found["weights"] and f"{found['weights']['name']}, {text.size(found['weights']['size'])}"),
             ("openpilot", found.get("role")),
             *(("warp", camera) for camera in found.get("warps", ())),
-            ("profile", f"{found['profile']}: {' '.join(f'{key}={value}' for key, value in found['flags'].items())}"),
+            ("profile", f"{found['profile']}: {flags}" if flags else found["profile"]),
             ("target", f"{found['target']['device']} {found['target']['arch']}"),
-            ("platform", found["target"].get("platform")),
+            ("platform", found["target"].get("platform") or None),
             ("tinygrad", found["tinygrad"] and f"{found['tinygrad']['version']} ({found['tinygrad']['digest'][:12]})"),
             ("compiler", found["compiler"]),
             ("deadline", found["deadline"] and f"a p99 of {Deadline(**found['deadline'])}"),
