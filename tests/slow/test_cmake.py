@@ -60,7 +60,8 @@ def test_it_is_rebuilt_when_its_model_data_or_frames_change_and_not_otherwise(pr
         target_link_libraries(main m)
         install(TARGETS m EXPORT robot)
         install(EXPORT robot NAMESPACE robot:: FILE robotConfig.cmake DESTINATION lib/cmake/robot)
-        install(DIRECTORY "$<TARGET_PROPERTY:m,MODEL_FOLDER>/" DESTINATION share/m)
+        get_target_property(folder m MODEL_FOLDER)
+        install(DIRECTORY "${{folder}}/" DESTINATION share/m)
     """
     configure(project, lines, "-G", generator)
     cmake(project, "--build", "out", "-j2")
