@@ -3,6 +3,7 @@
 import json
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -95,6 +96,16 @@ def test_the_kernels_are_plain_opencl_with_no_extension(project, extensions):
     command = [needs.program("clang-19"), *checking, "-Xclang", f"-cl-ext={extensions}", *project.path.glob("*.cl")]
     result = subprocess.run(command, capture_output=True, text=True)
     assert not result.returncode, result.stderr[:3000]
+
+
+def test_maps_that_share_a_launch_keep_to_the_arguments_that_any_device_takes(builder):
+    slices = [f"Slice(t, [{start}], [{start + 8}])" for start in range(1, 73)]
+    sums = "\n".join(f"{name} = Sum({', '.join(slices[place::4])})" for place, name in enumerate("abcd"))
+    model = model_of(f"(float[80] x) => (a, b, c, d) {{ t = Softmax(x)\n{sums} }}")
+    with mock.patch.object(sources, "encoded", wraps=sources.encoded) as encoded:
+        builder.build(model, profile="cross-opencl")
+    launches = encoded.call_args.args[0].launches
+    assert 64 < max(sum(1 + own.has_start for own in launch.arguments) for launch in launches) <= 128
 
 
 def test_quotients_and_roots_are_exact_with_a_driver_that_is_as_far_off_as_it_may_be(project):

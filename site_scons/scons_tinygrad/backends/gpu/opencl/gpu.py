@@ -11,7 +11,7 @@ from ..gpu import Gpu
 from ..kernel import PLAIN_THREADS
 from .kernel import PIXEL, OpenClKernel
 
-MOST_OPERANDS = 84  # with a start each, these fit the 1,024 bytes of arguments that a device must take
+MOST_OPERANDS = 64  # with a start each, these are the 128 arguments that any device must take
 _WORKGROUPS = (128, 64, 256)
 
 
