@@ -13,6 +13,7 @@ from support.project import Project, flip_byte
 from support.texts import model_of
 
 TWO_LAYERS = "(float[1,256] x) => (y) { y = Softmax(MatMul(Relu(MatMul(x, first)), second)) }"
+LAUNCH, READ = 0x11F0, 0x11F3  # OpenCL's types of command
 
 
 def two_layers():
@@ -50,6 +51,8 @@ class TestBuilt:
             ({"version": "OpenCL 1.1 old"}, "Install a driver for OpenCL 1.2 or later"),
             ({"bytes": 5000}, "one of its tensors has 65536 bytes"),
             ({"source": "\n#error no such thing\n", "driver": "1"}, "cannot compile the kernel matmul"),
+            ({"abandoned": LAUNCH}, "abandoned its work with OUT_OF_RESOURCES"),
+            ({"abandoned": READ}, "abandoned its work with OUT_OF_RESOURCES"),
         ],
     )
     def test_an_unfit_device_is_an_error(self, built, settings, complaint):
@@ -77,7 +80,8 @@ class TestBuilt:
             damage()
             assert noted(built, "compiles", cache=cache) == 3
         assert noted(built, "compiles", cache=cache) == 0
-        assert noted(built, "compiles", cache=cache, driver="newer") == 3
+        for version in "12":
+            assert noted(built, "compiles", cache=cache, driver="long " * 60 + version) == 3
         assert noted(built, "compiles", cache={"TINYGRAD_CACHE": file}) == 3  # which cannot hold a folder
         built.command("cache", "--prune", 0, env=cache)
         built.command("verify", "libm.a", env=opencl.other() | cache)
@@ -133,9 +137,11 @@ SHARING = """
     #define CL_TARGET_OPENCL_VERSION 120
     #include <CL/cl.h>
     #include <sys/mman.h>
+    #include <sys/wait.h>
     #include <unistd.h>
     #include "m.h"
     static float x[M_X_SIZE], y[M_Y_SIZE];
+    static float unaligned[M_X_SIZE + 1] __attribute__((aligned(16)));
     static void step(m_model *model, const char *title, const float *input, float *output) {
         m_inputs inputs = {input};
         m_outputs outputs = {output};
@@ -164,14 +170,27 @@ SHARING = """
         step(model, "short", input + 1, y);
         step(model, "host", x, y);
         SAVE(results, y);
+        memcpy(unaligned + 1, x, sizeof x);
+        cl_mem over_host = clCreateBuffer(context, CL_MEM_USE_HOST_PTR, sizeof x, unaligned + 1, NULL);
+        step(model, "unaligned", m_share_buffer(model, over_host), y);
+        SAVE(results, y);
 
         int descriptor = memfd_create("frame", 0);
         CHECK(!ftruncate(descriptor, sizeof x));
         float *mapped = mmap(NULL, sizeof x, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-        input = m_share_dma_buf(other, descriptor, mapped, sizeof x);
+        float *frame = m_share_dma_buf(other, descriptor, mapped, sizeof x);
         memcpy(mapped, x, sizeof x);
-        step(other, "dma", input, y);
+        step(other, "dma", frame, y);
         SAVE(results, y);
+        step(other, "foreign", input, y);
+
+        int status;
+        if (!fork()) {
+            alarm(20);
+            int is_refused = m_run(other, &(m_inputs){x}, &(m_outputs){y}) && strstr(m_error(), "forked") && !m_open(0);
+            m_close(other), _exit(!is_refused);
+        }
+        CHECK(wait(&status) > 0 && !status);
         m_close(model), m_close(other);
         return fclose(results);
     }
@@ -188,9 +207,10 @@ def test_a_library_reads_the_callers_buffers_in_place_and_allocates_nothing(proj
         output = programs.run(project, env=opencl.other(notes=1, extensions=f"cl_khr_icd {extension}"))
         calls = dict(re.findall(r"(?ms)^(\w+):\n(.*?)^ends", output))
         assert "a shared buffer has 1024 bytes, and 1028 are needed" in calls.pop("short")
-        is_imported = not extension.endswith("_2")
-        assert calls == {"shared": "copies\n", "host": "uploads\n", "dma": "" if is_imported else "uploads\n"}
-        graphs.assert_close({"y": np.fromfile(project / "y", "f").reshape(3, -1)}, {"y": expected.repeat(3, 0)})
+        assert "a pointer is to no buffer that this instance shares" in calls.pop("foreign")
+        assert calls.pop("dma") == ("uploads\n" if extension.endswith("_2") else "")
+        assert calls == {"shared": "copies\n", "host": "uploads\n", "unaligned": "copies\n"}
+        graphs.assert_close({"y": np.fromfile(project / "y", "f").reshape(4, -1)}, {"y": expected.repeat(4, 0)})
 
 
 def test_tuning_records_tiles_that_a_cross_build_takes(project):

@@ -38,6 +38,15 @@ cl_int clEnqueueNDRangeKernel(cl_command_queue queue, cl_kernel kernel, cl_uint 
     return REAL(clEnqueueNDRangeKernel)(queue, kernel, axes, offset, items, workgroup, count, after, event);
 }
 
+// With OTHER_ABANDONED, commands of that type end as they do after a GPU's reset, which clFinish need not report.
+cl_int clGetEventInfo(cl_event event, cl_event_info asked, size_t room, void *target, size_t *size) {
+    cl_command_type type;
+    REAL(clGetEventInfo)(event, CL_EVENT_COMMAND_TYPE, sizeof type, &type, NULL);
+    if (asked == CL_EVENT_COMMAND_EXECUTION_STATUS && getenv("OTHER_ABANDONED") && type == atol(getenv("OTHER_ABANDONED")))
+        return give(&(cl_int){CL_OUT_OF_RESOURCES}, sizeof(cl_int), room, target, size);
+    return REAL(clGetEventInfo)(event, asked, room, target, size);
+}
+
 // OTHER_SOURCE goes between the prelude and the kernel, to stand for a faulty compiler.
 cl_program clCreateProgramWithSource(cl_context context, cl_uint count, const char **texts, const size_t *lengths, cl_int *status) {
     NOTE("compiles");

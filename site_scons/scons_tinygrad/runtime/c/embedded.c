@@ -43,7 +43,6 @@ char *model_memory(long port) { return own_memory(&model.device, port); }
 int model_step(long variant, void *const *given, long options) { return ON_DEVICE(&model, step(&model, variant, given, options)); }
 int model_reset(void) { return ON_DEVICE(&model, clear_state(&model)); }
 int model_copy(void *target, const void *source, long bytes) { return ON_DEVICE(&model, copy_and_wait(&model.device, target, source, bytes)); }
-int model_part(long port, const int64_t *shape, void *dense, long is_written) { return ON_DEVICE(&model, queue_part(&model, port, shape, dense, is_written)); }
 int model_launch(long launch) { return ON_DEVICE(&model, run_alone(&model, launch)); }
 int model_time(long launch, double *seconds) { return ON_DEVICE(&model, time_launch(&model.device, model.program.launches + launch, seconds)); }
 
@@ -52,9 +51,15 @@ int model_operand(long launch, long slot, long first, long bytes, void *target) 
 }
 
 #ifdef DRIVES_OPENCL
+// Leaving the device would wait too, but could not report a copy that failed.
+int model_part(long port, const int64_t *shape, void *dense, long is_written) {
+    return ON_DEVICE(&model, queue_part(&model, port, shape, dense, is_written) || wait_for_copies(&model.device));
+}
+
 long model_block_threads(long launch) { return model.device.launches[launch].workgroup; }
 long model_pieces(long launch) { return model.device.launches[launch].items / model_block_threads(launch); }
 #else
+int model_part(long port, const int64_t *shape, void *dense, long is_written) { return ON_DEVICE(&model, queue_part(&model, port, shape, dense, is_written)); }
 long model_pieces(long launch) { return model.program.launches[launch].pieces; }
 #endif
 

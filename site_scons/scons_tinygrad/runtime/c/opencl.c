@@ -157,9 +157,9 @@ static int allocate(Device *device, const Heading *heading) {
     const Program *program = device->program;
     Memory *memory = &device->memory;
     long buffer_count = FIRST_PORT + program->port_count, index_bytes = 1;
-    if (buffer_count + MOST_SHARED > 1L << (MARK_SHIFT - BUFFER_SHIFT)) return fail("it has too many inputs and outputs. Build it with fewer listed sizes.");
+    if (buffer_count > 1L << (SHARED_SHIFT - BUFFER_SHIFT)) return fail("it has too many inputs and outputs. Build it with fewer listed sizes.");
     if (!memory->queue) MAKE(memory->queue, clCreateCommandQueue, memory->context, memory->gpu, 0);
-    memory->buffers = calloc(buffer_count + MOST_SHARED, sizeof(Parts)), device->inputs = calloc(program->input_count + 1, sizeof(char *));
+    memory->buffers = calloc(buffer_count, sizeof(Parts)), device->inputs = calloc(program->input_count + 1, sizeof(char *));
     if (!memory->buffers || !device->inputs) return fail_for_memory();
     memory->buffer_count = buffer_count, memory->buffers[WEIGHTS] = device->loaded->weights;
     if (allocate_parts(memory, memory->buffers + SCRATCH, heading->starts[SCRATCH], heading->part_counts[SCRATCH], program->scratch_bytes, NULL)) return FAILED;
@@ -214,6 +214,7 @@ static int prepare_launches(Device *device, Reader reader) {
 
 static int open_device(Device *device, const Program *program, long threads) {
     Heading heading = read_heading(device->program = program);
+    if (refuse_inherited()) return FAILED;
     lock_loading();
     int status = open_driver() || (device->callers_queue ? take_callers_queue(device, &heading.needs) : choose_device(&heading.needs, &device->memory.gpu))
         || share_loaded(device, &heading) || allocate(device, &heading) || prepare_launches(device, heading.kernels);
@@ -223,7 +224,10 @@ static int open_device(Device *device, const Program *program, long threads) {
 
 static void close_device(Device *device) {
     Memory *memory = &device->memory;
+    if (is_inherited()) return;
     if (memory->queue) driver.clFinish(memory->queue), driver.clReleaseCommandQueue(memory->queue);
+    for (int command = 0; command < WATCHED_COMMANDS; command++) cleared_event(memory, command);
+    for (Shared *own = memory->shared; own < memory->shared + memory->shared_count; own++) driver.clReleaseMemObject(own->part.buffer), free(own->reserved);
     for (long number = 0; device->launches && number < device->program->launch_count; number++)
         if (device->launches[number].kernel) driver.clReleaseKernel(device->launches[number].kernel);
     for (long buffer = SCRATCH; buffer < memory->buffer_count; buffer++) release_parts(memory->buffers + buffer);
@@ -231,7 +235,7 @@ static void close_device(Device *device) {
     free(memory->buffers), free(device->launches), free(device->input_arguments), free(device->inputs), free(device->indices);
 }
 
-static int enter_device(Device *device) { return 0; }
+static int enter_device(Device *device) { return refuse_inherited(); }
 
 // Even after a failure, the caller's memory is its own again when a call returns.
 static void leave_device(Device *device) {
@@ -262,13 +266,14 @@ static int take_input(Device *device, long port, char *given) {
     Place place = {0};
     long bytes = device->program->ports[port].bytes;
     if (is_on_the_gpu(given) && locate(&device->memory, given, bytes, &place)) return FAILED;
-    int is_shared = place.part && buffer_at(given) >= FIRST_PORT + device->program->port_count;
-    char *address = is_shared && !place.offset && !place.part->is_write_only ? given : own_memory(device, port);
+    int is_in_place = place.shared && !place.offset && place.shared->can_be_read_in_place;
+    char *address = is_in_place ? given : own_memory(device, port);
+    const Part *part = is_in_place ? place.part : device->memory.buffers[FIRST_PORT + port].parts;
     if (given && given != address && queue_copy(device, address, given, bytes)) return FAILED;
     if (device->inputs[port] == address) return 0;
     device->inputs[port] = NULL;
     for (const InputArgument *own = device->input_arguments; own < device->input_arguments + device->input_argument_count; own++)
-        if (own->port == port) CALL(clSetKernelArg, own->kernel, own->argument, sizeof(Handle), &device->memory.buffers[buffer_at(address)].parts->buffer);
+        if (own->port == port) CALL(clSetKernelArg, own->kernel, own->argument, sizeof(Handle), &part->buffer);
     return device->inputs[port] = address, 0;
 }
 
@@ -286,7 +291,8 @@ static int queue_launch(Device *device, Handle queue, const Launch *launch, Hand
 
 static int run_stage(Device *device, const Stage *stage) {
     EACH_RUN(at, stage) {
-        if (queue_launch(device, device->memory.queue, at.launch, NULL)) return FAILED;
+        Handle *event = at.launch + 1 == stage->end ? cleared_event(&device->memory, LAST_LAUNCH) : NULL;
+        if (queue_launch(device, device->memory.queue, at.launch, event)) return FAILED;
         if (++device->unflushed % LAUNCHES_PER_FLUSH == 0) CALL(clFlush, device->memory.queue);
     }
     return 0;

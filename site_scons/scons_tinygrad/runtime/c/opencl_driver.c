@@ -13,10 +13,10 @@ enum {
     CL_QUEUE_PROPERTIES = 0x1093, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE = 1, CL_QUEUE_PROFILING_ENABLE = 2,
     CL_MEM_READ_WRITE = 1, CL_MEM_WRITE_ONLY = 2, CL_MEM_READ_ONLY = 4, CL_MEM_USE_HOST_PTR = 8, CL_MEM_COPY_HOST_PTR = 32,
     CL_RGBA = 0x10B5, CL_HALF_FLOAT = 0x10DD, CL_FLOAT = 0x10DE, CL_MEM_OBJECT_BUFFER = 0x10F0, CL_MEM_OBJECT_IMAGE1D_BUFFER = 0x10F6,
-    CL_MEM_TYPE = 0x1100, CL_MEM_FLAGS = 0x1101, CL_MEM_SIZE = 0x1102, CL_MEM_CONTEXT = 0x1106,
+    CL_MEM_TYPE = 0x1100, CL_MEM_FLAGS = 0x1101, CL_MEM_SIZE = 0x1102, CL_MEM_HOST_PTR = 0x1103, CL_MEM_CONTEXT = 0x1106,
     CL_PROGRAM_NUM_DEVICES = 0x1162, CL_PROGRAM_DEVICES = 0x1163, CL_PROGRAM_BINARY_SIZES = 0x1165, CL_PROGRAM_BINARIES = 0x1166,
     CL_PROGRAM_BUILD_LOG = 0x1183, CL_KERNEL_WORK_GROUP_SIZE = 0x11B0, CL_PROFILING_COMMAND_START = 0x1282, CL_PROFILING_COMMAND_END = 0x1283,
-    CL_MEM_OBJECT_ALLOCATION_FAILURE = -4, CL_OUT_OF_RESOURCES = -5, CL_OUT_OF_HOST_MEMORY = -6,
+    CL_EVENT_COMMAND_EXECUTION_STATUS = 0x11D3, CL_MEM_OBJECT_ALLOCATION_FAILURE = -4, CL_OUT_OF_RESOURCES = -5, CL_OUT_OF_HOST_MEMORY = -6,
 };
 
 #define INFO unsigned, size_t, void *, size_t *
@@ -47,11 +47,11 @@ enum {
     DO(int, clEnqueueWriteBufferRect, Handle, Handle, unsigned, RECTANGLE, const void *, EVENTS) \
     DO(int, clEnqueueCopyBufferRect, Handle, Handle, Handle, RECTANGLE, EVENTS) \
     DO(int, clEnqueueFillBuffer, Handle, Handle, const void *, size_t, size_t, size_t, EVENTS) \
-    DO(int, clGetEventProfilingInfo, Handle, INFO) DO(int, clReleaseEvent, Handle)
+    DO(int, clGetEventInfo, Handle, INFO) DO(int, clGetEventProfilingInfo, Handle, INFO) DO(int, clReleaseEvent, Handle)
 #define NO_EVENTS 0, NULL, NULL
 
 #define AS_MEMBER(result, name, ...) result (*name)(__VA_ARGS__);
-static struct { EACH_CALL(AS_MEMBER) int is_open; } driver;
+static struct { EACH_CALL(AS_MEMBER) pid_t process; } driver;  // `process` is the one that opened it, or 0
 
 // Returns the specification's name for an error, without its CL_.
 static const char *error_name(int status) {
@@ -89,8 +89,15 @@ static int fail_in_driver(const char *function, int status) {
     if (!((target) = driver.function(__VA_ARGS__, &status))) return fail_in_driver(#function, status); \
 } while (0)
 
+// A child shares the driver's queues with its parent and lacks its threads, so it would hang or be wrong.
+static int is_inherited(void) { return driver.process && driver.process != getpid(); }
+
+static int refuse_inherited(void) {
+    return is_inherited() && fail("this process was forked after its parent opened OpenCL's driver, which does not survive a fork. Fork before opening a model.");
+}
+
 static int open_driver(void) {
-    if (driver.is_open) return 0;
+    if (driver.process) return 0;
     const char *named = getenv("OPENCL_PATH");
     void *library = NULL;
     if (named && *named) library = dlopen(named, RTLD_NOW);
@@ -100,7 +107,7 @@ static int open_driver(void) {
 #define FIND(result, name, ...) \
     if (!(driver.name = dlsym(library, #name))) return fail("OpenCL's driver lacks " #name ". Install one for OpenCL 1.2 or later.");
     EACH_CALL(FIND)
-    driver.is_open = 1;
+    driver.process = getpid();
     return 0;
 }
 
@@ -111,7 +118,8 @@ static uint64_t number_of(Handle gpu, unsigned fact) {
     return numbers[0];
 }
 
-typedef struct { char text[256]; } Text;
+// A driver gives nothing of a text that does not fit, and Qualcomm's version names its commit, branch and compiler.
+typedef struct { char text[1024]; } Text;
 
 static Text text_of(Handle gpu, unsigned fact) {
     Text found = {0};

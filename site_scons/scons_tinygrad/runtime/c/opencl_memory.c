@@ -2,17 +2,25 @@
 //
 // OpenCL has objects where the rest of the runtime expects addresses. So each of a Program's buffers, and each that the
 // caller shares, gets a range of addresses that no process can have, and these are looked up when they are used.
+// A shared buffer's range is unique in the process, so that no other instance or model can take it for one of its own.
 
-enum { BUFFER_SHIFT = 40, MARK_SHIFT = 55, MOST_SHARED = 256 };
+enum { BUFFER_SHIFT = 40, SHARED_SHIFT = 54, MARK_SHIFT = 55, MOST_SHARED = 256 };
 
 // One OpenCL buffer. Its images, of floats and of halves, lie over it.
-typedef struct { long start, bytes, is_write_only; Handle buffer, images[2]; } Part;
+typedef struct { long start, bytes; Handle buffer, images[2]; } Part;
 typedef struct { Part *parts; long count; } Parts;
+
+// One of the caller's buffers. `reserved` is host memory of its size, which is never touched and only lends its addresses.
+typedef struct { Part part; void *reserved; int can_be_read_in_place; } Shared;
+
+enum { LAST_LAUNCH, LAST_READ, WATCHED_COMMANDS };
 
 typedef struct {
     Handle gpu, context, queue;
-    Parts *buffers;      // by number: the Program's, and then the caller's
-    long buffer_count;
+    Parts *buffers;      // the Program's, by number
+    Shared shared[MOST_SHARED];
+    long buffer_count, shared_count;
+    Handle events[WATCHED_COMMANDS];
     int is_using_host;   // a queued copy may still touch the caller's memory
 } Memory;
 
@@ -20,16 +28,28 @@ static char *address_in(long buffer) { return (char *)((1L << MARK_SHIFT) + (buf
 static int is_on_the_gpu(const void *address) { return (uintptr_t)address >> MARK_SHIFT == 1; }
 static long buffer_at(const void *address) { return ((uintptr_t)address - (1L << MARK_SHIFT)) >> BUFFER_SHIFT; }
 
-typedef struct { Part *part; size_t offset; } Place;
+static char *address_of_shared(const Shared *shared) { return (char *)(1L << MARK_SHIFT | 1L << SHARED_SHIFT | (uintptr_t)shared->reserved % (1L << SHARED_SHIFT)); }
 
-static int locate(const Memory *memory, const void *address, long bytes, Place *place) {
+typedef struct { Part *part; size_t offset; const Shared *shared; } Place;
+
+static int locate_shared(Memory *memory, const void *address, long bytes, Place *place) {
+    for (Shared *shared = memory->shared; shared < memory->shared + memory->shared_count; shared++) {
+        *place = (Place){&shared->part, (uintptr_t)address - (uintptr_t)address_of_shared(shared), shared};
+        if (place->offset > (size_t)shared->part.bytes) continue;
+        if ((long)place->offset + bytes <= shared->part.bytes) return 0;
+        return fail("a shared buffer has %ld bytes, and %ld are needed. Share a larger one.", shared->part.bytes, (long)place->offset + bytes);
+    }
+    return fail("a pointer is to no buffer that this instance shares. Share the buffer with it, and use the pointer that it gives.");
+}
+
+static int locate(Memory *memory, const void *address, long bytes, Place *place) {
     long buffer = buffer_at(address), offset = (const char *)address - address_in(buffer), low = 0;
-    if (buffer >= memory->buffer_count) return fail("a pointer is to no buffer that this instance shares. Share the buffer with it.");
+    if (buffer >= memory->buffer_count) return locate_shared(memory, address, bytes, place);
     const Parts *own = memory->buffers + buffer;
     for (long high = own->count; high - low > 1;) *(own->parts[(low + high) / 2].start <= offset ? &low : &high) = (low + high) / 2;
     *place = (Place){own->parts + low, offset - own->parts[low].start};
     if ((long)place->offset + bytes <= place->part->bytes) return 0;
-    return fail("a shared buffer has %ld bytes, and %ld are needed. Share a larger one.", place->part->bytes, (long)place->offset + bytes);
+    return fail("one of its buffers has %ld bytes, and %ld are needed. Build it again.", place->part->bytes, (long)place->offset + bytes);
 }
 
 // `starts` says where each part begins. With no `data`, they start as zeros.
@@ -69,10 +89,24 @@ static int find_image(const Memory *memory, Part *part, long element_bytes, Hand
     return 0;
 }
 
+// Releases the event of one of the watched commands, and returns the place for the next one's.
+static Handle *cleared_event(Memory *memory, int command) {
+    if (memory->events[command]) driver.clReleaseEvent(memory->events[command]);
+    return memory->events[command] = NULL, memory->events + command;
+}
+
+// clFinish may succeed although the driver has abandoned commands, as after a GPU's reset. Only their events say so.
 static int wait_for_queue(Memory *memory) {
     memory->is_using_host = 0;
     CALL(clFinish, memory->queue);
-    return 0;
+    int worst = 0;
+    for (int command = 0; command < WATCHED_COMMANDS; command++) {
+        int status = 0;
+        if (memory->events[command]) driver.clGetEventInfo(memory->events[command], CL_EVENT_COMMAND_EXECUTION_STATUS, sizeof status, &status, NULL);
+        worst = status < worst ? status : worst, cleared_event(memory, command);
+    }
+    return worst && fail("OpenCL's driver abandoned its work with %s (%ld). Open the model again, and look for a fault of the GPU in the system's log.",
+                         error_name(worst), (long)worst);
 }
 
 static int copy_rows(Memory *memory, char *target, long target_pitch, const char *source, long source_pitch, long width, long rows) {
@@ -85,16 +119,16 @@ static int copy_rows(Memory *memory, char *target, long target_pitch, const char
         return 0;
     }
     memory->is_using_host |= !to.part || !from.part;
-    Handle queue = memory->queue;
+    Handle queue = memory->queue, *read = to.part ? NULL : cleared_event(memory, LAST_READ);
     if (rows == 1) {
-        if (!to.part) CALL(clEnqueueReadBuffer, queue, from.part->buffer, 0, from.offset, width, target, NO_EVENTS);
+        if (!to.part) CALL(clEnqueueReadBuffer, queue, from.part->buffer, 0, from.offset, width, target, 0, NULL, read);
         else if (!from.part) CALL(clEnqueueWriteBuffer, queue, to.part->buffer, 0, to.offset, width, source, NO_EVENTS);
         else CALL(clEnqueueCopyBuffer, queue, from.part->buffer, to.part->buffer, from.offset, to.offset, width, NO_EVENTS);
         return 0;
     }
     size_t at[3] = {to.offset % target_pitch, to.offset / target_pitch}, start[3] = {from.offset % source_pitch, from.offset / source_pitch};
     size_t region[3] = {width, rows, 1};
-    if (!to.part) CALL(clEnqueueReadBufferRect, queue, from.part->buffer, 0, start, at, region, source_pitch, 0, target_pitch, 0, target, NO_EVENTS);
+    if (!to.part) CALL(clEnqueueReadBufferRect, queue, from.part->buffer, 0, start, at, region, source_pitch, 0, target_pitch, 0, target, 0, NULL, read);
     else if (!from.part) CALL(clEnqueueWriteBufferRect, queue, to.part->buffer, 0, at, start, region, target_pitch, 0, source_pitch, 0, source, NO_EVENTS);
     else CALL(clEnqueueCopyBufferRect, queue, from.part->buffer, to.part->buffer, start, at, region, source_pitch, 0, target_pitch, 0, NO_EVENTS);
     return 0;

@@ -6,6 +6,8 @@ enum {
     CL_MEM_ION_HOST_PTR_QCOM = 0x40A8, CL_MEM_DMABUF_HOST_PTR_QCOM = 0x411D,
 };
 
+enum { WIDEST_LOAD = 16 };  // bytes
+
 static uint64_t fact_of_buffer(Handle buffer, unsigned fact) {
     uint64_t number = 0;
     driver.clGetMemObjectInfo(buffer, fact, sizeof number, &number, NULL);
@@ -15,19 +17,21 @@ static uint64_t fact_of_buffer(Handle buffer, unsigned fact) {
 // The instance keeps a reference to the buffer until it is closed.
 static int share_buffer(Device *device, Handle buffer, void **address) {
     Memory *memory = &device->memory;
-    long first = FIRST_PORT + device->program->port_count;
-    for (long number = first; number < memory->buffer_count; number++)
-        if (memory->buffers[number].parts->buffer == buffer) return *address = address_in(number), 0;
+    Shared *shared = memory->shared;
+    for (; shared < memory->shared + memory->shared_count; shared++)
+        if (shared->part.buffer == buffer) return *address = address_of_shared(shared), 0;
     if (!buffer || fact_of_buffer(buffer, CL_MEM_TYPE) != CL_MEM_OBJECT_BUFFER) return fail("that cl_mem is not a buffer. Give one from clCreateBuffer.");
     if ((Handle)fact_of_buffer(buffer, CL_MEM_CONTEXT) != memory->context)
         return fail("that cl_mem belongs to another context. Open the model on a queue of the same context.");
-    if (memory->buffer_count == first + MOST_SHARED) return fail("it shares %ld buffers already. Share each once, and use it again.", (long)MOST_SHARED);
-    Part *part = calloc(1, sizeof *part);
-    if (!part) return fail_for_memory();
-    driver.clRetainMemObject(part->buffer = buffer);
-    part->bytes = fact_of_buffer(buffer, CL_MEM_SIZE), part->is_write_only = fact_of_buffer(buffer, CL_MEM_FLAGS) & CL_MEM_WRITE_ONLY;
-    memory->buffers[memory->buffer_count] = (Parts){part, 1};
-    return *address = address_in(memory->buffer_count++), 0;
+    if (memory->shared_count == MOST_SHARED) return fail("it shares %ld buffers already. Share each once, and use it again.", (long)MOST_SHARED);
+    shared->part.bytes = fact_of_buffer(buffer, CL_MEM_SIZE);
+    if (!(shared->reserved = malloc(shared->part.bytes + 1))) return fail_for_memory();
+    driver.clRetainMemObject(shared->part.buffer = buffer);
+    // The kernels load aligned vectors, and a buffer over the caller's own memory is only as aligned as that is.
+    uint64_t flags = fact_of_buffer(buffer, CL_MEM_FLAGS);
+    int is_aligned = flags & CL_MEM_EXT_HOST_PTR_QCOM || fact_of_buffer(buffer, CL_MEM_HOST_PTR) % WIDEST_LOAD == 0;
+    shared->can_be_read_in_place = is_aligned && !(flags & CL_MEM_WRITE_ONLY);
+    return memory->shared_count++, *address = address_of_shared(shared), 0;
 }
 
 static Handle imported_by_arm(const Memory *memory, int descriptor, size_t bytes) {
