@@ -177,3 +177,10 @@ def test_a_warp_on_the_driver_takes_the_pixels_that_numpy_does(project):
 def test_a_family_with_no_float64_refuses_it(builder):
     model = model_of("(double[4] x) => (y) { y = Sqrt(x) }")
     assert "computes in float64, which Mali GPUs lack" in builder.refusal(model, profile="cross-opencl:mali")
+
+
+def test_a_thneed_for_an_adreno_reads_images_over_its_buffers(project):
+    needs.opencl()
+    project.declare("env.Thneed('m.onnx', profile='cross-opencl:adreno')", m=graphs.dense()).scons()
+    assert project.manifest("m.thneed")["stats"]["image_reads"]
+    assert opencl.run(project, "graphs.assert_matches(scons_tinygrad.load('m.thneed'), 'm.onnx')") == ""

@@ -117,7 +117,7 @@ class ThneedEngine(QueueEngine):
             descriptor.image_type = cl.mem_object_type.IMAGE1D_BUFFER if flat else cl.mem_object_type.IMAGE2D
             descriptor.shape, descriptor.pitches, descriptor.buffer = shape, (0 if flat else pitch, 0), backing
             descriptor.array_size = descriptor.num_mip_levels = descriptor.num_samples = 0
-            return cl.Image(self.context, flags, form, descriptor, None)
+            return cl.Image(self.context, flags, form, desc=descriptor)
         content = np.frombuffer(data or bytes(size), np.uint8)
         image = cl.create_image(
             self.context, flags | cl.mem_flags.COPY_HOST_PTR, form, shape, None if flat else (pitch,), content
