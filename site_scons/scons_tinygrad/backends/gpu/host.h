@@ -200,10 +200,11 @@ INLINE f32 reciprocal_root(f32 x) { return 1 / __builtin_sqrtf(x); }
 #define NEAREST(x, by_formula) (by_formula)
 #define NEAREST_BFLOAT(x, by_formula) (by_formula)
 
-// The compiler calls this where the CPU has no instruction for it.
-__attribute__((visibility("hidden"))) __bf16 __truncsfbf2(f32 x) {
+// The compiler calls this where the CPU has no instruction for it, and reads the low 16 bits of a float's register.
+// Declared to return a __bf16, it would call itself to make one.
+__attribute__((visibility("hidden"))) f32 __truncsfbf2(f32 x) {
     u32 bits = BITCAST(u32, f32, x);
-    return BITCAST(__bf16, u16, x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    return BITCAST(f32, u32, x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 // The compiler may call these for an array, and there is no C library.
