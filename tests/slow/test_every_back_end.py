@@ -1,5 +1,7 @@
 """Every family of operators on every back end: it is right there, or it is refused by name."""
 
+import itertools
+
 import numpy as np
 import pytest
 from onnx import TensorProto
@@ -26,6 +28,7 @@ NEEDS = {
 }
 # Their emulators are too slow. A build runs their kernels' twins on this machine, and holds them to onnxruntime.
 ONLY_BUILT = ("adreno", "amd")
+ARITHMETIC = ("functions", "float_pairs", "float_algebra", "quotients", "integers", "doubles")
 # onnxruntime has no kernel for an Atan of float64, or for a Gemm of integers.
 REFERENCES = dict.fromkeys(("doubles", "integers"), "onnx's reference evaluator")
 NO_FLOAT64 = "computes in float64, which the QCOM device lacks"
@@ -33,7 +36,7 @@ NO_SUPPRESSION = "is a NonMaxSuppression, which tinygrad's kernels cannot expres
 REFUSALS = {
     ("doubles", "adreno"): f"node 'n0_0' {NO_FLOAT64}",
     ("quotients", "adreno"): NO_FLOAT64,
-    **{("only_our_kernels", back_end): NO_SUPPRESSION for back_end in ("tinygrad", "llvm", "adreno")},
+    **{("only_our_kernels", back_end): NO_SUPPRESSION for back_end in ("tinygrad", "adreno")},
 }
 
 
@@ -81,8 +84,14 @@ def check_family(project, family, back_end, env):
         families.assert_right(cases, results(project, back_end, cases.feeds, env), project)
 
 
-@pytest.mark.parametrize("back_end", BACK_ENDS)
-@pytest.mark.parametrize("family", FAMILIES)
+def is_covered_elsewhere(family, back_end):
+    """The quick tier has our CPU kernels. tinygrad gives LLVM the same kernels as clang, apart from arithmetic."""
+    return back_end == "cpu" or (back_end == "llvm" and family not in ARITHMETIC)
+
+
+@pytest.mark.parametrize(
+    ("family", "back_end"), [pair for pair in itertools.product(FAMILIES, BACK_ENDS) if not is_covered_elsewhere(*pair)]
+)
 def test_family(project, family, back_end):
     if refusal := REFUSALS.get((family, back_end)):
         assert refusal in declare(project, back_end, families.cases_of(family).model()).refusal()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -19,6 +20,7 @@ if TYPE_CHECKING:  # Python 3.10 lacks it
     from typing import Required
 
 _TOO_DETAILED = ("kernels", "layers", "chunks", "key", "others")
+_OF_EACH_OUTPUT = re.compile(r"(verification|quantisation)\.\w+\.")
 
 
 class Result(TypedDict, total=False):
@@ -135,7 +137,9 @@ def _facts(path: Path, part: str | None) -> dict[str, Any]:
 
 
 def show(result: Result) -> None:
-    text.table((key, *(str(value)[:48] for value in values)) for key, values in result["provenance"].items())
+    # Each output has rows of its own in these, which would bury the rest. --json has them.
+    facts = {key: own for key, own in result["provenance"].items() if not _OF_EACH_OUTPUT.match(key)}
+    text.table((key, *(str(value)[:48] for value in values)) for key, values in facts.items())
     text.table(
         ("largest difference", name, f"{value:.3g}") for name, value in result.get("largest_difference", {}).items()
     )
