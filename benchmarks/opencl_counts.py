@@ -3,7 +3,9 @@
 The kernels' own source runs on this machine, with a counter in each of the macros that load.
 """
 
+import contextlib
 import ctypes
+import io
 import subprocess
 from typing import NamedTuple
 from unittest import mock
@@ -64,7 +66,11 @@ def counts_of(model, folder):
         registers.append(ranked(problem, gpu)[0].registers(problem))
         return ranked(problem, gpu)
 
-    with mock.patch.object(opencl.Backend, "plan", noting_plan), mock.patch.object(products, "candidates", noting_tile):
+    with (
+        mock.patch.object(opencl.Backend, "plan", noting_plan),
+        mock.patch.object(products, "candidates", noting_tile),
+        contextlib.redirect_stdout(io.StringIO()),  # the build's events
+    ):
         Builder(folder).build(model, profile={"base": "cross-qcom", "optimize": True})
     ((program, gpu),) = planned
     loads = [_loads(program.launches[number], gpu, folder) for number in program.run_order]

@@ -48,7 +48,9 @@ def test_a_product_that_halves_would_ruin_keeps_floats(framed, options):
 
 def test_a_device_that_would_widen_the_weights_is_refused(framed):
     needs.package("tinymesa")
-    assert "only our kernels for a CPU, NVIDIA and OpenCL" in framed.refusal(perceptron(), weights="int8", profile="cross-qcom")
+    assert "only our kernels for a CPU, NVIDIA and OpenCL" in framed.refusal(
+        perceptron(), weights="int8", profile="cross-qcom"
+    )
 
 
 @pytest.mark.parametrize("options", [{"precision": "int8"}, {"weights": "int8"}], ids=str)
