@@ -1,10 +1,11 @@
-"""SmolLM2-135M-Instruct with a cache that grows, beside onnxruntime.
+"""SmolLM2-135M-Instruct with a cache that grows, beside onnxruntime and, with the `peers` extra, OpenVINO.
 
 Usage: python -m benchmarks.language_model MODEL.onnx...
 docs/guides/language-model.md says how to export the models. LM_THREADS sets the threads. With GGUF naming the same
 model for llama.cpp, its `llama-bench` on PATH is timed too.
 """
 
+import importlib.util
 import json
 import os
 import statistics
@@ -62,6 +63,24 @@ class Onnxruntime:
         return logits
 
 
+class OpenVino(Onnxruntime):
+    """It runs the same file, so its cache too is passed in and out."""
+
+    def __init__(self, path):
+        sys.modules["openvino_telemetry"] = None  # it then uses a stub
+        import openvino
+
+        settings = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+        model = openvino.Core().compile_model(path, "CPU", settings)
+        self.request, self.names = model.create_infer_request(), {value.any_name for value in model.inputs}
+        self.fed = [name for name in self.names if name.startswith("past_key_values")]
+
+    def logits(self, inputs):
+        outputs = self.request.infer(inputs | self.cache, share_inputs=True)
+        self.cache = {name: outputs[name.replace("past_key_values", "present")] for name in self.fed}
+        return outputs["logits"]
+
+
 def timed(engine, tokens, before):
     """Returns the likeliest next token, and the milliseconds that it took."""
     inputs = {"input_ids": np.array([tokens]), "attention_mask": np.ones((1, before + len(tokens)), np.int64)}
@@ -82,7 +101,7 @@ def generated(engine, prompt, before, count):
 def measure(kind, path):
     """Runs in a process of its own. Its memory counts from before the engine is imported."""
     start = resident_bytes()
-    engine, found = {"ours": Ours, "onnxruntime": Onnxruntime}[kind](path), {}
+    engine, found = {"ours": Ours, "onnxruntime": Onnxruntime, "openvino": OpenVino}[kind](path), {}
     for _ in range(2):
         engine.reset()
         found["tokens"], found["A prompt of 19 (ms)"], found["A token (ms)"] = generated(engine, PROMPT, 0, TOKENS)
@@ -123,14 +142,18 @@ def compare(model, folder):
 
     engines = [partial(in_a_process, "ours", folder / "m.pkl"), partial(in_a_process, "onnxruntime", model)]
     engines.append(llama_cpp if "GGUF" in os.environ else dict)
+    engines.append(partial(in_a_process, "openvino", model) if importlib.util.find_spec("openvino") else dict)
     runs = list(zip(*([engine() for engine in engines] for _ in range(ROUNDS))))
-    agreeing = np.cumprod(np.equal(runs[0][0].pop("tokens"), runs[1][0].pop("tokens"))).sum()
-    ours, theirs, llama = ({key: statistics.median(run[key] for run in own) for key in own[0]} for own in runs)
+    ours, theirs, _, of_openvino = (own[0].pop("tokens", None) for own in runs)
+    agreeing = np.cumprod(np.equal(ours, theirs)).sum()
+    if of_openvino:
+        print(f"OpenVINO's first {np.cumprod(np.equal(of_openvino, theirs)).sum()} tokens are onnxruntime's.")
+    ours, *peers = ({key: statistics.median(run[key] for run in own) for key in own[0]} for own in runs)
     rows = [
-        [key, own, theirs[key], own / theirs[key], llama.get(key), ratio(own, llama.get(key))]
+        [key, own, *(figure for peer in peers for figure in (peer.get(key), ratio(own, peer.get(key))))]
         for key, own in ours.items()
     ]
-    table(model, ["", "Ours", "onnxruntime", "Ratio", "llama.cpp", "Ratio"], rows)
+    table(model, ["", "Ours", "onnxruntime", "Ratio", "llama.cpp", "Ratio", "OpenVINO", "Ratio"], rows)
     size = sum(path.stat().st_size for path in model.parent.glob(f"{model.name}*"))
     artifact = json.loads((folder / "m.pkl.json").read_text())["file"]["size"]
     print(f"\nThe first {agreeing} of {TOKENS + 1} greedy tokens agree. It builds in {build.seconds:.0f} s.")
