@@ -85,11 +85,7 @@ def test_language_model(project):
     names = {"ids": "input_ids", "mask": "attention_mask"}
     for side in ("key", "value"):
         names |= {f"past.{side}": f"past_key_values.0.{side}", f"present.{side}": f"present.0.{side}"}
-    for value in (*model.graph.input, *model.graph.output):
-        value.name = names.get(value.name, value.name)
-    for node in model.graph.node:
-        node.input[:], node.output[:] = ([names.get(name, name) for name in own] for own in (node.input, node.output))
-    project.save("smol/model", model)
+    project.save("smol/model", decoders.renamed(model, names))
     shutil.copy(needs.hub_file("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"), project / "smol")
 
     def for_the_small_one(text):

@@ -27,10 +27,14 @@ def _finished(body, **more):
     table = model.graph.initializer[0]
     table.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(table) * 8, "table"))
     dotted = {f"{time}_{side}": f"{time}.{side}" for time in ("past", "present") for side in ("key", "value")}
+    return renamed(model, dotted)
+
+
+def renamed(model, names):
     for value in (*model.graph.input, *model.graph.output):
-        value.name = dotted.get(value.name, value.name)
+        value.name = names.get(value.name, value.name)
     for node in model.graph.node:
-        node.input[:], node.output[:] = ([dotted.get(name, name) for name in own] for own in (node.input, node.output))
+        node.input[:], node.output[:] = ([names.get(name, name) for name in own] for own in (node.input, node.output))
     return model
 
 

@@ -13,7 +13,7 @@ from ..formats import onnx_file
 from ..library import names
 from . import build_flags
 
-_DERIVED_PROFILE = "custom"
+DERIVED_PROFILE = "custom"
 
 
 class Order(NamedTuple):
@@ -91,7 +91,7 @@ def declare() -> None:
         env.CacheDir(str(_order.cache_folder).replace("$", "$$"))
     keywords = dict(_order.keywords)
     if isinstance(keywords.get("profile"), dict):
-        keywords |= {"TINYGRAD_PROFILES": {_DERIVED_PROFILE: keywords["profile"]}, "profile": _DERIVED_PROFILE}
+        keywords |= {"TINYGRAD_PROFILES": {DERIVED_PROFILE: keywords["profile"]}, "profile": DERIVED_PROFILE}
     builder = env.ModelLibrary if _order.is_library else env.TinygradModel
     try:
         nodes = builder(*filter(None, (_order.target, _order.model)), **keywords)

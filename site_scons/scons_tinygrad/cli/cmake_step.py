@@ -14,6 +14,7 @@ from .. import profiles
 from ..errors import Error, choices
 from ..formats.artifact import Device
 from ..formats.files import replacing
+from ..formats.pinned import stamp_of
 from ..host import toolchain
 from . import build, build_flags
 
@@ -63,9 +64,10 @@ def _grouped(words: Sequence[str]) -> tuple[str | None, dict[str, list[str]]]:
 
 def profile_for(asked: str | Mapping[str, Any], system: str, processor: str, flags: str, is_cross: bool) -> Any:
     """Returns the profile that was asked for, fitted to the machine that CMake's compiler links for."""
-    settings = dict(asked) if isinstance(asked, Mapping) else {"base": asked}
-    profile = profiles.resolve("custom", {"custom": settings}) if isinstance(asked, Mapping) else None
-    profile = profile or profiles.resolve(settings["base"], {})
+    if isinstance(asked, Mapping):
+        settings, profile = dict(asked), profiles.resolve(build.DERIVED_PROFILE, {build.DERIVED_PROFILE: asked})
+    else:
+        settings, profile = {"base": asked}, profiles.resolve(asked, {})
     if not (is_cross or profile.cross):
         return asked
     machine, system_name = _MACHINES.get(processor.lower()), _SYSTEMS.get(system)
@@ -108,8 +110,7 @@ def _copy_if_different(source: Path, copy: Path) -> None:
 
 def _extract_object(library: Path, compiled: Path) -> None:
     """CMake can install and export only a library that it has put together itself."""
-    stamp, status = compiled.with_suffix(".stamp"), library.stat()
-    identity = f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+    stamp, identity = compiled.with_suffix(".stamp"), str(stamp_of(library))
     if compiled.exists() and stamp.exists() and stamp.read_text() == identity:
         return
     zig = toolchain.package_folder("ziglang")

@@ -11,8 +11,7 @@ _SECONDS = 60
 
 def generation(device: str, environment: Mapping[str, str]) -> str:
     """`environment` holds tinygrad's flags, and finds tinygrad and this package."""
-    command = [sys.executable, "-m", f"{__name__.partition('.')[0]}.runtime.tinygrad_devices", device]
-    environment = {**environment, "PYTHONSAFEPATH": "1"}  # the flag -P would stop Python 3.10
+    command = [sys.executable, "-P", "-m", f"{__name__.partition('.')[0]}.runtime.tinygrad_devices", device]
     try:
         result = subprocess.run(
             command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_SECONDS

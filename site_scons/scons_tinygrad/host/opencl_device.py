@@ -30,8 +30,8 @@ platforms = listed(driver.clGetPlatformIDs)
 gpus, everything = ([device for own in platforms for device in listed(driver.clGetDeviceIDs, own, c_uint64(kinds))]
                     for kinds in (4, 0xFFFFFFFF))
 device = (gpus or everything)[0]
-name, driver_version = (fact(device, own, ctypes.create_string_buffer(1024)).decode() for own in (0x102B, 0x102D))
-print(json.dumps([name, driver_version, bool(gpus), fact(device, 0x1002, c_uint()), fact(device, 0x1004, c_size_t())]))
+name = fact(device, 0x102B, ctypes.create_string_buffer(1024)).decode()
+print(json.dumps([name, bool(gpus), fact(device, 0x1002, c_uint()), fact(device, 0x1004, c_size_t())]))
 """
 _DRIVERS = ("libOpenCL.so.1", "libOpenCL.so", "/System/Library/Frameworks/OpenCL.framework/OpenCL")
 _INTELS_UNITS = 16  # that do the work of one multiprocessor
@@ -39,7 +39,6 @@ _INTELS_UNITS = 16  # that do the work of one multiprocessor
 
 class Description(NamedTuple):
     name: str
-    driver_version: str
     multiprocessors: int
     workgroup: int
 
@@ -54,6 +53,6 @@ def describe() -> Description:
             "no OpenCL device answers. Install your GPU's driver, or one for the CPU (apt install pocl-opencl-icd), "
             "or build with cross-opencl."
         ) from None
-    name, driver_version, is_a_gpu, units, workgroup = json.loads(answer.splitlines()[-1])
+    name, is_a_gpu, units, workgroup = json.loads(answer.splitlines()[-1])
     size = units // _INTELS_UNITS if is_a_gpu and "Intel" in name else units
-    return Description(name, driver_version, max(size, 1), workgroup)
+    return Description(name, max(size, 1), workgroup)

@@ -54,8 +54,9 @@ def write(path: Path, program: Program) -> None:
     objects, programs, kernels = _Objects(), dict[str, str](), list[thneed.Kernel]()
     for launch in (program.launches[number] for number in program.run_order):
         # Kernels of one shape have one name, and the format keys sources by name.
-        name = f"{launch.name}_{hashlib.sha256(sources.after_the_prelude(launch).encode()).hexdigest()[:8]}"
-        own = sources.after_the_prelude(launch).replace(f"KERNEL({launch.name},", f"KERNEL({name},")
+        source = sources.after_the_prelude(launch)
+        name = f"{launch.name}_{hashlib.sha256(source.encode()).hexdigest()[:8]}"
+        own = source.replace(f"KERNEL({launch.name},", f"KERNEL({name},")
         programs[name] = f"#define IMAGES 1\n{sources.PRELUDE}{own}"
         arguments = list(map(objects.id_of, launch.operands, launch.arguments))
         kernels.append(

@@ -1,5 +1,6 @@
 """Times a loaded model's calls, and holds them to a deadline."""
 
+import functools
 import gc
 import math
 import time
@@ -43,6 +44,7 @@ def time_calls(
     sizes = sizing.as_inputs(interface, dict(at_share(Sample(1), interface, 1).sizes))
     rewound = {name: np.array(own, np.int64) for name, own in sizes.items() if name in interface.state}
     wanted, step_from_c = model.outputs.keys() - interface.variant.hidden, engine.step_from_c()
+    step = step_from_c or functools.partial(model._start, inputs, {})
     times, first = Times([], []), time.perf_counter()
     due = first
     gc.collect()  # or the garbage of loading is collected inside some call
@@ -55,7 +57,7 @@ def time_calls(
         if rate_hz and number >= 0:
             time.sleep(max(due - time.perf_counter(), 0))
         start = time.perf_counter()
-        step_from_c() if step_from_c else model._start(inputs, {})
+        step()
         enqueued = time.perf_counter()
         if not step_from_c:
             model._results(wanted)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from ...compiler.ir.dtypes import FLOAT, FLOATS_OF_16_BITS
+from ...compiler.ir.dtypes import FLOATS_OF_16_OR_32_BITS
 from ...compiler.ir.graph import Value
 from ...compiler.ir.levels import is_byte
 from ...compiler.ir.primitives import Conv, MatMul
@@ -29,7 +29,7 @@ def is_cheap(formula: Formula) -> bool:
 
 def is_tiled(product: Conv | MatMul, left: Value) -> bool:
     """Returns whether a product's types suit the tiled kernels. Integers do if `integer_products` has prepared them."""
-    return product.widens or left.dtype in (FLOAT, *FLOATS_OF_16_BITS)
+    return product.widens or left.dtype in FLOATS_OF_16_OR_32_BITS
 
 
 def rows_of(layout: GpuLayout, x: Value, stacks: Sequence[int]) -> Matrix:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..ir import formulas, scalars, tensors
 from ..ir.combiner import Combiner
-from ..ir.dtypes import BFLOAT, FLOAT, HALF
+from ..ir.dtypes import BFLOAT, FLOAT, FLOATS_OF_16_OR_32_BITS, HALF
 from ..ir.expression import Call, Expression, Literal, Operand
 from ..ir.graph import Elementwise, Graph, Shape, Value, coming_from
 from ..ir.layers import Attention
@@ -25,7 +25,6 @@ from .skip_padding import fill_of
 
 _MOST_STEPS, _MOST_OPERANDS = 24, 6  # between the first product and the softmax
 _MOST_PARTS = 3
-_FLOATS = (BFLOAT, HALF, FLOAT)
 
 
 class _Softmax(NamedTuple):
@@ -63,7 +62,7 @@ def find_attention(graph: Graph, deepest_head: int, dtype: np.dtype = HALF, widt
     def fused(value: Value, operands: list[Value]) -> Value | None:
         if value.made_by(Reshape) and operands[0].made_by(Reshape):  # the shape between might need a copy
             return tensors.reshape(operands[0], value.shape)
-        if not value.made_by(MatMul) or operands[0].dtype not in _FLOATS:
+        if not value.made_by(MatMul) or operands[0].dtype not in FLOATS_OF_16_OR_32_BITS:
             return None
         if widths and value.shape[-1] not in widths:
             return None
@@ -166,7 +165,7 @@ def _steps_after_product(scores: Value) -> list[Value] | None:
             seen.append(x)
             waiting += x.operands if x.made_by((Elementwise, Reshape)) else ()
     seen.sort(key=lambda x: x.producer.age if x.producer else 0)
-    steps = [x for x in seen if x.made_by(MatMul) and x.operands[0].dtype in _FLOATS][-1:]
+    steps = [x for x in seen if x.made_by(MatMul) and x.operands[0].dtype in FLOATS_OF_16_OR_32_BITS][-1:]
     for x in seen:
         if x.made_by((Elementwise, Reshape)) and any(operand in steps for operand in x.operands):
             steps.append(x)

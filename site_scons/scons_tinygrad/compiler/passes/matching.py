@@ -2,7 +2,7 @@
 
 from ..ir import formulas, scalars
 from ..ir.combiner import Combiner
-from ..ir.dtypes import FLOAT, FLOATS_OF_16_BITS
+from ..ir.dtypes import FLOATS_OF_16_OR_32_BITS
 from ..ir.graph import Value
 from ..ir.primitives import Reduce
 from ..ir.scalars import ScalarOp
@@ -12,7 +12,7 @@ from ..ir.small_floats import rounded_to_bfloat
 def is_conversion(x: Value) -> bool:
     """Returns whether a value is another float, perhaps rounded."""
     converts = any(map(x.made_by, (scalars.CONVERT, formulas.rounded_to_half, rounded_to_bfloat)))
-    return converts and {x.dtype, x.operands[0].dtype} <= {FLOAT, *FLOATS_OF_16_BITS}
+    return converts and {x.dtype, x.operands[0].dtype} <= {*FLOATS_OF_16_OR_32_BITS}
 
 
 def unconverted(x: Value) -> Value:

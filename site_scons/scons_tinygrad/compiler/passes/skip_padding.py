@@ -12,7 +12,7 @@ import numpy as np
 
 from ..ir import dtypes, extents, scalars
 from ..ir import primitives as p
-from ..ir.dtypes import BFLOAT, FLOAT, HALF, INT32, INT64, is_float
+from ..ir.dtypes import FLOATS_OF_16_OR_32_BITS, INT32, INT64, is_float
 from ..ir.encoded import EncodedMatMul
 from ..ir.extents import OVERRUN, Extent, Extents, Need
 from ..ir.graph import Elementwise, Graph, Shape, Value
@@ -103,7 +103,7 @@ def fill_of(value: Value) -> Fill | None:
 
 def _without_zeros(value: Value, operands: list[Value], depths: dict[Value, Value]) -> Value | None:
     """A product that stops at the end of its depth needs no zeros after it. To write those would copy a cache."""
-    if not (value.producer and value.made_by(p.MatMul) and operands[0].dtype in (BFLOAT, HALF, FLOAT)):
+    if not (value.producer and value.made_by(p.MatMul) and operands[0].dtype in FLOATS_OF_16_OR_32_BITS):
         return None
     left, right = (_unfilled(x, x.rank - back) for x, back in zip(operands, (1, 2)))
     if not (left and right and left[1] is right[1]) or right[0].data is not None:
