@@ -43,6 +43,7 @@ class TestBuilt:
     def test_a_device_with_no_fit_images_reads_buffers(self, built):
         assert noted(built, "makes an image") > 0
         assert noted(built, "makes an image", images=0) == noted(built, "makes an image", pixels=1000) == 0
+        assert noted(built, "makes an image", extensions="cl_nv_compiler_options") == 0
 
     @pytest.mark.parametrize(
         ("settings", "complaint"),

@@ -117,7 +117,9 @@ static int load(Device *device, Loaded *loaded, const Heading *heading) {
     else MAKE(loaded->context, clCreateContext, properties, 1, &memory->gpu, NULL, NULL);
     memory->context = loaded->context;
     // On a device that has no images, or none so wide, the same kernels read buffers.
-    long widest = number_of(memory->gpu, CL_DEVICE_IMAGE_SUPPORT) ? number_of(memory->gpu, CL_DEVICE_IMAGE_MAX_BUFFER_SIZE) : 0;
+    // So they do on NVIDIA's, which read images no faster. Its assembler of CUDA 13.0 loses a predicate among many image reads.
+    int suits_images = number_of(memory->gpu, CL_DEVICE_IMAGE_SUPPORT) && !has_extension(memory->gpu, "cl_nv_compiler_options");
+    long widest = suits_images ? number_of(memory->gpu, CL_DEVICE_IMAGE_MAX_BUFFER_SIZE) : 0;
     loaded->has_images = heading->needs.widest_image && heading->needs.widest_image <= widest;
     const Program *program = device->program;
     return allocate_parts(memory, &loaded->weights, heading->starts[WEIGHTS], heading->part_counts[WEIGHTS], program->weight_bytes, program->weights)
@@ -159,6 +161,7 @@ static int allocate(Device *device, const Heading *heading) {
     long buffer_count = FIRST_PORT + program->port_count, index_bytes = 1;
     if (buffer_count > 1L << (SHARED_SHIFT - BUFFER_SHIFT)) return fail("it has too many inputs and outputs. Build it with fewer listed sizes.");
     if (!memory->queue) MAKE(memory->queue, clCreateCommandQueue, memory->context, memory->gpu, 0);
+    if (open_relay(memory)) return FAILED;
     memory->buffers = calloc(buffer_count, sizeof(Parts)), device->inputs = calloc(program->input_count + 1, sizeof(char *));
     if (!memory->buffers || !device->inputs) return fail_for_memory();
     memory->buffer_count = buffer_count, memory->buffers[WEIGHTS] = device->loaded->weights;
@@ -225,6 +228,7 @@ static int open_device(Device *device, const Program *program, long threads) {
 static void close_device(Device *device) {
     Memory *memory = &device->memory;
     if (is_inherited()) return;
+    close_relay(memory);
     if (memory->queue) driver.clFinish(memory->queue), driver.clReleaseCommandQueue(memory->queue);
     for (int command = 0; command < WATCHED_COMMANDS; command++) cleared_event(memory, command);
     for (Shared *own = memory->shared; own < memory->shared + memory->shared_count; own++) driver.clReleaseMemObject(own->part.buffer), free(own->reserved);
@@ -239,7 +243,7 @@ static int enter_device(Device *device) { return refuse_inherited(); }
 
 // Even after a failure, the caller's memory is its own again when a call returns.
 static void leave_device(Device *device) {
-    if (device->memory.is_using_host) driver.clFinish(device->memory.queue), device->memory.is_using_host = 0;
+    if (device->memory.is_using_host) driver.clFinish(device->memory.queue), forget_host(&device->memory);
 }
 
 static int wait_for_copies(Device *device) { return wait_for_queue(&device->memory); }

@@ -11,7 +11,8 @@ enum {
     CL_DEVICE_PROFILE = 0x102E, CL_DEVICE_VERSION = 0x102F, CL_DEVICE_EXTENSIONS = 0x1030, CL_DEVICE_PLATFORM = 0x1031,
     CL_DEVICE_IMAGE_MAX_BUFFER_SIZE = 0x1040, CL_CONTEXT_PLATFORM = 0x1084, CL_QUEUE_CONTEXT = 0x1090, CL_QUEUE_DEVICE = 0x1091,
     CL_QUEUE_PROPERTIES = 0x1093, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE = 1, CL_QUEUE_PROFILING_ENABLE = 2,
-    CL_MEM_READ_WRITE = 1, CL_MEM_WRITE_ONLY = 2, CL_MEM_READ_ONLY = 4, CL_MEM_USE_HOST_PTR = 8, CL_MEM_COPY_HOST_PTR = 32,
+    CL_MEM_READ_WRITE = 1, CL_MEM_WRITE_ONLY = 2, CL_MEM_READ_ONLY = 4, CL_MEM_USE_HOST_PTR = 8, CL_MEM_ALLOC_HOST_PTR = 16,
+    CL_MEM_COPY_HOST_PTR = 32, CL_MAP_READ = 1, CL_MAP_WRITE = 2,
     CL_RGBA = 0x10B5, CL_HALF_FLOAT = 0x10DD, CL_FLOAT = 0x10DE, CL_MEM_OBJECT_BUFFER = 0x10F0, CL_MEM_OBJECT_IMAGE1D_BUFFER = 0x10F6,
     CL_MEM_TYPE = 0x1100, CL_MEM_FLAGS = 0x1101, CL_MEM_SIZE = 0x1102, CL_MEM_HOST_PTR = 0x1103, CL_MEM_CONTEXT = 0x1106,
     CL_PROGRAM_NUM_DEVICES = 0x1162, CL_PROGRAM_DEVICES = 0x1163, CL_PROGRAM_BINARY_SIZES = 0x1165, CL_PROGRAM_BINARIES = 0x1166,
@@ -47,6 +48,8 @@ enum {
     DO(int, clEnqueueWriteBufferRect, Handle, Handle, unsigned, RECTANGLE, const void *, EVENTS) \
     DO(int, clEnqueueCopyBufferRect, Handle, Handle, Handle, RECTANGLE, EVENTS) \
     DO(int, clEnqueueFillBuffer, Handle, Handle, const void *, size_t, size_t, size_t, EVENTS) \
+    DO(void *, clEnqueueMapBuffer, Handle, Handle, unsigned, uint64_t, size_t, size_t, EVENTS, int *) \
+    DO(int, clEnqueueUnmapMemObject, Handle, Handle, void *, EVENTS) \
     DO(int, clGetEventInfo, Handle, INFO) DO(int, clGetEventProfilingInfo, Handle, INFO) DO(int, clReleaseEvent, Handle)
 #define NO_EVENTS 0, NULL, NULL
 

@@ -15,12 +15,18 @@ typedef struct { Part part; void *reserved; int can_be_read_in_place; } Shared;
 
 enum { LAST_LAUNCH, LAST_READ, WATCHED_COMMANDS };
 
+// NVIDIA's driver takes long over each copy to or from ordinary memory. So small ones pass through this, which it has pinned.
+enum { RELAY_BYTES = 1 << 20, MOST_RELAYED_BYTES = 1 << 18, MOST_DELIVERIES = 64 };
+typedef struct { char *target; const char *source; long bytes; } Delivery;
+typedef struct { Handle buffer; char *start; long used, delivery_count; Delivery deliveries[MOST_DELIVERIES]; } Relay;
+
 typedef struct {
     Handle gpu, context, queue;
     Parts *buffers;      // the Program's, by number
     Shared shared[MOST_SHARED];
     long buffer_count, shared_count;
     Handle events[WATCHED_COMMANDS];
+    Relay relay;
     int is_using_host;   // a queued copy may still touch the caller's memory
 } Memory;
 
@@ -95,10 +101,44 @@ static Handle *cleared_event(Memory *memory, int command) {
     return memory->events[command] = NULL, memory->events + command;
 }
 
+static int open_relay(Memory *memory) {
+    Relay *relay = &memory->relay;
+    MAKE(relay->buffer, clCreateBuffer, memory->context, CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, RELAY_BYTES, NULL);
+    MAKE(relay->start, clEnqueueMapBuffer, memory->queue, relay->buffer, 1, CL_MAP_READ | CL_MAP_WRITE, 0, RELAY_BYTES, NO_EVENTS);
+    return 0;
+}
+
+static void close_relay(Memory *memory) {
+    if (memory->relay.start) driver.clEnqueueUnmapMemObject(memory->queue, memory->relay.buffer, memory->relay.start, NO_EVENTS);
+    if (memory->relay.buffer) driver.clReleaseMemObject(memory->relay.buffer);
+}
+
+// Returns room that lasts until the queue is next waited for, or NULL.
+static char *room_in(Relay *relay, long bytes) {
+    if (bytes > MOST_RELAYED_BYTES || relay->used + bytes > RELAY_BYTES || relay->delivery_count == MOST_DELIVERIES) return NULL;
+    char *room = relay->start + relay->used;
+    return relay->used += (bytes + 63) / 64 * 64, room;
+}
+
+static char *relayed_target(Relay *relay, char *target, long bytes) {
+    char *room = room_in(relay, bytes);
+    if (room) relay->deliveries[relay->delivery_count++] = (Delivery){target, room, bytes};
+    return room ?: target;
+}
+
+static const char *relayed_source(Relay *relay, const char *source, long bytes) {
+    char *room = room_in(relay, bytes);
+    return room ? memcpy(room, source, bytes) : source;
+}
+
+static void forget_host(Memory *memory) { memory->is_using_host = memory->relay.used = memory->relay.delivery_count = 0; }
+
 // clFinish may succeed although the driver has abandoned commands, as after a GPU's reset. Only their events say so.
 static int wait_for_queue(Memory *memory) {
-    memory->is_using_host = 0;
+    const Delivery *first = memory->relay.deliveries, *end = first + memory->relay.delivery_count;
+    forget_host(memory);
     CALL(clFinish, memory->queue);
+    for (const Delivery *own = first; own < end; own++) memcpy(own->target, own->source, own->bytes);
     int worst = 0;
     for (int command = 0; command < WATCHED_COMMANDS; command++) {
         int status = 0;
@@ -121,8 +161,8 @@ static int copy_rows(Memory *memory, char *target, long target_pitch, const char
     memory->is_using_host |= !to.part || !from.part;
     Handle queue = memory->queue, *read = to.part ? NULL : cleared_event(memory, LAST_READ);
     if (rows == 1) {
-        if (!to.part) CALL(clEnqueueReadBuffer, queue, from.part->buffer, 0, from.offset, width, target, 0, NULL, read);
-        else if (!from.part) CALL(clEnqueueWriteBuffer, queue, to.part->buffer, 0, to.offset, width, source, NO_EVENTS);
+        if (!to.part) CALL(clEnqueueReadBuffer, queue, from.part->buffer, 0, from.offset, width, relayed_target(&memory->relay, target, width), 0, NULL, read);
+        else if (!from.part) CALL(clEnqueueWriteBuffer, queue, to.part->buffer, 0, to.offset, width, relayed_source(&memory->relay, source, width), NO_EVENTS);
         else CALL(clEnqueueCopyBuffer, queue, from.part->buffer, to.part->buffer, from.offset, to.offset, width, NO_EVENTS);
         return 0;
     }
