@@ -260,6 +260,16 @@ def test_native_and_cross_builds_give_the_same_kernels(project):
     fake_cuda.run(project, LOADED + "        graphs.assert_matches(model, 'm.onnx')")
 
 
+@only_fake
+def test_a_faulty_driver_is_found_out_before_the_first_frame(project):
+    project.declare(MODEL + "; env.ModelLibrary('m.onnx', shared=True)", m=graphs.dense())
+    project.scons("profile=cuda", env=fake_cuda.variables())
+    for artifact in ("m_tinygrad.pkl", "libm.so"):
+        project.command("bench", artifact, "--runs", 1, env=fake_cuda.variables())
+        faulty = fake_cuda.variables() | {"FAKE_CUDA_IS_FAULTY": 1}
+        assert "its test vectors fail" in project.command("bench", artifact, env=faulty, status=1)
+
+
 def test_an_orin_gets_ptx_that_jetpack_5_reads_and_machine_code(project):
     needs.ptxas()
     project.declare(MODEL, m=graphs.with_state()).scons("profile=cross-cuda")

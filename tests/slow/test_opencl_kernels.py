@@ -184,3 +184,11 @@ def test_a_thneed_for_an_adreno_reads_images_over_its_buffers(project):
     project.declare("env.Thneed('m.onnx', profile='cross-opencl:adreno')", m=graphs.dense()).scons()
     assert project.manifest("m.thneed")["stats"]["image_reads"]
     assert opencl.run(project, "graphs.assert_matches(scons_tinygrad.load('m.thneed'), 'm.onnx')") == ""
+    with_a_faulty_compiler = """
+        import pyopencl, pytest
+        start = pyopencl.Program.__init__
+        pyopencl.Program.__init__ = lambda own, context, text: start(own, context, text.replace("mad(a", "mad(2 * a"))
+        with pytest.raises(scons_tinygrad.Error, match="its test vectors fail"):
+            scons_tinygrad.load("m.thneed")
+    """
+    opencl.run(project, with_a_faulty_compiler)

@@ -147,6 +147,7 @@ int cuModuleUnload(void) { return 0; }
 
 static Work launch_of(Parameters *given) {
     Work work = {.function = given->function, .blocks = given->blocks[0]};
+    if (getenv("FAKE_CUDA_IS_FAULTY")) work.blocks--;  // as if the driver had compiled the kernel wrongly
     for (int place = 0; place < given->function->arguments; place++)
         work.arguments[place] = given->arguments ? *(void **)given->arguments[place] : ((void **)given->extra[1])[place];
     return work;

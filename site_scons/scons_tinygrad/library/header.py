@@ -63,7 +63,7 @@ _BY_DEVICE: dict[str, tuple[str, str, str]] = {
     Device.CUDA: (
         _FOR_A_GPU,
         "the caller's memory, on the host or on the GPU",
-        "It uses this thread's CUDA context, or else the first GPU's, and ignores `threads`",
+        "It uses this thread's CUDA context, or else the first GPU's, runs the test vectors, and ignores `threads`",
     ),
     Device.CL: (
         _FOR_OPENCL,

@@ -44,9 +44,7 @@ def load(
         raise Error(f"{artifact}: no such folder. Check the path.")
     with locking.LOADING, publish.reading(artifact):
         if artifact.suffix == ".thneed":
-            from . import thneed_engine
-
-            return thneed_engine.load(artifact, part)
+            return _thneed(artifact, part)
         whole = manifests.read(artifact)
         labels = [own.variant.label for own in whole.variants]
         if part is not None and any(labels):
@@ -59,6 +57,18 @@ def load(
         if part is not None and part not in list(whole.warps):
             raise Error(f"{artifact}: it has no warp {part!r}. {choices(part, whole.warps)}")
         return _seeded(_checked_and_opened(artifact, whole, part, threads, allow_other_tinygrad), seed)
+
+
+def _thneed(artifact: Path, part: str | None) -> Model:
+    from . import thneed_engine
+
+    model = thneed_engine.load(artifact, part)
+    if part is None and (manifest := thneed_engine.manifest_beside(artifact)):
+        try:
+            _check_what_the_driver_compiled(model, manifest)
+        except Error as error:
+            raise Error(f"{artifact}: {error}") from None
+    return model
 
 
 def _seeded(model: Model, seed: int) -> Model:
@@ -86,7 +96,7 @@ def _checked_and_opened(
             locking.note_open(device)
         try:
             model = variants.model_of(str(artifact), manifest, _engines_for(artifact, whole, manifest, paths, threads))
-            if device == Device.CL and manifest.kind != Kind.LIBRARY:  # which tests itself
+            if device != Device.CPU and manifest.kind != Kind.LIBRARY:  # which tests itself
                 _check_what_the_driver_compiled(model, manifest)
             return model
         except DeviceError as error:
@@ -103,7 +113,7 @@ def _check_what_the_driver_compiled(model: Model, whole: Manifest) -> None:
                 vectors.check(variant._padded(), manifest)
     except Error as error:
         raise Error(
-            f"its test vectors fail with this OpenCL driver: {error}. Upgrade the driver, or use another profile."
+            f"its test vectors fail with this GPU's driver: {error}. Upgrade the driver, or use another profile."
         ) from None
     model.reset()
 

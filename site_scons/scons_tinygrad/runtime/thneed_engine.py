@@ -37,9 +37,13 @@ def open_device() -> tuple[Any, Any]:
     return cl, max(devices, key=lambda device: bool(device.type & cl.device_type.GPU))
 
 
+def manifest_beside(path: Path) -> manifests.Manifest | None:
+    """A file of ours has one, and any other stands alone."""
+    return manifests.read(path) if publish.locate(path, manifest_path(path).name).exists() else None
+
+
 def load(path: Path, part: str | None = None) -> Model:
-    """A file of ours has a manifest beside it, which is checked. Any other stands alone."""
-    manifest = manifests.read(path) if publish.locate(path, manifest_path(path).name).exists() else None
+    manifest = manifest_beside(path)
     with parts.checked_throughout(path, manifest) if manifest else contextlib.nullcontext([path]) as paths:
         recording = thneed.read(paths[0])
     locking.refuse_inherited("CL", path)

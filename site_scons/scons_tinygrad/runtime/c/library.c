@@ -198,8 +198,8 @@ static Instance *open_untested(const char *weights_path, int threads, void *queu
 
 static Instance *open_instance(const char *weights_path, int threads, void *queue) {
     Instance *instance = open_untested(weights_path, threads, queue);
-#ifdef DRIVES_OPENCL
-    // This machine's driver has compiled the kernels, and the build may never have seen what that makes of them.
+#if defined(DRIVES_NVIDIA) || defined(DRIVES_OPENCL)
+    // This machine's driver may have compiled the kernels, and the build may never have seen what that makes of them.
     if (instance && vectors->sources && ON_DEVICE(&instance->model, test_instance(instance))) return close_instance(instance), NULL;
 #endif
     return instance;
