@@ -11,6 +11,8 @@ from .staging import LINE_BYTES, PADDING
 from .tiles import MOST_PLAIN_COST, Problem
 
 _FEW_RESULTS = 2500  # on each multiprocessor. A shallow product with no more is faster without a pipeline
+_MANY_BANDS, _STEPS_FOR_MANY_BANDS = 16, 16  # so large a block is slow to start and to finish
+_LARGE_WEIGHT_BYTES = 16 << 20
 
 
 class StagedTile(NamedTuple):
@@ -68,6 +70,7 @@ class StagedTile(NamedTuple):
             and self.columns < 2 * max(problem.columns, 17)
             and (self.splits - 1) * steps * LINE_BYTES < problem.depth_bytes  # no block is idle
             and self.stages <= steps
+            and (self.bands < _MANY_BANDS or steps >= _STEPS_FOR_MANY_BANDS)
             and self.ahead(problem.depth_bytes, gpu) >= min(steps, 1)
             and self.resident(problem, gpu) > 0
         )
@@ -95,8 +98,12 @@ class StagedTile(NamedTuple):
         of_a_result = problem.finish_cost + costs.result + costs.part * parts
         finishing = results * of_a_result * (load.blocks * costs.finish + load.waves / warps * costs.finish_alone)
         starting = load.waves * (costs.wave + costs.cluster * bool(parts)) + costs.block * load.blocks + costs.launch
-        reading = problem.columns * problem.depth_bytes * costs.weight / gpu.multiprocessors
-        return slowest(self.steps(problem.depth_bytes) * step + finishing, reading) + starting
+        weight_bytes = problem.columns * problem.depth_bytes
+        reading = weight_bytes * costs.weight / gpu.multiprocessors
+        whole = slowest(self.steps(problem.depth_bytes) * step + finishing, reading) + starting
+        if gpu.has_warpgroups and weight_bytes >= _LARGE_WEIGHT_BYTES:
+            return whole * (1 + costs.wide * (self.columns / (self.rows + self.columns) - 0.5))
+        return whole
 
 
 class _Costs(NamedTuple):
@@ -120,10 +127,11 @@ class _Costs(NamedTuple):
     wave: float = 53
     cluster: float = 1600
     launch: float = 1500
+    wide: float = 0.15  # for the share of the lines that are large weights, which on an H100 cost more than the others
 
 
 _COSTS = _Costs()
-_OF_WARPGROUPS = [(1, n, bands, 1) for n in (4, 8, 12, 16, 20, 24, 32) for bands in (4, 8, 12)]
+_OF_WARPGROUPS = [(1, n, bands, 1) for n in (4, 8, 12, 16, 20, 24, 32) for bands in (4, 8, 12, 16)]
 _OF_WARPS = [
     (2, 4, 2, 1),
     (2, 4, 2, 2),
