@@ -45,7 +45,9 @@ def bytes_of_weights(builder, known):
     return size - (builder / "empty_tinygrad.pkl").stat().st_size
 
 
-@pytest.mark.parametrize(("form", "bits"), [("MatMulNBits", 5.25), ("DequantizeLinear", 5.25), ("bfloat16", 16)])
+@pytest.mark.parametrize(
+    ("form", "bits"), [("MatMulNBits", 5.25), ("DequantizeLinear", 5.25), ("symmetric", 5), ("bfloat16", 16)]
+)
 def test_a_tied_embedding_is_stored_once(builder, form, bits):
     assert bytes_of_weights(builder, small_weights.tied(form, 4000)) < 1.1 * 4000 * 256 * bits / 8
 

@@ -1,5 +1,7 @@
 """Models with small weights, each with the values that numpy computes in float64 from the numbers that it holds."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -125,6 +127,8 @@ def blocked_products(known, dtype=np.float32):
     known.blocked_product((), 3, 48, bits=8, block=16, zeros="packed", dtype=dtype)
     known.blocked_product((140,), 17, 70, bits=8, dtype=dtype)
     known.blocked_product((2,), 24, 64, zeros="floats", dtype=dtype)
+    for rows in (2, 9):
+        known.blocked_product((rows,), 40, 64, dtype=dtype)
 
 
 def dequantized_products(known, dtype=np.float32):
@@ -195,9 +199,8 @@ def tied(form, words=1000, width=256):
         rows = known.op("GatherBlockQuantized", flat_codes(known), indices, *names[1:], block_size=32, domain=MICROSOFT)
         products = [known.op("MatMulNBits", own, *names, **settings) for own in (x, rows)]
     else:
-        table, numbers = (
-            known.narrow(words, width) if form == "bfloat16" else known.dequantized((words, width), INT4, 1, 32)
-        )
+        blocks = functools.partial(known.dequantized, (words, width), INT4, 1, 32, zeros=form != "symmetric")
+        table, numbers = known.narrow(words, width) if form == "bfloat16" else blocks()
         rows = known.op("Gather", table, indices)
         products = [known.op("MatMul", own, known.op("Transpose", table)) for own in (x, rows)]
     known.expect(products[0], values @ numbers.T)
