@@ -28,11 +28,11 @@ from .harness import ROOT, geometric_mean, project, python, scons, table
 from .torch_models import LARGE, MODELS, POLICIES, SMALL
 
 YOLOX = "yolox_nano"
-# With a tolerance a build runs its reference only a few times, which for a billion weights saves many minutes.
+# With a tolerance a build runs its reference fewer times, which for a billion weights saves minutes.
 ARGUMENTS = {
     YOLOX: "precision='fp16'",
     "decoder_token": "tolerance=0.03, shapes={'past.0': (1, 8, range(1025), 64)}, state={'past.*': 'present.*'}",
-    **dict.fromkeys(("decoder_prefill", *POLICIES), "tolerance=0.03"),
+    **dict.fromkeys(("decoder_prefill", "smolvla", "pi0"), "tolerance=0.03"),
 }
 
 
@@ -141,7 +141,7 @@ def time_the_monorepo(work):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"by default, all but {' and '.join(POLICIES)}")
+    parser.add_argument("models", nargs="*", help=f"by default, all but {', '.join(POLICIES)}")
     parser.add_argument("--release", type=Path)
     parser.add_argument("--tune", type=int)
     parser.add_argument("--work", type=Path, help="an empty folder in which to keep what is built")

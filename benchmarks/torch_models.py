@@ -1,4 +1,4 @@
-"""Public networks with seeded weights, in halves, for PyTorch to run and to export.
+"""Public networks with seeded weights, in float16 or bfloat16, for PyTorch to run and to export.
 
 Usage: python -m benchmarks.torch_models FOLDER NAME...
 """
@@ -102,6 +102,7 @@ LARGE = {
 }
 # torch.compile would take many minutes for these, so only plain PyTorch is timed beside them.
 POLICIES = {"smolvla": lambda: whole(smolvla.SmolVla()), "pi0": lambda: whole(pi0.Pi0())}
+POLICIES |= {f"{name}_bf16": make for name, make in POLICIES.items()}
 MODELS = SMALL | LARGE | POLICIES
 
 
@@ -121,8 +122,9 @@ def network(name):
         for layer in made.modules():
             for parameter in layer.parameters() if isinstance(layer, nn.GroupNorm | nn.LayerNorm | nn.RMSNorm) else ():
                 parameter += torch.randn_like(parameter) * 0.1
-    made = timm.utils.reparameterize_model(made.eval(), inplace=True).half().requires_grad_(False)
-    return made, {key: x.half() if x.is_floating_point() else x for key, x in inputs.items()}
+    dtype = torch.bfloat16 if name.endswith("_bf16") else torch.float16
+    made = timm.utils.reparameterize_model(made.eval(), inplace=True).to(dtype).requires_grad_(False)
+    return made, {key: x.to(dtype) if x.is_floating_point() else x for key, x in inputs.items()}
 
 
 def export(name, path):

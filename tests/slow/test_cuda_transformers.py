@@ -1,9 +1,12 @@
 """NVIDIA's pipelined products, its attention, and the fusions around them, with tiles that are drawn at random."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from onnx import TensorProto
 
+from scons_tinygrad.backends.gpu import tile_search
 from support import decoders, emulation, fake_cuda, graphs, ranged_cases, small_weights, transformers
 from support.gpu_networks import HALF, Halves
 from support.transformers import cut, linear, norm, shaped, turned
@@ -36,6 +39,20 @@ def test_any_form_with_any_tiles(builder, write, seed):
     with emulation.drawn_tiles(seed):
         assert_right(builder, emulation.emulated(builder, in_both_types(builder, write, seed), ARCHS[seed % 3]))
     assert write is not transformers.attention_alone or "attention" in kernels(builder.manifest())
+
+
+def deep_product(net):
+    net.output(linear(net, net.input((300, 2100), dtype=net.dtype), 2100, 40))
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_a_block_of_four_warpgroups(builder, splits):
+    def tallest(_, candidates):
+        return next(own for own in candidates if own[2] == 16 and own[-1] == splits)
+
+    with mock.patch.object(tile_search, "as_tuned", lambda _: tallest):
+        model = emulation.emulated(builder, in_both_types(builder, deep_product), "sm_90")
+    assert_right(builder, model)
 
 
 @pytest.mark.parametrize("seed", range(10, 34 if fake_cuda.is_real() else 11))
