@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from support import control_flow, decoders, graphs, needs, policies
+from support import control_flow, decoders, emulation, graphs, needs, policies
 from support.float_models import errors, frames, perceptron, unseen_error, with_a_fragile_layer
 
 
@@ -44,6 +44,21 @@ def test_a_product_that_halves_would_ruin_keeps_floats(framed, options):
     assert kept["nodes"] == ["fragile"] and kept["errors"]["y"] > 0.1
     # The other two products still read halves, whose rounding is 3e-4 of a value.
     assert 1e-4 < record(framed)["errors"]["y"] < 2e-3
+
+
+@pytest.mark.parametrize(("seed", "arch"), [(0, "sm_90"), (1, "sm_87")])
+def test_on_nvidia_the_end_of_a_residual_block_also_quantises_its_result(builder, seed, arch):
+    text = """(float[2,16,9,7] x) => (y) {
+        a = Relu(Conv<pads=[1,1,1,1]>(x, first))
+        b = Relu(Add(Conv(a, second), a))
+        y = Add(Conv<pads=[1,1,1,1]>(b, third), b) }"""
+    model = control_flow.with_weights(text, first=(32, 16, 3, 3), second=(32, 32, 1, 1), third=(32, 32, 3, 3))
+    given = np.random.default_rng(seed).normal(size=(9, 2, 16, 9, 7)).astype(np.float32)
+    np.savez(builder / "frames.npz", x=given[1:])
+    with emulation.drawn_tiles(seed):
+        emulated = emulation.emulated(builder, model, arch, precision="int8", inputs="frames.npz", max_error=0.1)
+    assert [kernel["name"][:9] for kernel in builder.manifest()["kernels"][1:]] == ["conv_int8"] * 3
+    graphs.assert_close(emulated(x=given[0]), graphs.reference(builder / "m.onnx", {"x": given[0]}), 0.05)
 
 
 def test_a_device_that_would_widen_the_weights_is_refused(framed):

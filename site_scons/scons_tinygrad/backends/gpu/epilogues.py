@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...compiler.ir.dtypes import FLOAT
 from ...compiler.ir.extents import Extent
 from ...compiler.passes.fuse import MAX_COST, MAX_OPERANDS
 from ...compiler.plan.formula import Formula
@@ -136,6 +137,23 @@ def _needed(results: Results) -> list[tuple[int, int, Extent]]:
             found.append((outer, size, results.output.extents[axis]))
         outer *= size
     return found
+
+
+def with_quantised_copy(product: Product, own: Map) -> list[Product] | None:
+    """Has a product of bytes store its float32 result, as for a residual, and also what a map makes of each element."""
+    (first, *others), reads = product.results, {*own.views_read()}
+    read, *more = (view for view in reads if view.storage is first.output.storage)
+    if others or more or own.condition or first.condition or own.output.extents or first.output.extents:
+        return None
+    is_whole = read in own.formula.operands and read.is_all_of_its_storage and first.output.is_all_of_its_storage
+    if not (is_whole and read.dtype == FLOAT and first.output.carried_over(read, read)):
+        return None
+    moved = own.arranged(_picked_by(first.output, read))
+    (stored,) = {view for view in moved.formula.operands if view.storage is read.storage}
+    formula = moved.formula.replacing({stored: first.formula})
+    if formula.work > MAX_COST or len(formula.views) > MAX_OPERANDS or moved.output.strides[-1] != 1:
+        return None
+    return [replace(product, results=(first, first._replace(output=moved.output, formula=formula)))]
 
 
 def paired(gate: Product, other: Product) -> list[Product] | None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from ...compiler.ir.dtypes import FLOAT
+from ...compiler.ir.levels import is_byte
 from ...compiler.plan.views import Storage
 from . import epilogues
 from .maps import Map
@@ -65,6 +66,8 @@ def merged_steps(steps: Sequence[Step], kept: Collection[Storage]) -> list[Step]
         for step in list(schedule.steps):
             if step not in schedule.gone and _products(step):
                 rule(schedule, step)
+    for step in list(schedule.steps):
+        _quantise_as_it_stores(schedule, step)
     return schedule.steps
 
 
@@ -115,3 +118,14 @@ def _share_launch(schedule: _Schedule, step: Step) -> None:
         is_free = other is not step and other not in schedule.gone and len(ours + theirs) <= _MOST_PRODUCTS
         if is_free and theirs and epilogues.are_alike(ours[0], theirs[0]):
             step = schedule.merge([step, other], ours + theirs) or step
+
+
+def _quantise_as_it_stores(schedule: _Schedule, step: Step) -> None:
+    product, *others = step.work
+    if step in schedule.gone or others or not isinstance(product, Product) or not is_byte(product.dtype):
+        return
+    for reader in schedule.readers(storage := step.outputs[0].storage):
+        own = reader.work[0]
+        if isinstance(own, Map) and is_byte(own.output.dtype) and schedule.is_only_between(step, storage):
+            schedule.merge([step, reader], epilogues.with_quantised_copy(product, own))
+            return
