@@ -151,3 +151,13 @@ def test_a_job_that_has_been_timed_finishes_before_the_next_is_timed(tmp_path):
 def test_bad_deadlines(budget):
     with pytest.raises(Error, match="Give"):
         arguments.deadline(budget)
+
+
+def test_a_relative_folder_of_locks_is_the_same_for_all_of_them(project):
+    project.declare("SConscript('robot/SConscript', exports='env')", m=graphs.dense())
+    (project / "robot/locks").mkdir(parents=True)
+    call = "env.TinygradModel('m.pkl', '#m.onnx', TINYGRAD_LOCK_DIR='locks')"
+    (project / "robot/SConscript").write_text(f"Import('env')\n{call}\n")
+    project.scons()
+    names = {path.name for path in (project / "robot/locks").iterdir()}
+    assert names >= {"scons-tinygrad-core-0.lock", "scons-tinygrad-room.lock"} and not (project / "locks").exists()

@@ -61,6 +61,7 @@ class BuildTask:
     def __init__(self, project: Project, env: Any, artifact: Path, folder: Path) -> None:
         self.project, self.env, self.artifact, self.folder = project, env, artifact, folder
         self.label = project.relative(artifact)
+        self._lock_folder = settings.read(env).lock_folder  # now, since a relative path starts at the SConscript
         self.event: BuildEvent = {}
         self._is_stale: bool | None = None
         self.targets: list[Any] = []
@@ -126,7 +127,7 @@ class BuildTask:
             if reason := self.reason():
                 self.event = {"run": self.project.started, "start": time.time(), "reason": reason}
                 try:
-                    with Presence(settings.read(self.env).lock_folder) as self.presence:
+                    with Presence(self._lock_folder) as self.presence:
                         write_json(self.folder / self.record_name, self._record_of(self.build(reason)))
                 except Skipped:
                     (self.folder / self.record_name).unlink(missing_ok=True)
