@@ -137,6 +137,7 @@ def test_the_runtimes_numbers_are_those_of_the_specifications_headers(tmp_path):
 SHARING = """
     #define CL_TARGET_OPENCL_VERSION 120
     #include <CL/cl.h>
+    #include <pthread.h>
     #include <sys/mman.h>
     #include <sys/wait.h>
     #include <unistd.h>
@@ -150,6 +151,7 @@ SHARING = """
         if (m_run(model, &inputs, &outputs)) puts(m_error());
         puts("ends");
     }
+    static void *complete_later(void *event) { return usleep(100000), clSetUserEventStatus(event, CL_COMPLETE), NULL; }
     int main(void) {
         cl_platform_id platform;
         cl_device_id device;
@@ -174,6 +176,14 @@ SHARING = """
         memcpy(unaligned + 1, x, sizeof x);
         cl_mem over_host = clCreateBuffer(context, CL_MEM_USE_HOST_PTR, sizeof x, unaligned + 1, NULL);
         step(model, "unaligned", m_share_buffer(model, over_host), y);
+        SAVE(results, y);
+
+        static float late[M_X_SIZE];  // the queue's earlier work has yet to fill it when the step starts
+        cl_event gate = clCreateUserEvent(context, NULL);
+        pthread_t opener;
+        CHECK(!clEnqueueReadBuffer(queue, given, 0, 0, sizeof late, late, 1, &gate, NULL));
+        CHECK(!pthread_create(&opener, NULL, complete_later, gate));
+        CHECK(!m_run(model, &(m_inputs){late}, &(m_outputs){y}) && !pthread_join(opener, NULL));
         SAVE(results, y);
 
         int descriptor = memfd_create("frame", 0);
@@ -211,7 +221,7 @@ def test_a_library_reads_the_callers_buffers_in_place_and_allocates_nothing(proj
         assert "a pointer is to no buffer that this instance shares" in calls.pop("foreign")
         assert calls.pop("dma") == ("uploads\n" if extension.endswith("_2") else "")
         assert calls == {"shared": "copies\n", "host": "uploads\n", "unaligned": "copies\n"}
-        graphs.assert_close({"y": np.fromfile(project / "y", "f").reshape(4, -1)}, {"y": expected.repeat(4, 0)})
+        graphs.assert_close({"y": np.fromfile(project / "y", "f").reshape(5, -1)}, {"y": expected.repeat(5, 0)})
 
 
 def test_tuning_records_tiles_that_a_cross_build_takes(project):

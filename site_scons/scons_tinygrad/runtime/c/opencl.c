@@ -161,7 +161,8 @@ static int allocate(Device *device, const Heading *heading) {
     long buffer_count = FIRST_PORT + program->port_count, index_bytes = 1;
     if (buffer_count > 1L << (SHARED_SHIFT - BUFFER_SHIFT)) return fail("it has too many inputs and outputs. Build it with fewer listed sizes.");
     if (!memory->queue) MAKE(memory->queue, clCreateCommandQueue, memory->context, memory->gpu, 0);
-    if (open_relay(memory)) return FAILED;
+    // The relay reads an input at once, when earlier work on the caller's queue may not have written it yet.
+    if (!device->callers_queue && open_relay(memory)) return FAILED;
     memory->buffers = calloc(buffer_count, sizeof(Parts)), device->inputs = calloc(program->input_count + 1, sizeof(char *));
     if (!memory->buffers || !device->inputs) return fail_for_memory();
     memory->buffer_count = buffer_count, memory->buffers[WEIGHTS] = device->loaded->weights;

@@ -115,7 +115,7 @@ static void close_relay(Memory *memory) {
 
 // Returns room that lasts until the queue is next waited for, or NULL.
 static char *room_in(Relay *relay, long bytes) {
-    if (bytes > MOST_RELAYED_BYTES || relay->used + bytes > RELAY_BYTES || relay->delivery_count == MOST_DELIVERIES) return NULL;
+    if (!relay->start || bytes > MOST_RELAYED_BYTES || relay->used + bytes > RELAY_BYTES || relay->delivery_count == MOST_DELIVERIES) return NULL;
     char *room = relay->start + relay->used;
     return relay->used += (bytes + 63) / 64 * 64, room;
 }
