@@ -36,6 +36,15 @@ def test_a_very_deep_product_is_cut_at_its_blocks(builder):
     known.check(built(builder, known))
 
 
+def test_four_bit_weights_keep_the_range_of_float32(builder):
+    known = Known()
+    (x, values), (names, settings, numbers) = known.normal(1, 64), known.blocks(24, 64)
+    for size in (1e32, 1e-32):
+        product = known.op("MatMulNBits", known.op("Mul", x, known.constant(size, np.float32)), *names, **settings)
+        known.expect(known.op("Div", product, known.constant(size, np.float32)), values @ numbers.T)
+    known.check(builder.build(known.model()))
+
+
 def bytes_of_weights(builder, known):
     """Returns how much larger its pickle is than one with the same runtime and no weights."""
     known.check(built(builder, known))

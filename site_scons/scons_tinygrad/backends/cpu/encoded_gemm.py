@@ -49,7 +49,7 @@ _PREFETCH_BYTES = 4096
 _MOST_BLOCK_ROWS = 128  # whose sums wait on the stack
 _FEWEST_ITEMS = 8
 _COST_OF_DECODING = 5
-_PANEL, _COLUMN, _LOW_UNIT = Name("panel"), Name("column"), Name("LOW_UNIT")
+_PANEL, _COLUMN = Name("panel"), Name("column")
 
 
 def panels_of(matrix: EncodedMatrix, machine: Machine) -> Panels:
@@ -59,8 +59,7 @@ def panels_of(matrix: EncodedMatrix, machine: Machine) -> Panels:
     stored_lines = {width: ceiling(matrix.lines, width) * width for width in widths}
     # The widest one whose last panel repeats few lines.
     width = next(own for own, lines in stored_lines.items() if lines <= 1.02 * min(stored_lines.values()))
-    is_symmetric = matrix.encoding.per_byte == 2 and matrix.encoding.zero == 8 and len(matrix.settings) == 1
-    return Panels(matrix, width, machine.reads_half, is_signed=is_symmetric)
+    return Panels(matrix, width, machine.reads_half)
 
 
 def encoded_gemm(output: View, left: View, matrix: EncodedMatrix, formula: Formula, machine: Machine) -> KernelCall:
@@ -112,15 +111,14 @@ class _Product:
             count = per_byte if tile.rows == 1 else 1
             parts = [self._sums(tile, f"part{own}_") for own in range(count)] if scales_sums else [sums]
             with self._each_byte(block, _PREFETCH_BYTES) as byte:
-                for place, vector, levels in self._levels_in(byte, block, omits_unit=count == 2):
+                for place, vector, levels in self._levels_in(byte, block):
                     weights = levels if scales_sums else levels * block.scales[vector]
                     weights = kernel.let(f"b{vector}_{place}", weights, "vec")
                     for row, totals in zip(rows, parts[place % len(parts)]):
                         kernel.update(totals[vector], "+=", row[byte * per_byte + place] * weights)
             for totals, *unscaled in zip(sums, *parts) if scales_sums else ():
                 for total, scale, *terms in zip(totals, block.scales, *unscaled):
-                    whole = terms[0] * _LOW_UNIT + terms[1] if count == 2 else terms[0]
-                    kernel.update(total, "+=", whole * scale)
+                    kernel.update(total, "+=", sum_of(*terms) * scale)
         self._finish(tile, sums, first_row)
 
     def write_in_chunks(self) -> None:
@@ -215,24 +213,18 @@ class _Product:
             address = cast("const char *", self._address(view, place, 0)) + (bytes_ahead + start)
             self.kernel.call("__builtin_prefetch", address, 0, 2)
 
-    def _levels_in(self, byte: Expr, block: _Block, *, omits_unit: bool = False) -> Iterator[tuple[int, int, Expr]]:
-        """Decodes one byte of each line. Yields each unscaled vector, after its place in the byte and its number.
-
-        With `omits_unit`, the caller multiplies what it makes of the first place's by nibbles.h's LOW_UNIT.
-        """
+    def _levels_in(self, byte: Expr, block: _Block) -> Iterator[tuple[int, int, Expr]]:
+        """Decodes one byte of each line. Yields each unscaled vector, after its place in the byte and its number."""
         kernel, encoding = self.kernel, replace(self.encoding, zero=0) if block.zeros else self.encoding
         if encoding.per_byte == 2:
-            kernel.include(
-                Path(__file__).with_name("nibbles.h"), ZERO=encoding.zero, IS_SIGNED=int(self.panels.is_signed)
-            )
+            kernel.include(Path(__file__).with_name("nibbles.h"), ZERO=encoding.zero)
         else:
             kernel.functions.define("level_of", ["vi32 x0"], encoding.decoded(Operand(INT32, 0), 0, Literal(FLOAT, 1)))
         for vector, start in enumerate(self.tile.starts):
             loaded = kernel.load(self.codes, self._address(self.codes, byte, start), 1, INT32)
             codes = kernel.let(f"codes{vector}", loaded, "vi32")
-            low: Expr = Call("low_level", codes) if omits_unit else Call("low_level", codes) * _LOW_UNIT
-            in_a_byte = [low, Call("high_level", codes)] if encoding.per_byte == 2 else [Call("level_of", codes)]
-            for place, levels in enumerate(in_a_byte):
+            for place in range(encoding.per_byte):
+                levels = Call("level_at", place, codes) if encoding.per_byte == 2 else Call("level_of", codes)
                 yield place, vector, levels - block.zeros[vector] if block.zeros else levels
 
     def _finish(self, tile: Tile, sums: list[list[Name]], row: Size) -> None:

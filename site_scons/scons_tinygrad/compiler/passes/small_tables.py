@@ -11,7 +11,7 @@ from ..ir.encoded import EncodedMatrix, EncodedTake
 from ..ir.graph import Graph, Value, constant
 from ..ir.loops import in_loops_too
 from ..ir.primitives import LookUp, Take
-from ..plan.panels import SIGN_BITS, Panels
+from ..plan.panels import Panels
 
 
 def gather_small_weights(graph: Graph, panels_of: Callable[[EncodedMatrix], Panels]) -> Graph:
@@ -56,7 +56,6 @@ def _lines(panels: Panels, arrays: list[np.ndarray], indices: Value) -> Value:
     )
     lines_apart, offsets, shifts = panels.code_places()
     codes = found(arrays[0], lines_apart, offsets)
-    codes = codes.convert(UINT8) ^ SIGN_BITS if panels.is_signed else codes
     if codes.dtype == UINT8:
         return encoding.decoded(codes, constant(shifts, INT32), *settings)
     return encoding.decoded((codes >> constant(shifts, codes.dtype)).convert(UINT8), 0, *settings)

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..ir import small_floats
-from ..ir.dtypes import FLOAT, HALF, INT8, INT32, UINT8
+from ..ir.dtypes import FLOAT, HALF, INT32, UINT8
 from ..ir.encoded import EncodedMatrix
 from ..ir.expression import Operand
 from .calls import ceiling
 from .formula import Formula
 from .views import View
 
-SIGN_BITS = 0x88  # of a byte's two codes
 _WIDEST_LOAD = 16  # lines
 
 
@@ -24,7 +23,6 @@ class Panels:
     matrix: EncodedMatrix
     width: int
     reads_half: bool = True
-    is_signed: bool = False  # its codes, of four bits with a zero point of 8, are stored as signed levels
 
     @staticmethod
     def only_one(matrix: EncodedMatrix, *, reads_half: bool = True) -> "Panels":
@@ -46,8 +44,7 @@ class Panels:
     def arrays(self) -> list[np.ndarray]:
         """Returns the codes, the scales and any zero points, each of shape (panel, place along the depth, line)."""
         settings = (own.astype(dtype, copy=False) for own, dtype in zip(self.matrix.settings, self.setting_types))
-        codes, *others = (self._packed(small_floats.as_stored(own)) for own in (self.matrix.codes, *settings))
-        return [np.bitwise_xor(codes, SIGN_BITS, out=codes).view(INT8) if self.is_signed else codes, *others]
+        return [self._packed(small_floats.as_stored(own)) for own in (self.matrix.codes, *settings)]
 
     def code_places(self) -> tuple[int, np.ndarray, np.ndarray]:
         """Returns how far apart a panel's lines are and, for each depth, a code's element and its first bit in that."""
