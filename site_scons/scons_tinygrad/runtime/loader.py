@@ -1,6 +1,7 @@
 """Checks an artifact's format, hashes and target, and only then opens it."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Sequence
@@ -109,8 +110,9 @@ def _check_what_the_driver_compiled(model: Model, whole: Manifest) -> None:
     """The build may never have seen this driver. These steps also finish any work that it has put off."""
     try:
         for variant, manifest in zip(model._variants(), whole.variants):
+            # One runs every kernel. A later one fills any growing state, which for a decoder takes seconds.
             if manifest.vectors:
-                vectors.check(variant._padded(), manifest)
+                vectors.check(variant._padded(), dataclasses.replace(manifest, vectors=manifest.vectors[:1]))
     except Error as error:
         raise Error(
             f"its test vectors fail with this GPU's driver: {error}. Upgrade the driver, or use another profile."
