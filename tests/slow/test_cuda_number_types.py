@@ -153,6 +153,17 @@ def test_int8_gives_the_exact_bits_with_any_tiles(builder, make, seed, arch):
     assert all(in_integers) if make is large_layers else any(in_integers)
 
 
+def test_a_product_of_bytes_may_give_the_indices_of_a_gather(builder):
+    net, random = graphs.Graph(opset=17), np.random.default_rng(0)
+    x, weights = random.integers(0, 2, (20, 32), np.uint8), random.integers(-1, 2, (32, 16), np.int8)
+    table = random.integers(0, 256, (10, 64), np.uint8)
+    sums = net.op("MatMulInteger", net.input(x.shape, "x", dtype=np.uint8), net.constant(weights, np.int8))
+    places = net.op("Clip", sums, net.constant(0, np.int32), net.constant(9, np.int32))
+    net.output(net.op("Gather", net.input(table.shape, "table", dtype=np.uint8), places))
+    (found,) = emulation.emulated(builder, net.model(), "sm_90")(x=x, table=table).values()
+    np.testing.assert_array_equal(found, table[np.clip(x.astype(int) @ weights, 0, 9)])
+
+
 @pytest.mark.parametrize("seed", SEEDS_ON_THE_GPU)
 def test_int8_on_the_gpu(builder, project, seed):
     emulation.build_with_drawn_tiles(builder, project, model := large_layers(seed), seed)

@@ -141,10 +141,11 @@ def _needed(results: Results) -> list[tuple[int, int, Extent]]:
 
 def with_quantised_copy(product: Product, own: Map) -> list[Product] | None:
     """Has a product of bytes store its float32 result, as for a residual, and also what a map makes of each element."""
-    (first, *others), reads = product.results, {*own.views_read()}
-    read, *more = (view for view in reads if view.storage is first.output.storage)
-    if others or more or own.condition or first.condition or own.output.extents or first.output.extents:
+    first, *others = product.results
+    reads = {view for view in own.views_read() if view.storage is first.output.storage}  # none, if it holds indices
+    if others or len(reads) != 1 or own.condition or first.condition or own.output.extents or first.output.extents:
         return None
+    (read,) = reads
     is_whole = read in own.formula.operands and read.is_all_of_its_storage and first.output.is_all_of_its_storage
     if not (is_whole and read.dtype == FLOAT and first.output.carried_over(read, read)):
         return None
