@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
+from . import openvino_peer
 from .harness import project, python, ratio, scons, table
 
 # "Explain how a robot arm picks up a cup.", in the model's chat template.
@@ -67,11 +68,7 @@ class OpenVino(Onnxruntime):
     """It runs the same file, so its cache too is passed in and out."""
 
     def __init__(self, path):
-        sys.modules["openvino_telemetry"] = None  # it then uses a stub
-        import openvino
-
-        settings = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-        model = openvino.Core().compile_model(path, "CPU", settings)
+        model = openvino_peer.compiled(path, THREADS)
         self.request, self.names = model.create_infer_request(), {value.any_name for value in model.inputs}
         self.fed = [name for name in self.names if name.startswith("past_key_values")]
 

@@ -16,6 +16,8 @@ import scons_tinygrad
 from scons_tinygrad.formats import manifest as manifests
 from scons_tinygrad.verify.samples import Sample
 
+from . import openvino_peer
+
 
 def median_seconds(step, budget=1.0):
     for _ in range(2):
@@ -63,13 +65,8 @@ def onnxruntime(manifest, inputs, path, threads):
 
 
 def openvino(manifest, inputs, path, threads):
-    sys.modules["openvino_telemetry"] = None  # it then uses a stub
-    import openvino
-
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    model = (core := openvino.Core()).read_model(path)
-    model.reshape({name: array.shape for name, array in inputs.items()})
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    shapes = {name: array.shape for name, array in inputs.items()}
+    request = openvino_peer.compiled(path, threads, shapes).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)
 
 

@@ -11,7 +11,7 @@ from ..adapter.spare_buffers import forget_spare_buffers
 from ..errors import DeviceError, Error, choices, whole_number
 from ..formats import manifest as manifests
 from ..formats import parts, publish
-from ..formats.artifact import Device, Kind, artifact_of
+from ..formats.artifact import Device, Kind, artifact_of, manifest_path
 from ..formats.manifest import GENERATOR, Manifest
 from ..host import cores, cpu
 from ..library import targets
@@ -61,10 +61,12 @@ def load(
 
 
 def _thneed(artifact: Path, part: str | None) -> Model:
+    """A file of ours has a manifest beside it. Any other stands alone."""
     from . import thneed_engine
 
-    model = thneed_engine.load(artifact, part)
-    if part is None and (manifest := thneed_engine.manifest_beside(artifact)):
+    manifest = manifests.read(artifact) if publish.locate(artifact, manifest_path(artifact).name).exists() else None
+    model = thneed_engine.load(artifact, manifest, part)
+    if part is None and manifest:
         try:
             _check_what_the_driver_compiled(model, manifest)
         except Error as error:

@@ -10,8 +10,7 @@ import numpy as np
 
 from ..errors import Error, choices, first_line
 from ..formats import manifest as manifests
-from ..formats import parts, publish, thneed
-from ..formats.artifact import manifest_path
+from ..formats import parts, thneed
 from ..formats.manifest import TensorSpec
 from . import locking
 from .engine import KernelTime, QueueEngine
@@ -37,13 +36,8 @@ def open_device() -> tuple[Any, Any]:
     return cl, max(devices, key=lambda device: bool(device.type & cl.device_type.GPU))
 
 
-def manifest_beside(path: Path) -> manifests.Manifest | None:
-    """A file of ours has one, and any other stands alone."""
-    return manifests.read(path) if publish.locate(path, manifest_path(path).name).exists() else None
-
-
-def load(path: Path, part: str | None = None) -> Model:
-    manifest = manifest_beside(path)
+def load(path: Path, manifest: manifests.Manifest | None, part: str | None = None) -> Model:
+    """The file is checked against its manifest, if it has one."""
     with parts.checked_throughout(path, manifest) if manifest else contextlib.nullcontext([path]) as paths:
         recording = thneed.read(paths[0])
     locking.refuse_inherited("CL", path)

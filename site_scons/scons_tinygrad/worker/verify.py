@@ -64,7 +64,7 @@ def _thneed(job: Job, board: Board, manifest: Manifest, twin: bytes | None, thre
     if twin is None:
         from ..runtime import thneed_engine
 
-        return [thneed_engine.load(job.output)._padded()], [None]
+        return [thneed_engine.load(job.output, manifest)._padded()], [None]
     (memory := aligned_bytes(len(twin))).data[:] = twin
     return _padded(
         job, manifest, program_engine.engines_for(Instance(ProgramFile(memory), threads, Error), manifest)

@@ -109,10 +109,14 @@ def _of_second_sums(formula: Formula, shape: tuple[int, ...]) -> Formula:
     return replace(formula, views=tuple(view or SECOND_SUMS.broadcast(shape) for view in formula.views))
 
 
+def _is_too_long(formula: Formula) -> bool:
+    return formula.work > MAX_COST or len(formula.views) > MAX_OPERANDS
+
+
 def _checked(own: Map, column_axes: int, before: Results) -> Results | None:
     """Returns a map as a product's results, if it needs the same rows and is quick to compute and to store there."""
     results, varying = Results(own.output, own.formula, 0, column_axes, own.condition), own.condition
-    if own.formula.work > MAX_COST or len(own.formula.views) > MAX_OPERANDS or abs(own.output.strides[-1]) > 2:
+    if _is_too_long(own.formula) or abs(own.output.strides[-1]) > 2:
         return None
     if varying and any(any(view.strides[-column_axes:]) for view in varying.operands):
         return None
@@ -152,7 +156,7 @@ def with_quantised_copy(product: Product, own: Map) -> list[Product] | None:
     moved = own.arranged(_picked_by(first.output, read))
     (stored,) = {view for view in moved.formula.operands if view.storage is read.storage}
     formula = moved.formula.replacing({stored: first.formula})
-    if formula.work > MAX_COST or len(formula.views) > MAX_OPERANDS or moved.output.strides[-1] != 1:
+    if _is_too_long(formula) or moved.output.strides[-1] != 1:
         return None
     return [replace(product, results=(first, first._replace(output=moved.output, formula=formula)))]
 
@@ -180,7 +184,7 @@ def paired(gate: Product, other: Product) -> list[Product] | None:
         return None
     first = gate.results[0].formula.arranged(_picked_by(found[0], source))
     formula = _of_second_sums(results.formula, results.output.shape).replacing({found[0]: first})
-    if formula.work > MAX_COST or len(formula.views) > MAX_OPERANDS:
+    if _is_too_long(formula):
         return None
     return [replace(other, rights=gate.rights + other.rights, results=(results._replace(formula=formula),))]
 

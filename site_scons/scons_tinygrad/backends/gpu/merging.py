@@ -122,10 +122,11 @@ def _share_launch(schedule: _Schedule, step: Step) -> None:
 
 def _quantise_as_it_stores(schedule: _Schedule, step: Step) -> None:
     product, *others = step.work
-    if step in schedule.gone or others or not isinstance(product, Product) or not is_byte(product.dtype):
+    if others or not isinstance(product, Product) or not is_byte(product.dtype):
         return
-    for reader in schedule.readers(storage := step.outputs[0].storage):
-        own = reader.work[0]
-        if isinstance(own, Map) and is_byte(own.output.dtype) and schedule.is_only_between(step, storage):
+    if not schedule.is_only_between(step, storage := step.outputs[0].storage):
+        return
+    for reader in schedule.readers(storage):
+        if isinstance(own := reader.work[0], Map) and is_byte(own.output.dtype):
             schedule.merge([step, reader], epilogues.with_quantised_copy(product, own))
             return

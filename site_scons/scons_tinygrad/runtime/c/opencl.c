@@ -117,7 +117,7 @@ static int load(Device *device, Loaded *loaded, const Heading *heading) {
     else MAKE(loaded->context, clCreateContext, properties, 1, &memory->gpu, NULL, NULL);
     memory->context = loaded->context;
     // On a device that has no images, or none so wide, the same kernels read buffers.
-    // So they do on NVIDIA's, which read images no faster. Its assembler of CUDA 13.0 loses a predicate among many image reads.
+    // So they do on NVIDIA's, whose assembler of CUDA 13.0 loses a predicate among many image reads.
     int suits_images = number_of(memory->gpu, CL_DEVICE_IMAGE_SUPPORT) && !has_extension(memory->gpu, "cl_nv_compiler_options");
     long widest = suits_images ? number_of(memory->gpu, CL_DEVICE_IMAGE_MAX_BUFFER_SIZE) : 0;
     loaded->has_images = heading->needs.widest_image && heading->needs.widest_image <= widest;
