@@ -143,6 +143,17 @@ def test_beside_pytorch_and_cupy(with_state):
         assert torch.equal(layer(picture), before)
         with pytest.raises(scons_tinygrad.Error, match="cannot be shared"):
             model(given | {"a": given["a"].clone().requires_grad_()})
+        # The same tensor, changed in place, is looked at anew.
+        given["a"].data = given["a"] * 2
+        graphs.assert_close(model(given), graphs.reference("m.onnx", inputs | {"a": inputs["a"] * 2}))
+        for wrong, words in (
+            (given["a"].transpose(1, 3), "Make it contiguous"),
+            *[(given["a"].half(), "Convert it on the GPU")] * 2,
+            (given["a"][0], "should have"),
+            (given["a"].to_sparse(), "Give a numpy array"),
+        ):
+            with pytest.raises(scons_tinygrad.Error, match=words):
+                model(given | {"a": wrong})
     """,
     )
 

@@ -30,7 +30,7 @@ def checked_input(spec: TensorSpec, value: Any, engine: Engine) -> Any:
         if _is_tensor(value):
             value = _from_tensor(spec, value, engine)
         else:
-            on_gpu = arrays.taken(value, f"input {spec.name!r}") if engine.reads_gpu_arrays else None
+            on_gpu = arrays.taken(value, spec.name) if engine.reads_gpu_arrays else None
             value = _from_gpu(spec, on_gpu, engine) if on_gpu else _from_python(spec, value)
         if not isinstance(value, _ARRAYS):
             return value

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from .driver import POINTER_DEVICE, cuda, result_of
 
 INTERFACE = "__cuda_array_interface__"
 _DEFAULT_STREAM = 1
+_PYTORCH_TYPES: dict[object, np.dtype] = {}  # as its interface has named them so far
 
 
 class GpuArray(NamedTuple):
@@ -27,8 +29,31 @@ class GpuArray(NamedTuple):
         return array
 
 
-def taken(value: Any, label: str) -> GpuArray | None:
-    """None if it is not on a GPU. It is ready for work on the default stream."""
+def taken(value: Any, name: str) -> GpuArray | None:
+    """Returns an input, ready for work on the default stream, or None if it is not on a GPU."""
+    # PyTorch takes longer to describe a tensor than a small network's layer takes to run.
+    is_plain = _is_plain_tensor_of_pytorch(value)
+    if is_plain and value.dtype in _PYTORCH_TYPES:
+        return GpuArray(value, value.data_ptr(), tuple(value.shape), _PYTORCH_TYPES[value.dtype])
+    array = _by_interface(value, f"input {name!r}")
+    if is_plain and array:
+        _PYTORCH_TYPES[value.dtype] = array.dtype
+    return array
+
+
+def _is_plain_tensor_of_pytorch(value: Any) -> bool:
+    """A subclass may keep its elements elsewhere."""
+    torch: Any = sys.modules.get("torch")
+    return (
+        type(value) is getattr(torch, "Tensor", None)
+        and value.is_cuda
+        and value.layout is torch.strided
+        and not (value.requires_grad or value.is_nested or value.get_device())
+        and value.is_contiguous()
+    )
+
+
+def _by_interface(value: Any, label: str) -> GpuArray | None:
     try:
         described = getattr(value, INTERFACE, None)
     except Exception as error:
