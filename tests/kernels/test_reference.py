@@ -1,5 +1,7 @@
 """Where the reference spells an operator out, it gives what ONNX or onnxruntime defines, and sound models pass."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from scons_tinygrad.formats.model_file import ModelFile
 from scons_tinygrad.formats.onnx_cut import Cut
 from scons_tinygrad.formats.precision import Halves
+from scons_tinygrad.verify.reference import model as reference_model
 from scons_tinygrad.verify.reference import skeleton
 from scons_tinygrad.verify.reference.model import Reference
 from support import graphs
@@ -121,3 +124,28 @@ def test_onnxruntimes_quantised_pool_counts_the_taps_that_overhang(builder):
     for counts_margins in (0, 1):
         graph.output(graph.op("QLinearAveragePool", x, *settings, count_include_pad=counts_margins, **window))
     graphs.assert_matches(builder.build(graph.model()), builder / "m.onnx", 1.01 / 128)
+
+
+def test_the_trials_of_a_large_model_with_a_loop_are_the_same_on_any_number_of_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(reference_model, "_WORK_FOR_A_THREAD", 0)
+    monkeypatch.setattr(reference_model, "_WORK_FOR_A_SESSION", 0)
+    text = """(float[4096] x) => (float[4096] y) <int64 count = {20}, bool on = {1}> {
+        y = Loop<body=step (int64 i, bool c, float[4096] v) => (bool d, float[4096] w) {
+            d = Identity(c)
+            w = Cos(v)
+        }>(count, on, x)
+    }"""
+    onnx.save(model_of(text), tmp_path / "m.onnx")
+    inputs, runs, asked = {"x": np.ones(4096, np.float32)}, [], []
+    for spare in (0, 3):
+
+        def borrow(wanted, spare=spare):
+            asked.append(wanted)
+            return contextlib.nullcontext(spare)
+
+        read = skeleton.read(ModelFile(tmp_path / "m.onnx"), Cut())
+        reference = Reference(read, Halves.NOWHERE, "onnxruntime", borrow)
+        expected = reference.exact(inputs).outputs["y"]
+        runs.append(np.array([trial["y"] - expected for trial in reference.trials([inputs] * 4)]))
+    assert asked == [3, 3] and np.array_equal(*runs) and 0 < np.abs(runs[0]).max() < 1e-3
+    assert np.abs(np.corrcoef(runs[0]) - np.eye(4)).max() < 0.5  # each trial has noise of its own
