@@ -15,7 +15,7 @@ from support.operator_cases import FAMILIES, Cases
 
 MACHINE = Machine("x86_64", ("avx",))
 COMMON = ["imported", "set_boundary", "widen_halves", "keep_encoded", "precompute_iterations", "merge_repeats"]
-COMMON += ["keep_levels", "fold_scales", "split_long_products"]
+COMMON += ["skip_unread_rows", "keep_levels", "fold_scales", "split_long_products"]
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from .passes.keep_levels import keep_levels
 from .passes.long_products import split_long_products
 from .passes.merge_repeats import merge_repeats
 from .passes.precompute_iterations import precompute_iterations
+from .passes.skip_unread_rows import skip_unread_rows
 
 Pass = Callable[[Graph], Graph]  # a named function, or a `functools.partial` of one
 
@@ -35,7 +36,8 @@ def passes(halves: Halves, in_bfloat16: frozenset[str] = frozenset()) -> list[Pa
         narrowing = [functools.wraps(narrow_products)(lambda graph: narrow_products(graph, BFLOAT, in_bfloat16))]
     # Where products read halves, the weights are stored as those.
     shrinking = [] if Halves.IN_PRODUCTS in halves else [keep_levels]
-    inner = (precompute_iterations, merge_repeats, *shrinking, fold_scales, split_long_products, *narrowing)
+    saving_work = (precompute_iterations, merge_repeats, skip_unread_rows)
+    inner = (*saving_work, *shrinking, fold_scales, split_long_products, *narrowing)
     keeping_types = (functools.wraps(apply)(functools.partial(in_loops_too, apply)) for apply in inner)
     return [set_boundary, *widening, keep_encoded, *keeping_types]
 
