@@ -12,6 +12,7 @@ from ...compiler.ir.primitives import Conv, Pool, Window
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.layout import channels_last
 from ...compiler.plan.views import View
+from . import unfolding
 from .layout import GpuLayout
 from .matrices import Margin, Matrix
 from .operands import is_cheap, is_tiled, left_source, weights_of
@@ -24,6 +25,8 @@ _SMALLEST_GROUP = 16  # of weights for each tap, below which a matrix step would
 
 
 def plan_conv(layout: GpuLayout, conv: Conv, result: Value, formula: Formula, image: Value, weights: Value) -> None:
+    if unfolding.is_worthwhile(layout, conv, result, image, weights):
+        conv, image, weights = unfolding.unfolded(layout, conv, image, weights)
     output, groups = layout.place(result, channels_last(result.rank)), conv.groups
     (batch, channels, *extent), (_, depth, *size) = result.shape, weights.shape
     filters = channels // groups

@@ -197,6 +197,8 @@ INLINE f32 quotient_of(f32 dividend, f32 divisor) { return dividend / divisor; }
 INLINE f32 reciprocal_root(f32 x) { return 1 / __builtin_sqrtf(x); }
 #define POWER_OF_TWO(x, by_formula) (by_formula)
 #define EXPONENTIAL(x, by_formula) (by_formula)
+#define BOUNDED(x, low, high, by_formula) by_formula
+#define ORDINARY_QUOTIENT(dividend, divisor, reciprocal, by_formula) by_formula
 #define NEAREST(x, by_formula) (by_formula)
 #define NEAREST_BFLOAT(x, by_formula) (by_formula)
 

@@ -181,9 +181,21 @@ class Kernel(Builder):
     def load(self, array: Expr, view: View, run: Run, inside: Expr | None = None) -> None:
         if run.is_one_access(view):
             self.call("LOAD", element_type(view.dtype), run.lanes, array, self.address(view, run, inside))
-            return
-        with self.each_lane(run.lanes) as lane:
-            self.assign(array[lane], self.element(view, run, inside))
+        elif len(view.picks) == 1 and run.is_one_access(view.picks[0].indices):
+            self._gather(array, view, run, inside)
+        else:
+            with self.each_lane(run.lanes) as lane:
+                self.assign(array[lane], self.element(view, run, inside))
+
+    def _gather(self, array: Expr, view: View, run: Run, inside: Expr | None) -> None:
+        """Loads the lanes' indices together, where they lie side by side."""
+        (pick,), unpicked = view.picks, replace(view, picks=())
+        with self.block():
+            indices = self.array(self.register_type(pick.indices.dtype), "indices", run.lanes)
+            self.load(indices, pick.indices, run, inside)
+            with self.each_lane(run.lanes) as lane:
+                picked = or_zero(inside, Call("clamped", indices[lane], pick.count) * pick.stride)
+                self.assign(array[lane], self.read(self._lane_address(unpicked, run, inside) + picked, view.dtype))
 
     def store(self, view: View, run: Run, value: Expr) -> None:
         """Stores a value that depends on VECTOR_LANE to each of the run's elements."""

@@ -7,13 +7,20 @@ from ...compiler.ir import formulas, scalars
 from ...compiler.ir.dtypes import BOOL, FLOAT, FLOATS_OF_16_BITS, Number
 from ...compiler.ir.scalars import ScalarOp
 from ...compiler.ir.small_floats import rounded_to_bfloat
+from ...compiler.passes.short_quantisers import bounded, ordinary_quotient
 
 # Approximations to begin with, which two more units of the last place do not harm.
 _DIVIDING_QUICKLY = (formulas.sigmoid, formulas.hyperbolic_tangent, formulas.error_function)
 # Rounds as a store would. It counts for nothing, since it often merges with a rounding that the reader needs anyway.
 AS_STORED = ScalarOp("as_stored", lambda x: x, cost=0)
-# A GPU may have an instruction for each of these. The macro takes the operand, and the call of the formula.
-_MACROS = {formulas.exponential: "EXPONENTIAL", formulas.nearest: "NEAREST", rounded_to_bfloat: "NEAREST_BFLOAT"}
+# A GPU may have an instruction for each of these. The macro takes the operands, and the call of the formula.
+_MACROS = {
+    formulas.exponential: "EXPONENTIAL",
+    formulas.nearest: "NEAREST",
+    rounded_to_bfloat: "NEAREST_BFLOAT",
+    bounded: "BOUNDED",
+    ordinary_quotient: "ORDINARY_QUOTIENT",
+}
 
 
 def widened(dtype: np.dtype) -> np.dtype:
@@ -42,7 +49,7 @@ class ScalarFunctions(c_text.Functions):
             outer, self._within = self._within, op
             call = self._formula(op, given, parts)
             self._within = outer
-            return f"{_MACROS[op]}({parts[0]}, {call})" if op in _MACROS and dtype == FLOAT else call
+            return f"{_MACROS[op]}({', '.join(parts)}, {call})" if op in _MACROS and dtype == FLOAT else call
         if op is scalars.DIVIDE and dtype == FLOAT:
             return f"{'quick_quotient' if self._within in _DIVIDING_QUICKLY else 'quotient_of'}({', '.join(parts)})"
         if op in c_text.INFIX:

@@ -6,10 +6,25 @@ from ..ir import dtypes, formulas, scalars
 from ..ir.dtypes import FLOAT, INT32
 from ..ir.graph import Graph, Value
 from ..ir.levels import is_byte
+from ..ir.scalars import A
 from .matching import number_in
 
 # Added to a small float32, this rounds it to a whole number, with ties to even, and leaves that in the lowest bits.
 _ROUNDER = 1.5 * 2**23
+_ORDINARY_SCALES = 2.0**-60, 2.0**60  # between which a division's steps can neither overflow nor lose digits
+
+
+@formulas.function(lambda x, low, high: np.fmin(np.fmax(x, low), high), cost=2)
+def bounded(x: A, low: A, high: A) -> A:
+    """A NaN becomes the lower limit, as in a GPU's own minimum and maximum."""
+    above = (x > low).select(x, low)
+    return (above < high).select(above, high)
+
+
+@formulas.function(lambda dividend, divisor, _: dividend / divisor, cost=3)
+def ordinary_quotient(dividend: A, divisor: A, _reciprocal: A) -> A:
+    """The operands are finite, and the reciprocal is known, so a GPU needs only one multiplication and a correction."""
+    return dividend / divisor
 
 
 def shorten_quantisers(graph: Graph) -> Graph:
@@ -25,18 +40,23 @@ def shorten_quantisers(graph: Graph) -> Graph:
         levels, zero = shifted.operands
         if zero.data is None or not np.array_equal(zero.array(), np.rint(zero.array().clip(lowest, highest))):
             return None
+        low, high = lowest - zero, highest - zero
         if levels.made_by(formulas.nearest_quotient):
-            exact = levels.operands[0] / levels.operands[1]
+            exact = _bounded_quotient(levels.operands[0], levels.operands[1], low, high)
         elif levels.made_by(formulas.nearest):
-            (exact,) = levels.operands
+            exact = bounded(levels.operands[0], low, high)
         else:
             return None
-        low, high = lowest - zero, highest - zero
-        above = (exact > low).select(exact, low)
-        rounded = ((above < high).select(above, high) + _ROUNDER).bitcast(INT32)
-        return (rounded + zero.convert(INT32)).convert(value.dtype)
+        return ((exact + _ROUNDER).bitcast(INT32) + zero.convert(INT32)).convert(value.dtype)
 
     return graph.rewritten(shortened)
+
+
+def _bounded_quotient(x: Value, scale: Value, low: Value, high: Value) -> Value:
+    """At a limit the result may be a last place off, which the rounding to a whole number then removes."""
+    if scale.data is None or not np.array_equal(scale.array(), scale.array().clip(*_ORDINARY_SCALES)):
+        return bounded(x / scale, low, high)
+    return ordinary_quotient(bounded(x, low * scale, high * scale), scale, 1 / scale)
 
 
 def _saturated(integers: Value, lowest: float, highest: float) -> Value | None:
