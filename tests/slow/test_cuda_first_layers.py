@@ -58,15 +58,15 @@ def test_a_hole_in_a_depth_image_spoils_only_the_windows_over_it(builder, howeve
 def test_bytes_are_exact_at_ties_and_at_the_limits(project):
     """It is large enough to be unfolded by default. On a GPU it also checks that the quantiser's division is exact."""
     net, scale, zero = graphs.Graph(), np.float32(0.0173), np.uint8(100)
-    weights = net.random.integers(-127, 128, (16, 3, 7, 7), np.int8)
+    weights = net.random.integers(-127, 128, (32, 3, 7, 7), np.int8)
     levels = net.op("QuantizeLinear", net.input((1, 3, 256, 256), "x"), net.constant(scale), net.constant(zero))
     settings = {"strides": [2, 2], "pads": [3] * 4}
     net.output(net.op("ConvInteger", levels, net.constant(weights), net.constant(zero), **settings), "y")
     ties = ((net.random.integers(-110, 165, (1, 3, 256, 256)) + 0.5) * scale).astype(np.float32)
     x = (ties.view(np.int32) + net.random.integers(-2, 3, ties.shape, np.int32)).view(np.float32)
-    x[0, 0, 0, :6] = np.inf, -np.inf, 3e38, -3e38, 1e-40, 0
-    with np.errstate(over="ignore"):
-        centred = np.clip(np.rint(x / scale) + zero, 0, 255).astype(int) - zero
+    x[0, 0, 0, :7] = np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-40, 0
+    with np.errstate(over="ignore"):  # a NaN becomes the lowest level
+        centred = np.clip(np.nan_to_num(np.rint(x / scale) + zero), 0, 255).astype(int) - zero
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(centred[0], [(0, 0), (3, 3), (3, 3)]), (7, 7), (1, 2))
     np.savez(project / "case.npz", x=x, y=np.einsum("chwij,fcij->fhw", windows[:, ::2, ::2], weights)[None])
     project.declare("env.TinygradModel('m.onnx', profile='cuda')", m=net.model())

@@ -248,3 +248,15 @@ def test_a_folded_norm_gives_its_shift_for_a_row_of_equal_numbers(builder):
     on_zeros = graphs.reference(builder / "exact.onnx", {"x0": np.zeros((3, 520), "f")})
     graphs.assert_close(model({"x0": np.full((3, 520), [[0], [3.3], [-70]], "f")}), on_zeros, 2e-3)
     assert "rows" not in kernels(builder.manifest())
+
+
+def test_a_norm_of_one_token_is_folded_though_all_the_tokens_are_returned(builder):
+    nets = Halves(HALF), Halves(np.float32)
+    for net in nets:
+        net.output(x := net.x(1, 64, 128))
+        scores = net.op("MatMul", net.op("LayerNormalization", x, net.w(128), net.w(128)), net.w(128, 96))
+        net.output(net.op("Gather", scores, net.constant(5), axis=1))
+    builder.save("exact", nets[1].model())
+    graphs.assert_matches(emulation.emulated(builder, nets[0].model(), "sm_90"), builder / "exact.onnx", 4e-3)
+    names = [kernel["name"] for kernel in builder.manifest()["kernels"]]
+    assert "matmul_1_96_128" in names and not any(name.startswith("rows") for name in names)

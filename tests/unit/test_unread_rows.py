@@ -52,8 +52,7 @@ def test_what_is_also_needed_whole_is_not_computed_twice(tmp_path):
     assert rows_of_products(tmp_path, net) == [20, 1]
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_any_slices_of_any_layers(tmp_path, seed):
+def sliced_at_random(seed):
     net = Graph(seed)
 
     def pick(options):
@@ -81,4 +80,9 @@ def test_any_slices_of_any_layers(tmp_path, seed):
             start, end, step = pick([(0, 1, 1), (-2, SIDE, 1), (1, SIDE, 2), (4, 0, -3)])
             x = net.op("Slice", x, *(net.constant([int(number)]) for number in (start, end, axis, step)))
         net.output(x)
-    rows_of_products(tmp_path, net)
+    return net
+
+
+def test_any_slices_of_any_layers(tmp_path):
+    fewest_rows = [min(rows_of_products(tmp_path, sliced_at_random(seed)), default=SIDE**2) for seed in range(60)]
+    assert sum(rows < SIDE**2 for rows in fewest_rows) >= 20

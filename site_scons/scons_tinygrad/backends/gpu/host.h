@@ -198,7 +198,7 @@ INLINE f32 reciprocal_root(f32 x) { return 1 / __builtin_sqrtf(x); }
 #define POWER_OF_TWO(x, by_formula) (by_formula)
 #define EXPONENTIAL(x, by_formula) (by_formula)
 #define BOUNDED(x, low, high, by_formula) by_formula
-#define ORDINARY_QUOTIENT(dividend, divisor, reciprocal, by_formula) by_formula
+#define QUOTIENT_BY_RECIPROCAL(dividend, divisor, reciprocal, by_formula) by_formula
 #define NEAREST(x, by_formula) (by_formula)
 #define NEAREST_BFLOAT(x, by_formula) (by_formula)
 

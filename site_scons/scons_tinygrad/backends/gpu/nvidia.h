@@ -90,5 +90,5 @@ INLINE f32 reciprocal_root(f32 x) { return __nvvm_rsqrt_approx_f(x); }
 #define NEAREST(x, by_formula) __builtin_rintf(x)
 #define NEAREST_BFLOAT(x, by_formula) ((f32)(bf16)(x))
 #define BOUNDED(x, low, high, by_formula) __builtin_fminf(__builtin_fmaxf(x, low), high)
-#define ORDINARY_QUOTIENT(dividend, divisor, reciprocal, by_formula) \
+#define QUOTIENT_BY_RECIPROCAL(dividend, divisor, reciprocal, by_formula) \
     __builtin_fmaf(__builtin_fmaf(-(divisor), (dividend) * (reciprocal), dividend), reciprocal, (dividend) * (reciprocal))

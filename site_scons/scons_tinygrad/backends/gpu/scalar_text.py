@@ -7,7 +7,7 @@ from ...compiler.ir import formulas, scalars
 from ...compiler.ir.dtypes import BOOL, FLOAT, FLOATS_OF_16_BITS, Number
 from ...compiler.ir.scalars import ScalarOp
 from ...compiler.ir.small_floats import rounded_to_bfloat
-from ...compiler.passes.short_quantisers import bounded, ordinary_quotient
+from ...compiler.passes.short_quantisers import bounded, quotient_by_reciprocal
 
 # Approximations to begin with, which two more units of the last place do not harm.
 _DIVIDING_QUICKLY = (formulas.sigmoid, formulas.hyperbolic_tangent, formulas.error_function)
@@ -19,7 +19,7 @@ _MACROS = {
     formulas.nearest: "NEAREST",
     rounded_to_bfloat: "NEAREST_BFLOAT",
     bounded: "BOUNDED",
-    ordinary_quotient: "ORDINARY_QUOTIENT",
+    quotient_by_reciprocal: "QUOTIENT_BY_RECIPROCAL",
 }
 
 

@@ -20,33 +20,43 @@ from .fragments import ON_TENSOR_CORES, layout_for
 from .layout import GpuLayout
 
 _WORTH_A_LAUNCH = 10_000  # elements that the convolution would read one at a time, on each multiprocessor
-_FEWEST_ROWS = 64  # of the image. The copy's table of offsets has as many entries as one row of the copy
-_MOST_GROWTH = 2  # of the copy, beside the image and the result
-_USUAL_COLUMNS = 64  # of a block, all of which read the image
+_USUAL_COLUMNS = 64  # that a block computes from one reading of the image
+_FEWEST_ROWS = 64  # of the image. With fewer, the table of offsets that all its rows share would be much of the work
+_MOST_GROWTH = 2  # The copy may have so many times the elements of the image and the result together.
+_MOST_REPEATED_WORK = 16  # which is about a quantiser's. The copy computes a pixel again for each window over it
 
 
 def is_worthwhile(layout: GpuLayout, conv: Conv, result: Value, image: Value, weights: Value) -> bool:
-    has_packed_weights = weights.data is not None and weights.data.dtype == weights.dtype and conv.panel_width is None
-    if not (layout.gpu.is_nvidia and image.dtype in ON_TENSOR_CORES and has_packed_weights and conv.groups == 1):
+    has_own_weights = weights.data is not None and weights.data.dtype == weights.dtype and conv.panel_width is None
+    if not (layout.gpu.is_nvidia and image.dtype in ON_TENSOR_CORES and has_own_weights and conv.groups == 1):
         return False
-    (_, channels, *size), fragment = weights.shape, layout_for(image.dtype).elements
+    (_, channels, *size), in_a_load = weights.shape, layout_for(image.dtype).elements
+    has_few_channels = channels % in_a_load > 0 and channels < 2 * in_a_load
+    rows, depth = math.prod(image.shape[:-1]) // channels, _new_channels(conv, image)
+    is_mostly_padding = 2 * channels * size[-1] < depth
+    is_too_large = rows * result.shape[-1] * depth > _MOST_GROWTH * (image.size + result.size)
     reads = result.size * channels * math.prod(size) / min(result.shape[1], _USUAL_COLUMNS)
-    rows, in_a_row = math.prod(image.shape[:-1]) // channels, channels * size[-1]
     return (
-        channels % fragment > 0
-        and channels < 2 * fragment <= 4 * in_a_row
+        has_few_channels
         and rows >= _FEWEST_ROWS
-        and rows * result.shape[-1] * in_a_row <= _MOST_GROWTH * (image.size + result.size)
         and reads > _WORTH_A_LAUNCH * layout.gpu.multiprocessors
-        and not (layout.extents(image) or layout.extents(result))
+        and not (is_mostly_padding or is_too_large or layout.extents(image) or layout.extents(result))
     )
+
+
+def _new_channels(conv: Conv, image: Value) -> int:
+    in_a_row = image.shape[1] * conv.window.size[-1]
+    return in_a_row + -in_a_row % layout_for(image.dtype).elements
+
+
+def _may_be_repeated(formula: Formula) -> bool:
+    return formula.work <= _MOST_REPEATED_WORK and not any(view.picks for view in formula.operands)
 
 
 def unfolded(layout: GpuLayout, conv: Conv, image: Value, weights: Value) -> tuple[Conv, Value, Value]:
     """Plans the copy. Returns the convolution that is left, with its image and its weights."""
-    window, (batch, channels, *sides), fragment = conv.window, image.shape, layout_for(image.dtype).elements
-    count = channels * window.size[-1]
-    width, depth = window.extent(image.shape)[-1], count + -count % fragment
+    window, (batch, channels, *sides) = conv.window, image.shape
+    width, depth = window.extent(image.shape)[-1], _new_channels(conv, image)
     shape = (batch, depth, *sides[:-1], width)
     # For each new pixel and each of its channels, these say which of the image's it holds.
     tap, channel = np.divmod(np.arange(depth), channels)
@@ -62,7 +72,7 @@ def unfolded(layout: GpuLayout, conv: Conv, image: Value, weights: Value) -> tup
         pick = Pick(spread((offsets - start).astype(INT32)), int(offsets.max()) - start + 1, 1)
         return replace(first, offset=first.offset + start, picks=(pick,)) if offsets.any() else first
 
-    pixels = layout.formula(image, if_only=lambda own: not any(view.picks for view in own.operands)).arranged(gathered)
+    pixels = layout.formula(image, if_only=_may_be_repeated).arranged(gathered)
     choice = Operand(BOOL, 0).select(Operand(image.dtype, 1), conv.fill)
     copy = Value(shape, image.dtype)
     layout.views[copy] = View.new(shape, image.dtype, channels_last(image.rank))

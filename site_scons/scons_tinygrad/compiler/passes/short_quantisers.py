@@ -22,7 +22,7 @@ def bounded(x: A, low: A, high: A) -> A:
 
 
 @formulas.function(lambda dividend, divisor, _: dividend / divisor, cost=3)
-def ordinary_quotient(dividend: A, divisor: A, _reciprocal: A) -> A:
+def quotient_by_reciprocal(dividend: A, divisor: A, _reciprocal: A) -> A:
     """The operands are finite, and the reciprocal is known, so a GPU needs only one multiplication and a correction."""
     return dividend / divisor
 
@@ -56,7 +56,7 @@ def _bounded_quotient(x: Value, scale: Value, low: Value, high: Value) -> Value:
     """At a limit the result may be a last place off, which the rounding to a whole number then removes."""
     if scale.data is None or not np.array_equal(scale.array(), scale.array().clip(*_ORDINARY_SCALES)):
         return bounded(x / scale, low, high)
-    return ordinary_quotient(bounded(x, low * scale, high * scale), scale, 1 / scale)
+    return quotient_by_reciprocal(bounded(x, low * scale, high * scale), scale, 1 / scale)
 
 
 def _saturated(integers: Value, lowest: float, highest: float) -> Value | None:

@@ -1,13 +1,14 @@
 """Leaves out the rows of products that a slice would throw away.
 
-A classifier reads one token of a transformer's last layer, and so does a language model after a prompt. So all that
-follows that layer's attention is needed for one row only.
+A classifier reads one token of a transformer's last layer, so all that follows that layer's attention is needed for
+one row only. The slice must be known at the build, which it is not along an axis whose size has a range.
 """
 
+import functools
 import math
 from dataclasses import replace
 
-from ..ir import tensors
+from ..ir import scalars, tensors
 from ..ir.encoded import EncodedMatMul
 from ..ir.graph import Elementwise, Graph, Shape, Value
 from ..ir.primitives import MatMul, Reduce, Reshape, Slice
@@ -26,6 +27,13 @@ def skip_unread_rows(graph: Graph) -> Graph:
         return graph
     wanted, parts = _read_in_part(graph, starts), dict[Value, Value]()
 
+    @functools.cache
+    def part_of(x: Value, cut: Slice | None) -> Value:
+        """The passes that recognise a norm need its input to be one node, and to be widened only after that."""
+        if cut and x.made_by(scalars.CONVERT) and x.dtype.itemsize > x.operands[0].dtype.itemsize:
+            return x.with_operands([part_of(x.operands[0], cut)])
+        return cut(x) if cut else x
+
     def with_parts(value: Value, operands: list[Value]) -> Value | None:
         """Makes a node's part beside its whole, which then has no reader left."""
         if value in starts:
@@ -34,7 +42,7 @@ def skip_unread_rows(graph: Graph) -> Graph:
         # Views and conversions stay with the node before them, where other passes look for them.
         if value in wanted and (follows_a_part or not (value.made_by(Reshape) or is_conversion(value))):
             cuts = _cuts_of_operands(value, wanted[value]) or []
-            own = [parts.get(old) or (cut(x) if cut else x) for old, x, cut in zip(value.operands, operands, cuts)]
+            own = [parts.get(old) or part_of(x, cut) for old, x, cut in zip(value.operands, operands, cuts)]
             if value.made_by(Reshape):
                 parts[value] = tensors.reshape(own[0], wanted[value].result(value)[0])
             else:

@@ -50,6 +50,7 @@ def _is_plain_tensor_of_pytorch(value: Any) -> bool:
         and value.layout is torch.strided
         and not (value.requires_grad or value.is_nested or value.get_device())
         and value.is_contiguous()
+        and value.data_ptr() != 0  # as it is once its storage has been freed
     )
 
 

@@ -27,6 +27,7 @@ from .skeleton import Skeleton
 _LOUDER_FOR_TIES = 8
 _SPARE_NOISE = 1 << 16  # each site reads one array of noise from a place of its own
 _WORK_FOR_A_THREAD, _WORK_FOR_A_SESSION = 200_000, 100_000_000
+_SMALL_GRAPH = 32 << 20  # bytes
 _EXTREMES = ("ReduceMin", "ReduceMax")
 
 BorrowCores = Callable[[int], contextlib.AbstractContextManager[int]]
@@ -108,20 +109,19 @@ class Reference:
     def trials(self, inputs: Sequence[Arrays], step: int = 0) -> list[Arrays]:
         """One for each of `inputs`. They are the same on any number of cores."""
         # Noise in a loop or a branch comes from generators within the session, so there the order of the runs matters.
-        # A large model can afford a session for each trial, which frees them of that order.
-        has_generators, is_onnxruntime = (
-            not all(site.tensor for site in self._sites),
-            self.engine == engines.ONNXRUNTIME,
+        # A large model can afford a session for each trial, unless each would hold a copy of weights inside the loop.
+        has_generators = not all(site.tensor for site in self._sites)
+        shares_a_session = (
+            not has_generators or self.work < _WORK_FOR_A_SESSION or self._noisy.ByteSize() > _SMALL_GRAPH
         )
-        are_apart = is_onnxruntime and has_generators and self.work >= _WORK_FOR_A_SESSION
-        in_any_order = is_onnxruntime and (are_apart or not has_generators)
+        in_any_order = self.engine == engines.ONNXRUNTIME and not (has_generators and shares_a_session)
         wanted = len(inputs) - 1 if in_any_order and self.work >= _WORK_FOR_A_THREAD else 0
-        trial = functools.partial(self._trial, None if are_apart else self._noisy_session, step)
+        trial = functools.partial(self._trial, self._noisy_session if shares_a_session else None, step)
         with self._borrow_cores(wanted) as spare, ThreadPoolExecutor(spare + 1) as pool:
             return list((pool.map if spare else map)(trial, inputs, range(len(inputs))))
 
     def _trial(self, session: engines.Session | None, step: int, inputs: Arrays, number: int) -> Arrays:
-        """An odd trial mirrors the one before it, so that a near tie tips over in one of the two."""
+        """An odd trial mirrors the one before it, so that a near tie tips over in one of the two. Generators do not."""
         session = session or engines.open_session(self.engine, reseeded(self._noisy, (number, step)))
         sign, loudness = (-1) ** number * (number != SILENT_TRIAL), _LOUDER_FOR_TIES if number >= QUIET_TRIALS else 1
         strengths = {Noise.FLOAT32: sign, Noise.COORDINATE: sign}
