@@ -67,7 +67,9 @@ def prepare(name, work, options):
     if options.release:
         paths = os.pathsep.join([str(options.release), os.environ.get("PYTHONPATH", "")])
         try:
-            artifacts["release"] = build(model, "release", "tolerance=0.5", PYTHONPATH=paths)
+            artifacts["release"] = build(
+                model, "release", ARGUMENTS[YOLOX] if name == YOLOX else "tolerance=0.5", PYTHONPATH=paths
+            )
         except harness.Failed as failure:
             print(f"{name}: the release does not build it: {str(failure)[-300:]}", file=sys.stderr)
     assert timer.stdout.readline() == "ready\n"

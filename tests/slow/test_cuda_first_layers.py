@@ -56,7 +56,7 @@ def test_a_hole_in_a_depth_image_spoils_only_the_windows_over_it(builder, howeve
 
 
 def test_bytes_are_exact_at_ties_and_at_the_limits(project):
-    """It is large enough to be unfolded by default. On a GPU it also checks that the quantiser's division is exact."""
+    """On a real GPU this also checks the quantiser's quick division, which the emulation leaves to the CPU."""
     net, scale, zero = graphs.Graph(), np.float32(0.0173), np.uint8(100)
     weights = net.random.integers(-127, 128, (32, 3, 7, 7), np.int8)
     levels = net.op("QuantizeLinear", net.input((1, 3, 256, 256), "x"), net.constant(scale), net.constant(zero))
@@ -69,7 +69,8 @@ def test_bytes_are_exact_at_ties_and_at_the_limits(project):
         centred = np.clip(np.nan_to_num(np.rint(x / scale) + zero), 0, 255).astype(int) - zero
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(centred[0], [(0, 0), (3, 3), (3, 3)]), (7, 7), (1, 2))
     np.savez(project / "case.npz", x=x, y=np.einsum("chwij,fcij->fhw", windows[:, ::2, ::2], weights)[None])
-    project.declare("env.TinygradModel('m.onnx', profile='cuda')", m=net.model())
+    small = "env['TINYGRAD_PROFILES'] = {'small': {'base': 'cuda', 'multiprocessors': 8}}"
+    project.declare(f"{small}\nenv.TinygradModel('m.onnx', profile='small')", m=net.model())
     project.scons(env=fake_cuda.variables())
     code = """
         import numpy, scons_tinygrad

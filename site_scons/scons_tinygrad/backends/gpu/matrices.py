@@ -16,7 +16,7 @@ from ...compiler.codegen.expr import (
     sum_of,
 )
 from ...compiler.plan.formula import Formula
-from ...compiler.plan.views import View
+from ...compiler.plan.views import View, merged
 from .addresses import VECTOR_LANE, Run, lanes_within
 from .fragments import FRAGMENT, ON_TENSOR_CORES, FragmentLayout, layout_for
 from .kernel import Kernel, or_zero
@@ -26,6 +26,7 @@ from .results import BATCH
 FIRST_DEPTH = Name("first_depth")  # of a lane's elements in the current step
 NO_FRAGMENT = cast("Fragment", 0)
 _LINE, _DEPTH = Name("line"), Name("depth")
+_SHORT_PIECE = 64  # bytes
 
 
 class Margin(NamedTuple):
@@ -79,6 +80,13 @@ class Matrix(NamedTuple):
     def runs_along_depth(self) -> bool:
         run = self.run(self.lanes_along_depth(self.in_a_fragment))
         return run.lanes > 1 and all(run.is_one_access(view) or run.step(view) == 0 for view in self.formula.operands)
+
+    @property
+    def is_in_short_pieces(self) -> bool:
+        """Returns whether a plain matrix's line lies in several places, each well under a cache line long."""
+        *_, (_, shape, strides) = self.run(1).groups(view := self.formula.operands[0])
+        pieces = merged(shape, strides)
+        return self.is_plain and len(pieces) > 1 and pieces[-1][0] * view.dtype.itemsize < _SHORT_PIECE
 
     @property
     def is_constant(self) -> bool:
@@ -163,7 +171,9 @@ class MatrixReader(NamedTuple):
             address, inside = self._fragment_address(line, depth)
             if inside is not None and self.matrix.fill:  # a copy can fill only with zeros
                 filled = View.of(np.full(self.layout.elements, self.matrix.fill, self.matrix.formula.expression.dtype))
-                address, inside = Conditional(inside, address, self.kernel.pointer(filled)), None
+                address = Conditional(inside, address, self.kernel.pointer(filled))
+                # Zeros will do past the depth. So many reads of the one filled fragment would queue for the cache.
+                inside = _DEPTH < self.matrix.sizes[2] if self.reach > self.matrix.sizes[2] else None
             self.kernel.call("COPY_AHEAD", place, address, 1 if inside is None else inside)
         else:
             self.fragment(Call("STAGED_FRAGMENT", place), line, depth)

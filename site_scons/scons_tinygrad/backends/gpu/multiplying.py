@@ -87,6 +87,9 @@ def _ranked(problem: Problem, gpu: Gpu) -> list[Tile | StagedTile]:
 
 def _suits(tile: Tile | StagedTile, product: Product, gpu: Gpu) -> bool:
     if isinstance(tile, StagedTile):
+        # Such pieces are the rows of overlapping windows. On an H200, direct loads of them took a third less time.
+        if gpu.has_warpgroups and product.left.is_in_short_pieces:
+            return False
         # Each thread copies a fragment along the depth, which is slow unless neighbouring threads' are adjacent.
         return not product.end and all(
             own.are_packed or (isinstance(own.source, Matrix) and own.source.runs_along_depth) for own in product.rights

@@ -12,6 +12,7 @@ from .tiles import MOST_PLAIN_COST, Problem
 
 _FEW_RESULTS = 2500  # on each multiprocessor. A shallow product with no more is faster without a pipeline
 _MANY_BANDS, _STEPS_FOR_MANY_BANDS = 16, 16  # so large a block is slow to start and to finish
+_SCHEDULERS = 4  # of warps, in a multiprocessor
 _LARGE_WEIGHT_BYTES = 16 << 20
 
 
@@ -94,6 +95,8 @@ class StagedTile(NamedTuple):
             load.average * lines * costs.global_line,
             load.waves * (waiting + costs.step + copying / warps * costs.copy_alone),
         )
+        if not gpu.has_warpgroups and load.blocks * warps <= _SCHEDULERS:
+            step *= costs.lone_warp
         results, parts = rows * self.columns / self.splits, self.splits * (self.splits > 1)
         of_a_result = problem.finish_cost + costs.result + costs.part * parts
         finishing = results * of_a_result * (load.blocks * costs.finish + load.waves / warps * costs.finish_alone)
@@ -119,6 +122,7 @@ class _Costs(NamedTuple):
     weight: float = 0.095  # for each byte that a multiprocessor reads from the GPU's memory
     latency: float = 690
     step: float = 110
+    lone_warp: float = 1.25  # times as long, where no other warp multiplies while this one reads its operands
     result: float = 14  # instructions beyond the formula's
     part: float = 16  # likewise, for each block that it is read from
     finish: float = 0.0057  # for each of those instructions

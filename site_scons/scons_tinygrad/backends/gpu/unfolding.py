@@ -19,7 +19,7 @@ from ...compiler.plan.views import Pick, View
 from .fragments import ON_TENSOR_CORES, layout_for
 from .layout import GpuLayout
 
-_WORTH_A_LAUNCH = 10_000  # elements that the convolution would read one at a time, on each multiprocessor
+_WORTH_A_LAUNCH = 50_000  # elements that the convolution would read one at a time, on each multiprocessor
 _USUAL_COLUMNS = 64  # that a block computes from one reading of the image
 _FEWEST_ROWS = 64  # of the image. With fewer, the table of offsets that all its rows share would be much of the work
 _MOST_GROWTH = 2  # The copy may have so many times the elements of the image and the result together.
