@@ -94,3 +94,22 @@ def test_a_transformer_block_takes_five_launches(project):
 
     graphs.assert_close(*built(project, write, HALF), 4e-3)
     assert kernels(project) == ["map", "matmul", "attention", "matmul", "matmul", "matmul"]
+
+
+@pytest.mark.parametrize("dtype", [HALF, np.float32])
+def test_a_wide_pool_keeps_a_nan_in_the_windows_over_it(project, dtype):
+    """On a real GPU this checks the instruction that takes the larger of two numbers."""
+    net = Halves(dtype)
+    net.output(net.op("MaxPool", net.input((1, 8, 13, 13), "x", dtype), kernel_shape=[9, 9], pads=[4] * 4), "y")
+    x = net.random.normal(size=(1, 8, 13, 13)).astype(HALF).astype(np.float32)
+    x[0, 1, 2, 3], x[0, 2, 12, 0], x[0, 3] = np.nan, np.inf, -np.inf
+    padded = np.pad(x, [(0, 0), (0, 0), (4, 4), (4, 4)], constant_values=-np.inf)
+    np.savez(project / "case.npz", x=x, y=np.lib.stride_tricks.sliding_window_view(padded, (9, 9), (2, 3)).max((4, 5)))
+    project.declare("env.TinygradModel('m.onnx', profile='cuda')", m=net.model())
+    project.scons(env=fake_cuda.variables())
+    code = """
+        import numpy, scons_tinygrad
+        case = numpy.load("case.npz")
+        numpy.testing.assert_array_equal(scons_tinygrad.load("m_tinygrad.pkl")(x=case["x"])["y"], case["y"])
+    """
+    assert fake_cuda.run(project, code) == ""

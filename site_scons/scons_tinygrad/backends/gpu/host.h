@@ -197,6 +197,7 @@ INLINE f32 quotient_of(f32 dividend, f32 divisor) { return dividend / divisor; }
 INLINE f32 reciprocal_root(f32 x) { return 1 / __builtin_sqrtf(x); }
 #define POWER_OF_TWO(x, by_formula) (by_formula)
 #define EXPONENTIAL(x, by_formula) (by_formula)
+#define LARGER(first, second, by_formula) by_formula
 #define BOUNDED(x, low, high, by_formula) by_formula
 #define QUOTIENT_BY_RECIPROCAL(dividend, divisor, reciprocal, by_formula) by_formula
 #define NEAREST(x, by_formula) (by_formula)

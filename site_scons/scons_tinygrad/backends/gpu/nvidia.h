@@ -89,6 +89,11 @@ INLINE f32 reciprocal_root(f32 x) { return __nvvm_rsqrt_approx_f(x); }
 #define EXPONENTIAL(x, by_formula) __nvvm_ex2_approx_ftz_f((x) * 1.442695041f)
 #define NEAREST(x, by_formula) __builtin_rintf(x)
 #define NEAREST_BFLOAT(x, by_formula) ((f32)(bf16)(x))
+INLINE f32 larger_or_nan(f32 first, f32 second) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(first) : "f"(second));
+    return first;
+}
+#define LARGER(first, second, by_formula) larger_or_nan(first, second)
 #define BOUNDED(x, low, high, by_formula) __builtin_fminf(__builtin_fmaxf(x, low), high)
 #define QUOTIENT_BY_RECIPROCAL(dividend, divisor, reciprocal, by_formula) \
     __builtin_fmaf(__builtin_fmaf(-(divisor), (dividend) * (reciprocal), dividend), reciprocal, (dividend) * (reciprocal))

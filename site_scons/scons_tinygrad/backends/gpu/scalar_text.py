@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...compiler.codegen import c_text
-from ...compiler.ir import formulas, scalars
+from ...compiler.ir import formulas, functions, scalars
 from ...compiler.ir.dtypes import BOOL, FLOAT, FLOATS_OF_16_BITS, Number
 from ...compiler.ir.scalars import ScalarOp
 from ...compiler.ir.small_floats import rounded_to_bfloat
@@ -13,11 +13,14 @@ from ...compiler.passes.short_quantisers import bounded, quotient_by_reciprocal
 _DIVIDING_QUICKLY = (formulas.sigmoid, formulas.hyperbolic_tangent, formulas.error_function)
 # Rounds as a store would. It counts for nothing, since it often merges with a rounding that the reader needs anyway.
 AS_STORED = ScalarOp("as_stored", lambda x: x, cost=0)
+# NVIDIA's assembler overlaps a window's loads only if each term takes few steps, and this one is a single instruction.
+LARGER = formulas.Function("larger", np.maximum, functions.maximum)
 # A GPU may have an instruction for each of these. The macro takes the operands, and the call of the formula.
 _MACROS = {
     formulas.exponential: "EXPONENTIAL",
     formulas.nearest: "NEAREST",
     rounded_to_bfloat: "NEAREST_BFLOAT",
+    LARGER: "LARGER",
     bounded: "BOUNDED",
     quotient_by_reciprocal: "QUOTIENT_BY_RECIPROCAL",
 }

@@ -17,7 +17,7 @@ from ...compiler.codegen.expr import (
 )
 from ...compiler.ir import functions
 from ...compiler.ir.combiner import Combiner
-from ...compiler.ir.dtypes import DOUBLE
+from ...compiler.ir.dtypes import DOUBLE, FLOAT
 from ...compiler.ir.expression import Expression, Operand
 from ...compiler.ir.primitives import Window
 from ...compiler.plan.calls import KernelCall, ceiling, label
@@ -27,7 +27,7 @@ from .addresses import VECTOR_LANE, Run
 from .gpu import Gpu
 from .kernel import PLAIN_THREADS, Kernel
 from .reader import Reader
-from .scalar_text import computed_type, literal
+from .scalar_text import LARGER, computed_type, literal, widened
 
 _WIDEST_UNROLLED = 15
 _LONGEST_FLOAT_SUM = 4096
@@ -116,7 +116,7 @@ def slide(task: Slide, gpu: Gpu) -> KernelCall:
     with kernel.each("pixel", strip.pixels) as pixel:
         kernel.let(x, minimum(_FIRST_X + pixel, width - 1))
         finish.load(pixel)
-    _add_terms(kernel, task, strip, sums, dtype)
+    _add_terms(kernel, task, strip, sums, _with_term(task, dtype, gpu))
     with kernel.each("pixel", strip.pixels) as pixel, kernel.when(_FIRST_X + pixel < width):
         kernel.let(x, minimum(_FIRST_X + pixel, width - 1))
         kernel.store(task.output, run, finish.value(pixel, {None: sums[pixel][VECTOR_LANE]}))
@@ -127,7 +127,8 @@ def _start(task: Slide, dtype: np.dtype) -> str:
     return literal(task.combiner.start(dtype), dtype)
 
 
-def _add_terms(kernel: Kernel, task: Slide, strip: Strip, sums: Expr, dtype: np.dtype) -> None:
+def _add_terms(kernel: Kernel, task: Slide, strip: Strip, sums: Expr, with_term: Expression) -> None:
+    dtype = with_term.dtype
     window, (_, *outer, _, _), at_once = task.window, task.output.shape, task.taps_at_once
     sides, width = task.image.operands[0].shape[1:-3], task.columns_for(strip.pixels)
     is_short = task.terms * strip.pixels * strip.channels <= _MOST_UNROLLED_STEPS
@@ -161,14 +162,16 @@ def _add_terms(kernel: Kernel, task: Slide, strip: Strip, sums: Expr, dtype: np.
                 weights.load()
                 factors.append(weights.value())
             parameters = [f"{computed_type(dtype)} x{place}" for place in range(2 + len(factors))]
-            function = kernel.functions.define("with_term", parameters, _with_term(task, dtype))
+            function = kernel.functions.define("with_term", parameters, with_term)
             with kernel.each("pixel", strip.pixels) as pixel, kernel.each_lane(strip.channels) as lane:
                 seen = columns[pixel * window.strides[-1] + tap][lane]
                 kernel.assign(sums[pixel][lane], Call(function, sums[pixel][lane], seen, *factors))
 
 
-def _with_term(task: Slide, dtype: np.dtype) -> Expression:
+def _with_term(task: Slide, dtype: np.dtype, gpu: Gpu) -> Expression:
     so_far, pixel, weight = (Operand(dtype, place) for place in range(3))
     if task.weights:
         return functions.multiply_add(pixel, weight, so_far)
+    if task.combiner is Combiner.MAXIMUM and widened(dtype) == FLOAT and gpu.is_nvidia:
+        return LARGER(so_far, pixel)
     return task.combiner.of_two(so_far, pixel)
