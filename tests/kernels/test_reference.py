@@ -127,8 +127,8 @@ def test_onnxruntimes_quantised_pool_counts_the_taps_that_overhang(builder):
 
 
 def test_the_trials_of_a_large_model_with_a_loop_are_the_same_on_any_number_of_cores(tmp_path, monkeypatch):
-    monkeypatch.setattr(reference_model, "_WORK_FOR_A_THREAD", 0)
-    monkeypatch.setattr(reference_model, "_WORK_FOR_A_SESSION", 0)
+    for threshold in ("_WORK_FOR_A_THREAD", "_WORK_FOR_A_SESSION", "_WORK_FOR_A_COPIED_BYTE"):
+        monkeypatch.setattr(reference_model, threshold, 0)
     text = """(float[4096] x) => (float[4096] y) <int64 count = {20}, bool on = {1}> {
         y = Loop<body=step (int64 i, bool c, float[4096] v) => (bool d, float[4096] w) {
             d = Identity(c)

@@ -27,7 +27,7 @@ from .skeleton import Skeleton
 _LOUDER_FOR_TIES = 8
 _SPARE_NOISE = 1 << 16  # each site reads one array of noise from a place of its own
 _WORK_FOR_A_THREAD, _WORK_FOR_A_SESSION = 200_000, 100_000_000
-_SMALL_GRAPH = 32 << 20  # bytes
+_WORK_FOR_A_COPIED_BYTE = 10  # of the graph. With its exporter's notes, pi0's has 73 MiB and over 30 times that work
 _EXTREMES = ("ReduceMin", "ReduceMax")
 
 BorrowCores = Callable[[int], contextlib.AbstractContextManager[int]]
@@ -111,9 +111,8 @@ class Reference:
         # Noise in a loop or a branch comes from generators within the session, so there the order of the runs matters.
         # A large model can afford a session for each trial, unless each would hold a copy of weights inside the loop.
         has_generators = not all(site.tensor for site in self._sites)
-        shares_a_session = (
-            not has_generators or self.work < _WORK_FOR_A_SESSION or self._noisy.ByteSize() > _SMALL_GRAPH
-        )
+        least_work = max(_WORK_FOR_A_SESSION, _WORK_FOR_A_COPIED_BYTE * self._noisy.ByteSize()) if has_generators else 0
+        shares_a_session = not has_generators or self.work < least_work
         in_any_order = self.engine == engines.ONNXRUNTIME and not (has_generators and shares_a_session)
         wanted = len(inputs) - 1 if in_any_order and self.work >= _WORK_FOR_A_THREAD else 0
         trial = functools.partial(self._trial, self._noisy_session if shares_a_session else None, step)
