@@ -14,7 +14,7 @@ _DIVIDING_QUICKLY = (formulas.sigmoid, formulas.hyperbolic_tangent, formulas.err
 # Rounds as a store would. It counts for nothing, since it often merges with a rounding that the reader needs anyway.
 AS_STORED = ScalarOp("as_stored", lambda x: x, cost=0)
 # NVIDIA's assembler overlaps a window's loads only if each term takes few steps, and this one is a single instruction.
-LARGER = formulas.Function("larger", np.maximum, functions.maximum)
+LARGER = ScalarOp("larger", np.maximum, functions.maximum)
 # A GPU may have an instruction for each of these. The macro takes the operands, and the call of the formula.
 _MACROS = {
     formulas.exponential: "EXPONENTIAL",

@@ -20,6 +20,7 @@ from ...compiler.ir.combiner import Combiner
 from ...compiler.ir.dtypes import DOUBLE, FLOAT
 from ...compiler.ir.expression import Expression, Operand
 from ...compiler.ir.primitives import Window
+from ...compiler.ir.scalars import apply
 from ...compiler.plan.calls import KernelCall, ceiling, label
 from ...compiler.plan.formula import Formula
 from ...compiler.plan.views import View
@@ -173,5 +174,5 @@ def _with_term(task: Slide, dtype: np.dtype, gpu: Gpu) -> Expression:
     if task.weights:
         return functions.multiply_add(pixel, weight, so_far)
     if task.combiner is Combiner.MAXIMUM and widened(dtype) == FLOAT and gpu.is_nvidia:
-        return LARGER(so_far, pixel)
+        return apply(LARGER, so_far, pixel)
     return task.combiner.of_two(so_far, pixel)
