@@ -28,7 +28,12 @@ def multiply(products: Sequence[Product], gpu: Gpu) -> KernelCall:
     first, problem = products[0], _problem(products, gpu)
     name = label(first.kind + problem.unit.suffix, *[problem.batches] * (problem.batches > 1), *problem[1:4])
     ranked = _ranked(problem, replace(gpu, prefers=Gpu.prefers))
-    tile = gpu.choose(name, [own for own in ranked if all(_suits(own, product, gpu) for product in products)])
+    can_be_staged = all(_can_be_staged(product, gpu) for product in products)
+
+    def suits_all(tile: Tile | StagedTile) -> bool:
+        return can_be_staged if isinstance(tile, StagedTile) else all(_suits(tile, own, gpu) for own in products)
+
+    tile = gpu.choose(name, [*filter(suits_all, ranked)])
     if isinstance(tile, StagedTile):
         instructions = staged_instruction(tile.n, first.dtype) if gpu.has_warpgroups else ""
         kernel = staging_kernel(
@@ -85,15 +90,17 @@ def _ranked(problem: Problem, gpu: Gpu) -> list[Tile | StagedTile]:
     return sorted(found, key=lambda tile: tile.cycles(problem, gpu))
 
 
-def _suits(tile: Tile | StagedTile, product: Product, gpu: Gpu) -> bool:
-    if isinstance(tile, StagedTile):
-        # Such pieces are the rows of overlapping windows. On an H200, direct loads of them took a third less time.
-        if gpu.has_warpgroups and product.left.is_in_short_pieces:
-            return False
-        # Each thread copies a fragment along the depth, which is slow unless neighbouring threads' are adjacent.
-        return not product.end and all(
-            own.are_packed or (isinstance(own.source, Matrix) and own.source.runs_along_depth) for own in product.rights
-        )
+def _can_be_staged(product: Product, gpu: Gpu) -> bool:
+    # Such pieces are the rows of overlapping windows. On an H200, direct loads of them took a third less time.
+    if gpu.has_warpgroups and product.left.is_in_short_pieces:
+        return False
+    # Each thread copies a fragment along the depth, which is slow unless neighbouring threads' are adjacent.
+    return not product.end and all(
+        own.are_packed or (isinstance(own.source, Matrix) and own.source.runs_along_depth) for own in product.rights
+    )
+
+
+def _suits(tile: Tile, product: Product, gpu: Gpu) -> bool:
     n, rest = divmod(tile.n, len(product.rights))
     for own in product.rights:
         if gpu.is_amd and product.dtype == HALF and isinstance(own.source, Weights):

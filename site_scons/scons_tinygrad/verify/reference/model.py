@@ -109,15 +109,18 @@ class Reference:
     def trials(self, inputs: Sequence[Arrays], step: int = 0) -> list[Arrays]:
         """One for each of `inputs`. They are the same on any number of cores."""
         # Noise in a loop or a branch comes from generators within the session, so there the order of the runs matters.
-        # A large model can afford a session for each trial, unless each would hold a copy of weights inside the loop.
         has_generators = not all(site.tensor for site in self._sites)
-        least_work = max(_WORK_FOR_A_SESSION, _WORK_FOR_A_COPIED_BYTE * self._noisy.ByteSize()) if has_generators else 0
-        shares_a_session = not has_generators or self.work < least_work
-        in_any_order = self.engine == engines.ONNXRUNTIME and not (has_generators and shares_a_session)
+        has_own_sessions = has_generators and self._affords_a_session_for_each_trial()
+        in_any_order = self.engine == engines.ONNXRUNTIME and (has_own_sessions or not has_generators)
         wanted = len(inputs) - 1 if in_any_order and self.work >= _WORK_FOR_A_THREAD else 0
-        trial = functools.partial(self._trial, self._noisy_session if shares_a_session else None, step)
+        trial = functools.partial(self._trial, None if has_own_sessions else self._noisy_session, step)
         with self._borrow_cores(wanted) as spare, ThreadPoolExecutor(spare + 1) as pool:
             return list((pool.map if spare else map)(trial, inputs, range(len(inputs))))
+
+    def _affords_a_session_for_each_trial(self) -> bool:
+        """Each one copies the graph, with any weights that lie inside a loop."""
+        work = self.work
+        return work >= _WORK_FOR_A_SESSION and work >= _WORK_FOR_A_COPIED_BYTE * self._noisy.ByteSize()
 
     def _trial(self, session: engines.Session | None, step: int, inputs: Arrays, number: int) -> Arrays:
         """An odd trial mirrors the one before it, so that a near tie tips over in one of the two. Generators do not."""
