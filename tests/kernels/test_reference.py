@@ -149,3 +149,11 @@ def test_the_trials_of_a_large_model_with_a_loop_are_the_same_on_any_number_of_c
         runs.append(np.array([trial["y"] - expected for trial in reference.trials([inputs] * 4)]))
     assert asked == [3, 3] and np.array_equal(*runs) and 0 < np.abs(runs[0]).max() < 1e-3
     assert np.abs(np.corrcoef(runs[0]) - np.eye(4)).max() < 0.5  # each trial has noise of its own
+
+
+def test_an_exporters_notes_are_left_out_of_the_sessions(tmp_path):
+    model = model_of("(float[4] x) => (float[4] y) { y = Cos(x) }")
+    model.graph.node[0].doc_string = note = "a stack trace\n" * 1000
+    model.graph.node[0].metadata_props.add(key="pkg.torch.onnx.stack_trace", value=note)
+    onnx.save(model, tmp_path / "m.onnx")
+    assert skeleton.read(ModelFile(tmp_path / "m.onnx"), Cut()).model.ByteSize() < len(note) / 10

@@ -27,7 +27,7 @@ from .skeleton import Skeleton
 _LOUDER_FOR_TIES = 8
 _SPARE_NOISE = 1 << 16  # each site reads one array of noise from a place of its own
 _WORK_FOR_A_THREAD, _WORK_FOR_A_SESSION = 200_000, 100_000_000
-_WORK_FOR_A_COPIED_BYTE = 10  # of the graph. With its exporter's notes, pi0's has 73 MiB and over 30 times that work
+_WORK_FOR_A_COPIED_BYTE = 10  # of the graph
 _EXTREMES = ("ReduceMin", "ReduceMax")
 
 BorrowCores = Callable[[int], contextlib.AbstractContextManager[int]]

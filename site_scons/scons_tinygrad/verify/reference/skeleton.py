@@ -59,6 +59,7 @@ def read(file: ModelFile, cut: Cut) -> Skeleton:
     model = file.parsed_by(onnx.load_model_from_string)
     graph, weights = model.graph, {}
     gone = cut.apply(graph) | {tensor.name for tensor in graph.initializer}
+    _drop_notes(graph)
     add_generator(model)
     inputs = [value for value in graph.input if value.name not in gone]
     names, small = [value.name for value in inputs], []
@@ -89,6 +90,13 @@ def read(file: ModelFile, cut: Cut) -> Skeleton:
     bfloats = frozenset(declared and declared & operators.operands_of_products(light.graph))
     small_types.widen(light, weights)
     return Skeleton(lacking.spelled_out(light), weights, names, capacities, cut.images, bfloats=bfloats)
+
+
+def _drop_notes(graph: onnx.GraphProto) -> None:
+    """PyTorch's stack traces can be most of a graph's bytes, and every session would copy them."""
+    for node in editing.all_nodes(graph):
+        node.ClearField("metadata_props")
+        node.ClearField("doc_string")
 
 
 def _sort_nodes(graph: onnx.GraphProto) -> None:
