@@ -87,3 +87,23 @@ def test_a_model_that_fills_the_holes_of_a_pool_passes_on_real_inputs(builder, d
     found = builder.load()(x=depth)
     assert found["filled"].ravel().tolist() == [-7, -7, 13, 15, 21, 23, -7, 31]
     assert found["places"].ravel().tolist() == [0, 7, 13, 15, 21, 23, 25, 31]
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16", "double"])
+def test_a_pool_over_a_masked_corner_passes_on_real_inputs(builder, dtype):
+    """onnxruntime's own pool pads with the lowest finite number, which then wins."""
+    model = model_of(f"""({dtype}[1,2,4,4] x) => (pooled, places, padded, largest, least) {{
+        pooled, places = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x)
+        padded = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x)
+        largest = ReduceMax(x, [2, 3])
+        least = ReduceMin(Neg(x), [2, 3])
+    }}""")
+    heat = np.arange(32, dtype=np.float32).reshape(1, 2, 4, 4)
+    heat[0, 0, 2:, :3] = heat[0, 1] = -np.inf
+    np.savez(builder / "real.npz", x=heat)
+    builder.build(model, inputs="real.npz")
+    assert builder.manifest()["verification"]["reference"] == "onnxruntime"
+    found = builder.load()(x=heat)
+    assert found["padded"].ravel().tolist() == [5, 7, 5, 15, *[-np.inf] * 4]
+    assert found["pooled"].ravel().tolist() == [5, 7, -np.inf, 15, *[-np.inf] * 4]
+    assert found["places"].ravel().tolist() == [5, 7, 8, 15, 16, 18, 24, 26]

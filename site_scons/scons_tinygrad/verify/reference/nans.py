@@ -1,8 +1,11 @@
 """Makes a NaN the largest and the least of all in the reference, as it is in an artifact.
 
-onnxruntime's pools and reductions pass over a NaN, or keep it, by where it lies. The nodes that mend this come after
-the noise has been planned, so they add none and widen no limit.
+onnxruntime's pools and reductions pass over a NaN, or keep it, by where it lies. Its pools also pad with the lowest
+finite number, which wins in a window that is all -inf. The nodes that mend this come after the noise has been planned,
+so they add none and widen no limit.
 """
+
+import math
 
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
@@ -39,16 +42,25 @@ class _KeepNan(editing.Rewrite):
         x = self.emit("Cast", node.input[0], to=TensorProto.FLOAT)
         is_number = self.emit("Or", self.emit("Greater", x, self.constant(-1)), self.emit("Less", x, self.constant(1)))
         flags = self.emit("Cast", self.emit("Not", is_number), to=TensorProto.FLOAT)
+        kind = TensorProto.DOUBLE if self.types[results[0]] == TensorProto.DOUBLE else TensorProto.FLOAT
+        if is_pool := node.op_type.endswith("Pool"):
+            # A flag is then 1 for NaN, 0 for -inf, and a half for any other number.
+            is_above = self.emit("Greater", node.input[0], self.constant(-math.inf, kind))
+            halves = self.emit("Mul", self.emit("Cast", is_above, to=TensorProto.FLOAT), self.constant(0.5))
+            flags = self.emit("Add", flags, halves)
         found = [self.fresh_name() for _ in node.output]
         search = helper.make_node(_ANY[node.op_type], [flags, *node.input[1:]], found)
         search.attribute.extend(node.attribute)
         self.keep(search)
-        has_nan = self.emit("Greater", search.output[0], self.constant(0))
-        kind = TensorProto.DOUBLE if self.types[results[0]] == TensorProto.DOUBLE else TensorProto.FLOAT
+        has_nan = self.emit("Greater", search.output[0], self.constant(0.5))
         is_clean = self.emit("Cast", self.emit("Not", has_nan), to=kind)
-        one_or_nan = self.emit("Div", is_clean, is_clean)
-        self.emit("Mul", node.output[0], one_or_nan, into=results[0])
+        factor, is_mended = self.emit("Div", is_clean, is_clean), has_nan  # the factor is 1 or NaN
+        if is_pool:
+            has_any = self.emit("Greater", search.output[0], self.constant(0))
+            factor = self.emit("Div", factor, self.emit("Cast", has_any, to=kind))  # or else infinite
+            is_mended = self.emit("Or", has_nan, self.emit("Not", has_any))
+        self.emit("Mul", node.output[0], factor, into=results[0])
         if any(results[1:]):
             moves = self.emit("Sub", search.output[1], node.output[1])
-            moves = self.emit("Mul", moves, self.emit("Cast", has_nan, to=TensorProto.INT64))
+            moves = self.emit("Mul", moves, self.emit("Cast", is_mended, to=TensorProto.INT64))
             self.emit("Add", node.output[1], moves, into=results[1])
