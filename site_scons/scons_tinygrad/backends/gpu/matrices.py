@@ -172,7 +172,7 @@ class MatrixReader(NamedTuple):
             if inside is not None and self.matrix.fill:  # a copy can fill only with zeros
                 filled = View.of(np.full(self.layout.elements, self.matrix.fill, self.matrix.formula.expression.dtype))
                 address = Conditional(inside, address, self.kernel.pointer(filled))
-                # Zeros will do past the depth. So many reads of the one filled fragment would queue for the cache.
+                # Past the depth, zeros serve as well. There, every thread would queue to read the one filled fragment.
                 inside = _DEPTH < self.matrix.sizes[2] if self.reach > self.matrix.sizes[2] else None
             self.kernel.call("COPY_AHEAD", place, address, 1 if inside is None else inside)
         else:

@@ -91,7 +91,7 @@ def _ranked(problem: Problem, gpu: Gpu) -> list[Tile | StagedTile]:
 
 
 def _can_be_staged(product: Product, gpu: Gpu) -> bool:
-    # Such pieces are the rows of overlapping windows. On an H200, direct loads of them took a third less time.
+    # A convolution of few channels reads its windows in short rows, which an H200 loads directly in a third less time.
     if gpu.has_warpgroups and product.left.is_in_short_pieces:
         return False
     # Each thread copies a fragment along the depth, which is slow unless neighbouring threads' are adjacent.

@@ -8,7 +8,8 @@ from .gpu import Gpu
 
 _REGISTERS = 65536  # of a multiprocessor
 _RESERVED_BYTES = 1024  # of shared memory, for each block
-# The share of multiprocessors that clusters can fill, by their size. An H100 holds 30 of four, but not 40 of three.
+# The share of multiprocessors that clusters can fill, by their size. An H100 holds 30 clusters of four blocks, but not
+# 40 of three.
 _IN_CLUSTERS = {1: 1, 2: 1, 3: 0.87, 4: 0.91}
 
 

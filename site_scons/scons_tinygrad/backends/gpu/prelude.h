@@ -13,7 +13,7 @@
 //   FETCH_TO_CACHE(address, bytes)   starts to bring weights into the GPU's cache. Only NVIDIA's have it
 //   reciprocal_root, POWER_OF_TWO   for float32, within two units of the last place. Likewise
 //   quotient_of, quick_quotient, EXPONENTIAL, NEAREST, NEAREST_BFLOAT   for float32
-//   LARGER, BOUNDED, QUOTIENT_BY_RECIPROCAL   see scalar_text.py. Only NVIDIA's kernels use them
+//   LARGER, BOUNDED, QUOTIENT_BY_RECIPROCAL   scalar_text.py names their formulas. Only NVIDIA's kernels use them
 //
 // All the lanes of a warp must reach the same shuffles and matrix steps, and all the threads of a block the same barriers.
 //
