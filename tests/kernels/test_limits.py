@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from scons_tinygrad import Error
 from scons_tinygrad.formats import manifest as manifests
 from scons_tinygrad.formats.model_file import ModelFile
 from scons_tinygrad.formats.onnx_cut import Cut
@@ -225,6 +226,38 @@ def test_the_log_of_a_probability_that_underflows_on_wide_inputs_passes(builder)
     graph.output(graph.op("Log", graph.op("Softmax", graph.op("MatMul", graph.input((1, 32)), graph.weights(32, 100)))))
     builder.build(graph.model())
     assert "underflows fp32" in builder.manifest()["verification"]["left_out"]["wide sample 3"]
+
+
+@pytest.mark.parametrize("opset", [22, 23])
+def test_a_wrong_score_beside_a_large_coordinate_is_found_after_a_loop(builder, opset):
+    def model(scale):
+        text = f"""(float[2] x) => (float[2] y) <int64 count = {{2}}, bool on = {{1}}> {{
+            z = Loop<body=step (int64 i, bool c, float[2] v) => (bool d, float[2] w) {{
+                d = Identity(c)
+                w = Cos(v)
+            }}>(count, on, x)
+            y = Mul(z, [400.0, {scale}])
+        }}"""
+        return model_of(text, opset=opset)
+
+    builder.save("m", model(0.01))
+    assert "output 'y' differs" in builder.refusal(mutant=model(0.011))
+    builder.build()
+
+
+def test_state_is_checked_where_noise_stops_the_model(builder, monkeypatch):
+    def refuse(*_):
+        raise Error("the sizes do not match")
+
+    def model(factor):
+        return model_of(
+            f"(float[4] x, float[4] h) => (float[4] y, float[4] g) {{ y = Neg(x)  g = Add(x, Mul(h, {factor})) }}"
+        )
+
+    monkeypatch.setattr(Reference, "trials", refuse)
+    builder.build(model(0.5), state={"h": "g"})
+    assert "checked only loosely. In the trials with noise, the sizes do not match" in builder.warnings()
+    assert "step 2 of a sequence" in builder.refusal(state={"h": "g"}, mutant=model(0.6))
 
 
 def test_a_constant_branch_may_choose_a_size(builder):

@@ -1,6 +1,7 @@
 """Where the reference spells an operator out, it gives what ONNX or onnxruntime defines, and sound models pass."""
 
 import contextlib
+import math
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from scons_tinygrad.formats.precision import Halves
 from scons_tinygrad.verify.reference import model as reference_model
 from scons_tinygrad.verify.reference import skeleton
 from scons_tinygrad.verify.reference.model import Reference
+from scons_tinygrad.verify.reference.perturb import Noise
 from support import graphs
 from support.graphs import Graph
 from support.texts import model_of
@@ -126,7 +128,29 @@ def test_onnxruntimes_quantised_pool_counts_the_taps_that_overhang(builder):
     graphs.assert_matches(builder.build(graph.model()), builder / "m.onnx", 1.01 / 128)
 
 
-def test_the_trials_of_a_large_model_with_a_loop_are_the_same_on_any_number_of_cores(tmp_path, monkeypatch):
+@pytest.mark.parametrize("opset", [21, 22, 24])
+@pytest.mark.parametrize("shape", [(), (64, 64)])
+def test_the_noise_in_a_loop_is_new_for_each_iteration_and_element(tmp_path, opset, shape):
+    steps = (1 << 14) // math.prod(shape) + 4
+    sides = f"[{','.join(map(str, shape))}]" if shape else ""
+    text = f"""(float{sides} x) => (y) <int64 count = {{{steps}}}, bool on = {{1}}> {{
+        y = Loop<body=step (int64 i, bool c) => (bool d, float{sides} w) {{
+            d = Identity(c)
+            w = Add(x, x)
+        }}>(count, on)
+    }}"""
+    onnx.save(model_of(text, opset=opset), tmp_path / "m.onnx")
+    reference = Reference(skeleton.read(ModelFile(tmp_path / "m.onnx"), Cut()), Halves.NOWHERE, "onnxruntime")
+    inputs = {"x": np.ones(shape, np.float32)}
+    assert (reference.exact(inputs).outputs["y"] == 2).all()
+    errors = reference.trials([inputs])[0]["y"].astype(np.float64) / 2 - 1
+    assert 0.5 < errors.std() / Noise.FLOAT32.value < 2 and abs(errors.mean()) < 0.05 * errors.std()
+    for along in (np.moveaxis(errors, axis, 0) for axis in range(errors.ndim)):
+        assert abs(np.corrcoef(along[1:].ravel(), along[:-1].ravel())[0, 1]) < 0.05
+
+
+@pytest.mark.parametrize("opset", [21, 22])
+def test_the_trials_of_a_large_model_with_a_loop_are_the_same_on_any_number_of_cores(tmp_path, monkeypatch, opset):
     for threshold in ("_WORK_FOR_A_THREAD", "_WORK_FOR_A_SESSION", "_WORK_FOR_A_COPIED_BYTE"):
         monkeypatch.setattr(reference_model, threshold, 0)
     text = """(float[4096] x) => (float[4096] y) <int64 count = {20}, bool on = {1}> {
@@ -135,7 +159,7 @@ def test_the_trials_of_a_large_model_with_a_loop_are_the_same_on_any_number_of_c
             w = Cos(v)
         }>(count, on, x)
     }"""
-    onnx.save(model_of(text), tmp_path / "m.onnx")
+    onnx.save(model_of(text, opset=opset), tmp_path / "m.onnx")
     inputs, runs, asked = {"x": np.ones(4096, np.float32)}, [], []
     for spare in (0, 3):
 

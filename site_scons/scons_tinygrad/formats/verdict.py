@@ -1,6 +1,6 @@
 """Reads a manifest's `verification` for people, whichever release wrote it."""
 
-from .verification import Verification
+from .verification import TRIALS, Verification
 
 
 def why_unchecked(verification: Verification) -> str | None:
@@ -19,6 +19,8 @@ def warnings(verification: Verification) -> list[str]:
             f"output {', '.join(map(repr, unseen))} would pass with its values halved, so the check says little of it. "
             "Give real `inputs`."
         )
+    if cause := verification.get("left_out", {}).get(TRIALS):
+        found.append(f"small elements are checked only loosely. In {TRIALS}, {cause}.")
     if verification.get("failed_with_winograd"):
         found.append(
             "it failed its verification with Winograd's convolutions, so it has slower, direct ones. "

@@ -2,6 +2,8 @@
 
 from typing import TypedDict
 
+TRIALS = "the trials with noise"  # a key of `left_out`, whose other keys are the titles of samples
+
 
 class Verification(TypedDict, total=False):
     """Empty until the artifact is verified. Its dictionaries are by output, but for `left_out`."""

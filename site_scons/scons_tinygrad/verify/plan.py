@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from ..errors import Error
 from ..formats import sizes as sizing
 from ..formats.manifest import Interface
 from ..formats.precision import Precision
+from ..formats.verification import TRIALS
 from ..formats.warp import Warp
 from . import limits, samples, warp_reference
 from .cases import Case, Origin
@@ -110,8 +112,9 @@ class ModelPlanner:
     def plan(self, real: Sequence[Arrays] = (), first_seed: int = 1) -> Plan:
         """`first_seed` is odd. Raises what the engine does if it takes no input at all, or refuses a real one."""
         signed, positive, has_pictures = first_seed, first_seed + 1, any(map(samples.is_picture, self._specs))
-        if not self._add_sequence(signed):
-            self._add_sequence(positive)
+        for needs_trials, seed in itertools.product((True, False), (signed, positive)):
+            if self._add_sequence(seed, needs_trials=needs_trials):
+                break
         has_signed = self._add_sample(Sample(signed), is_basic=True)
         if not (has_pictures and self._add_sample(Sample(positive, Kind.PICTURE)) and has_signed):
             self._add_sample(Sample(positive), is_basic=True)
@@ -194,7 +197,7 @@ class ModelPlanner:
             self._plan.leave_out(title, "noise moves what it samples by whole pixels")
             return None
 
-    def _add_sequence(self, seed: int) -> bool:
+    def _add_sequence(self, seed: int, *, needs_trials: bool) -> bool:
         """Each trial carries a state of its own, so that the limits grow as rounding errors do."""
         interface, steps = self._interface, []
         state = samples.zero_state(interface)
@@ -208,9 +211,12 @@ class ModelPlanner:
                 return False
             try:
                 trials = self._reference.trials([given | own for own in states], step)
-            except Error:
-                return False
-            expected = self._bounds(outputs, trials, self._reference.stepped(given | state), tolerance_alone=False)
+            except Error as cause:
+                if needs_trials:
+                    return False
+                trials, expected = [outputs] * self._trials, self._without_noise(outputs, cause)
+            else:
+                expected = self._bounds(outputs, trials, self._reference.stepped(given | state), tolerance_alone=False)
             steps.append(Case(title, given, expected))
             state, states = _next_state(interface, outputs), [_next_state(interface, trial) for trial in trials]
         self._plan.cases += steps
@@ -237,16 +243,16 @@ class ModelPlanner:
             return self._bounds(outputs, [], [], tolerance_alone=True)
         try:
             trials = self._reference.trials([inputs] * self._trials)
-        except Error:
-            return self._without_noise(outputs)
+        except Error as cause:
+            return self._without_noise(outputs, cause)
         for name, values in () if tolerance_alone else outputs.items():
             if limits.is_chaotic(values, [trial[name] for trial in trials], self._reference.outputs[name]):
                 raise _Chaotic
         return self._bounds(outputs, trials, self._reference.stepped(inputs), tolerance_alone=tolerance_alone)
 
-    def _without_noise(self, outputs: Arrays) -> Expected:
+    def _without_noise(self, outputs: Arrays, cause: Error) -> Expected:
         """Noise can break a model that works, such as by changing a size that it computes from data."""
-        self._plan.leave_out("the trials with noise", "they do not run, so each limit is a share of the largest value")
+        self._plan.leave_out(TRIALS, f"{cause}, so each limit is a share of its output's largest value")
         plain = {name: limits.PLAIN_TOLERANCES[precision] for name, precision in self._plan.precisions.items()}
         return {
             name: [limits.by_tolerance(values, self._tolerances.get(name, plain[name] * (values.dtype.kind == "f")))]

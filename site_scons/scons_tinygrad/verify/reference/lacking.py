@@ -12,7 +12,7 @@ _SPELLINGS = (Streams, GpuLayers, EfficientNms, Draws)  # each may need the type
 
 def spelled_out(model: onnx.ModelProto) -> onnx.ModelProto:
     """Takes a model whose types are inferred, and returns one."""
-    opset = next(entry.version for entry in model.opset_import if not entry.domain)
+    opset = editing.opset_of(model)
     for spelling in _SPELLINGS:
         if any(node.op_type in spelling.operators for node in editing.all_nodes(model.graph)):
             spelling(opset).apply(model.graph)

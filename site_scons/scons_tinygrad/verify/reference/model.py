@@ -21,7 +21,8 @@ from ..image_reference import Picture, pictures_of
 from ..lineage import QUIET_TRIALS, SILENT_TRIAL, is_quantised
 from ..samples import Arrays
 from . import editing, engines, plain, ranges
-from .perturb import Noise, Perturb, reseeded
+from .generators import reseeded
+from .perturb import Noise, Perturb
 from .skeleton import Skeleton
 
 _LOUDER_FOR_TIES = 8

@@ -1,19 +1,18 @@
 """Makes a copy of a graph in which each rounding error is an input, which the caller fills with noise."""
 
-import copy
 import enum
 import functools
 import operator
 from collections import defaultdict
 from dataclasses import dataclass
 
-import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from ...formats.precision import Halves, Precision
 from ..lineage import Lineage
 from . import editing, long_sums, operators
 from .editing import FLOATS, HALVES, Rewrite
+from .generators import Generators
 from .skeleton import Skeleton
 from .small_types import SMALL_FLOATS
 
@@ -21,7 +20,6 @@ from .small_types import SMALL_FLOATS
 # trials long before it could in an artifact. Much more in fp16 can take a network far from where it really works.
 FLOAT32_GAIN, FLOAT16_GAIN = 256, 2
 _SHARED = 1 / 16  # the part of its terms' noise that is left in a long sum, as if they had 256 different values
-_SEEDS = 1 << 24  # ONNX keeps a seed in a float32
 
 
 class Noise(enum.Enum):
@@ -52,6 +50,7 @@ class Perturb(Rewrite):
         inputs = skeleton.inputs
         self.sites: list[Site] = []
         self._inputs, self._halves = inputs, halves
+        self._generators = Generators(self, graph, editing.opset_of(skeleton.model))
         self.varying = editing.varying_tensors(graph, inputs)
         self._unsized = editing.of_varying_size(graph, self.varying)
         narrows = Halves.IN_PRODUCTS in halves
@@ -235,16 +234,6 @@ class Perturb(Rewrite):
         error = site.input
         if site.tensor is None:
             neutral = self.constant(is_factor)
-            spread = self.emit("RandomUniformLike", exact, dtype=1, low=-2.0, high=2.0, seed=float(len(self.sites)))
+            spread = self._generators.like(exact, len(self.sites))
             error = self.emit("Add", self.emit("Mul", self.emit("Sub", error, neutral), spread), neutral)
         return self.emit("Cast", error, to=TensorProto.DOUBLE) if self.types[name] == TensorProto.DOUBLE else error
-
-
-def reseeded(noisy: ModelProto, seed: tuple[int, int]) -> ModelProto:
-    """Returns a copy whose generators draw other noise. The model's own random operators were spelt out earlier."""
-    other, random = copy.deepcopy(noisy), np.random.default_rng(seed)
-    for node in editing.all_nodes(other.graph):
-        for item in node.attribute if node.op_type == "RandomUniformLike" else ():
-            if item.name == "seed":
-                item.f = random.integers(1, _SEEDS)
-    return other

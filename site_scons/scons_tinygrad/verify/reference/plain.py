@@ -38,7 +38,7 @@ def sharpened(skeleton: Skeleton, engine: str) -> onnx.ModelProto:
         depthwise.mark(model.graph, varying)
         long_sums.mark(model.graph, varying)
     nans.mark(model.graph, varying)
-    sharpen(model.graph, skeleton.inputs, _opset_of(model), skeleton.capacities)
+    sharpen(model.graph, skeleton.inputs, editing.opset_of(model), skeleton.capacities)
     return model
 
 
@@ -47,7 +47,7 @@ def finish(model: onnx.ModelProto, weights: Arrays) -> None:
     nans.keep_in_extremes(model.graph)
     _forget_declared_types(model.graph, weights)
     centring.centre_first(model.graph)
-    long_sums.add_in_doubles(model.graph, _opset_of(model))
+    long_sums.add_in_doubles(model.graph, editing.opset_of(model))
     depthwise.put_in_blocks(model)
     endless_loops.bound(model.graph)
 
@@ -69,10 +69,6 @@ def comparable(outputs: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
         for name, array in padding.padded(outputs, specs).items()
         if array.size
     }
-
-
-def _opset_of(model: onnx.ModelProto) -> int:
-    return next(entry.version for entry in model.opset_import if not entry.domain)
 
 
 def _forget_declared_types(top: onnx.GraphProto, weights: Arrays) -> None:

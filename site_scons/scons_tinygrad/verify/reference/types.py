@@ -5,7 +5,7 @@ import contextlib
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from .editing import FLOATS
+from .editing import FLOATS, opset_of
 
 _FLOATS = (*FLOATS, TensorProto.BFLOAT16)
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
@@ -14,7 +14,7 @@ _WITH_RESULTS_ALIKE = ("DynamicQuantizeLSTM", "GroupQueryAttention", "MultiHeadA
 
 
 def complete(model: onnx.ModelProto) -> None:
-    graph, opset = model.graph, next(entry.version for entry in model.opset_import if not entry.domain)
+    graph, opset = model.graph, opset_of(model)
     if not any(node.domain for node in graph.node):
         return
     declared = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
