@@ -245,6 +245,26 @@ def test_a_wrong_score_beside_a_large_coordinate_is_found_after_a_loop(builder, 
     builder.build()
 
 
+@pytest.mark.parametrize("dtype", ["float", "float16", "double"])
+@pytest.mark.parametrize("opset", [16, 22])
+def test_a_wrong_score_beside_a_large_coordinate_is_found_after_a_scan(builder, opset, dtype):
+    def model(scale):
+        text = f"""({dtype}[2] first, {dtype}[5,2] x) => (y, ones) {{
+            last, sums, ones = Scan<num_scan_inputs=1, body=step ({dtype}[2] v, {dtype}[2] row) => (w, sum, one) {{
+                w = Add(v, row)
+                sum = Tanh(w)
+                one = Constant<value={dtype}[1] {{1}}>()
+            }}>(first, x)
+            y = Mul(Cast<to=1>(sums), [40000.0, {scale}])
+        }}"""
+        return model_of(text, opset=opset)
+
+    builder.save("m", model(0.01))
+    assert "output 'y' differs" in builder.refusal(mutant=model(0.011))
+    builder.build()
+    assert not builder.warnings()
+
+
 def test_state_is_checked_where_noise_stops_the_model(builder, monkeypatch):
     def refuse(*_):
         raise Error("the sizes do not match")

@@ -82,6 +82,7 @@ def test_quantised_lstms_pass_verification(builder):
         builder.build(model, name)
         checked = builder.manifest(f"{name}_tinygrad.pkl")["verification"]
         assert checked["reference"] == "onnxruntime" and not checked["unseen"]
+        assert "the trials with noise" not in checked["left_out"]
 
 
 def test_a_normalisation_of_one_pixel_gives_its_bias(builder):

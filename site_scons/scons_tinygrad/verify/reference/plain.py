@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 
 from ...formats.images import Image
 from ...formats.manifest import TensorSpec
+from ...formats.onnx_order import branches
 from .. import padding
 from ..image_reference import Picture, pictures_of
 from ..samples import Arrays
@@ -72,11 +73,19 @@ def comparable(outputs: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
 
 
 def _forget_declared_types(top: onnx.GraphProto, weights: Arrays) -> None:
-    """They are those from before the widening."""
+    """They are those from before the widening.
+
+    A Scan's results keep their ranks, which onnxruntime needs, and cannot infer once noise of any shape is an input.
+    """
+    bodies = (body for node in editing.all_nodes(top) if node.op_type == "Scan" for body in branches(node))
+    ranked = {value.name for body in bodies for value in body.output if value.type.tensor_type.HasField("shape")}
     for graph in editing.all_graphs(top):
         graph.ClearField("value_info")
         for value in graph.output:
-            value.ClearField("type")
-        for value in graph.input:
+            for side in value.type.tensor_type.shape.dim:
+                side.Clear()
+            if value.name not in ranked:
+                value.ClearField("type")
+        for value in (*graph.input, *graph.output):
             if value.type.tensor_type.elem_type in editing.HALVES and value.name not in weights:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT

@@ -52,7 +52,7 @@ class QuantisedLstm(Rewrite):
             self.keep(helper.make_node("LSTM", [x, *weights, "", *state, peepholes], ["", *both], **settings))
             results = [self._float("Gather", own, self._integers([way])) for own in (*both, both[0])]
         body.input.extend(helper.make_tensor_value_info(name, _FLOAT, None) for name in (hidden, memory, row))
-        body.output.extend(helper.make_tensor_value_info(name, _FLOAT, None) for name in results)
+        body.output.extend(helper.make_tensor_value_info(name, _FLOAT, [None] * 3) for name in results)
         return body
 
     def _first_state(self, given: str, way: int, x: str, size: int) -> str:
