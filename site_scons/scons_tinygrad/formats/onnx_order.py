@@ -11,6 +11,11 @@ def name_of(node: Any) -> str:
     return node.name or next(filter(None, node.output), "")
 
 
+def opset_of(model: Any) -> int:
+    """Returns the version of ONNX's own operators that the model imports, or 0 if it imports none."""
+    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+
+
 def branches(node: Any) -> list[Any]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 

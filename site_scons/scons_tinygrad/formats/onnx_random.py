@@ -14,7 +14,7 @@ from typing import Any
 
 from ..errors import Error
 from .manifest import GENERATOR, NEXT_GENERATOR
-from .onnx_order import all_graphs, branches, name_of, needed_in_order
+from .onnx_order import all_graphs, branches, name_of, needed_in_order, opset_of
 
 DOMAIN = "scons-tinygrad"
 OPERATORS = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -44,7 +44,7 @@ def add_generator(model: Any) -> None:
 
 class _Threading:
     def __init__(self, model: Any) -> None:
-        self._opset = max((own.version for own in model.opset_import if own.domain in ("", "ai.onnx")), default=0)
+        self._opset = opset_of(model)
         self.functions: dict[tuple[str, str, str], Any] = {}  # those that draw
         self._parameters: dict[tuple[str, str, str], int] = {}
         has_draws = any(node.op_type in OPERATORS for graph in all_graphs(model) for node in graph.node)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from ..formats.onnx_order import branches, name_of
+from ..formats.onnx_order import branches, name_of, opset_of
 
 MICROSOFT = "com.microsoft"
 _PREFIX = "scons-tinygrad/quantised"
@@ -77,10 +77,6 @@ class Writer:
         assert self._nodes[-1].output[0] == result
         self._nodes[-1].output[0] = node.output[0]
         self._made = {key: name for key, name in self._made.items() if name != result}
-
-
-def opset_of(model: onnx.ModelProto) -> int:
-    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
 
 
 def rewritten(

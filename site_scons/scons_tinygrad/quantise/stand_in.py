@@ -8,6 +8,7 @@ from onnx import helper
 
 from ..errors import Error
 from ..formats.images import Image
+from ..formats.onnx_order import opset_of
 from ..verify.image_reference import pictures_of
 from ..verify.reference import editing, engines, plain
 from ..verify.reference.sharpen import sharpen
@@ -27,7 +28,7 @@ class StandIn:
         self.varying = editing.varying_tensors(model.graph, skeleton.inputs)
         declared = (*model.graph.input, *model.graph.value_info, *model.graph.output)
         self.types = {value.name: value.type.tensor_type.elem_type for value in declared}
-        sharpen(model.graph, skeleton.inputs, rewriting.opset_of(model), skeleton.capacities)
+        sharpen(model.graph, skeleton.inputs, opset_of(model), skeleton.capacities)
         plain.finish(model, skeleton.weights)
         self._inputs = model.graph.input[: len(skeleton.inputs)]
 

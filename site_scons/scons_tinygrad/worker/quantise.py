@@ -21,12 +21,12 @@ from ..formats import quantisation
 from ..formats.artifact import Device
 from ..formats.files import sha256_file
 from ..formats.manifest import Interface
-from ..formats.onnx_order import name_of
+from ..formats.onnx_order import name_of, opset_of
 from ..formats.precision import Halves, Precision
 from ..formats.quantisation import KeptLayer, Quantisation
 from ..host import cores
 from ..job import Job
-from ..quantise import frames, layers, rewriting, search, writing
+from ..quantise import frames, layers, search, writing
 from ..quantise.calibration import Calibration, InParallel, Layer
 from ..quantise.frames import Run, Split
 from ..quantise.measuring import Gauge
@@ -130,7 +130,7 @@ class _Quantiser:
         if not request.quantises:
             narrows = Halves.IN_PRODUCTS in self._job.halves
             return calibration.in_halves(self._float_products()) if narrows else []
-        if (opset := rewriting.opset_of(self._model)) < _OPSET_WITH_BROADCASTING:
+        if (opset := opset_of(self._model)) < _OPSET_WITH_BROADCASTING:
             raise Error(f"its opset is {opset}, and quantising needs 7 or later. Export it with a newer one.")
         operators = {node.output[0]: node.op_type for node in editing.all_nodes(self._stand_in.model.graph)}
         products = layers.products_of(self._model, constants, self._stand_in.varying)

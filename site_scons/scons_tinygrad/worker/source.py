@@ -12,6 +12,7 @@ from ..errors import Error, NodesRefused
 from ..formats.artifact import Device, Kind
 from ..formats.manifest import CHECKS, GENERATOR, LENGTHS, Interface
 from ..formats.model_file import ModelFile
+from ..formats.onnx_order import opset_of
 from ..formats.precision import Halves, Precision, halves_on
 from ..job import Job
 from ..openpilot import roles
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from ..compiler.ir.graph import Graph
 
 MAX_METADATA_CHARACTERS = 1 << 20
-_ONNX = ("", "ai.onnx")
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def read(job: Job, file: ModelFile | None = None) -> tuple[Graph, Description]:
         return warps.graph_of(request.warp), Description(request.warp.interface(device))
     model, is_thneed, role = open_model(job, file), request.kind is Kind.THNEED, roles.named(request.role)
     if role:
-        role.check_opset(max((item.version for item in model.proto.opset_import if item.domain in _ONNX), default=0))
+        role.check_opset(opset_of(model.proto))
     _check_range_of_bfloat16(job, model)
     state = None if request.state is None else [*request.state, *request.variant.reads]
     ranges = Ranges(request.variant, request.state or {}) if request.variant.dimensions else None

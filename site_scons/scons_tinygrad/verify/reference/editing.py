@@ -17,10 +17,6 @@ FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, *HALVES)
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision", "stash_type")
 
 
-def opset_of(model: onnx.ModelProto) -> int:
-    return next(entry.version for entry in model.opset_import if not entry.domain)
-
-
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
     yield graph
     for node in graph.node:

@@ -2,6 +2,7 @@
 
 import onnx
 
+from ...formats.onnx_order import opset_of
 from . import editing, types
 from .draws import Draws, Streams
 from .gpu_layers import GpuLayers
@@ -12,7 +13,7 @@ _SPELLINGS = (Streams, GpuLayers, EfficientNms, Draws)  # each may need the type
 
 def spelled_out(model: onnx.ModelProto) -> onnx.ModelProto:
     """Takes a model whose types are inferred, and returns one."""
-    opset = editing.opset_of(model)
+    opset = opset_of(model)
     for spelling in _SPELLINGS:
         if any(node.op_type in spelling.operators for node in editing.all_nodes(model.graph)):
             spelling(opset).apply(model.graph)

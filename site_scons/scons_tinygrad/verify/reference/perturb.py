@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
+from ...formats.onnx_order import opset_of
 from ...formats.precision import Halves, Precision
 from ..lineage import Lineage
 from . import editing, long_sums, operators
@@ -50,7 +51,7 @@ class Perturb(Rewrite):
         inputs = skeleton.inputs
         self.sites: list[Site] = []
         self._inputs, self._halves = inputs, halves
-        self._generators = Generators(self, graph, editing.opset_of(skeleton.model))
+        self._generators = Generators(self, graph, opset_of(skeleton.model))
         self.varying = editing.varying_tensors(graph, inputs)
         self._unsized = editing.of_varying_size(graph, self.varying)
         narrows = Halves.IN_PRODUCTS in halves

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from ...formats.images import Image
 from ...formats.manifest import TensorSpec
-from ...formats.onnx_order import branches
+from ...formats.onnx_order import branches, opset_of
 from .. import padding
 from ..image_reference import Picture, pictures_of
 from ..samples import Arrays
@@ -39,7 +39,7 @@ def sharpened(skeleton: Skeleton, engine: str) -> onnx.ModelProto:
         depthwise.mark(model.graph, varying)
         long_sums.mark(model.graph, varying)
     nans.mark(model.graph, varying)
-    sharpen(model.graph, skeleton.inputs, editing.opset_of(model), skeleton.capacities)
+    sharpen(model.graph, skeleton.inputs, opset_of(model), skeleton.capacities)
     return model
 
 
@@ -48,7 +48,7 @@ def finish(model: onnx.ModelProto, weights: Arrays) -> None:
     nans.keep_in_extremes(model.graph)
     _forget_declared_types(model.graph, weights)
     centring.centre_first(model.graph)
-    long_sums.add_in_doubles(model.graph, editing.opset_of(model))
+    long_sums.add_in_doubles(model.graph, opset_of(model))
     depthwise.put_in_blocks(model)
     endless_loops.bound(model.graph)
 

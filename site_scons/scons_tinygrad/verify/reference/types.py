@@ -5,7 +5,8 @@ import contextlib
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from .editing import FLOATS, opset_of
+from ...formats.onnx_order import opset_of
+from .editing import FLOATS
 
 _FLOATS = (*FLOATS, TensorProto.BFLOAT16)
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
