@@ -324,6 +324,9 @@ def test_the_peak_bandwidth_of_a_card_and_of_an_orin(with_state):
         attributes[18], attributes[36], attributes[37] = 1, 918000, 64
         ctypes.c_double.in_dll(fake, "bytes_per_second").value = 102.4e9
         assert costs.peaks_for(built).traffic == pytest.approx(102.4e9)
+        assert costs.peaks_for(built).flops
+        built.verification["precision"].clear()  # as with no reference, when the kernels may be of any precision
+        assert not costs.peaks_for(built).flops
     """
     fake_cuda.run(with_state, code)
 

@@ -59,7 +59,8 @@ def _of_nvidia(manifest: Manifest) -> Peaks:
 
     precisions = {Precision(own) for own in manifest.verification.get("precision", {}).values()}
     operations = _HALF_OPERATIONS.get(manifest.target.arch, 0) * (2 if Precision.INT8 in precisions else 1)
-    operations = operations if precisions - {Precision.FP32} else _FLOAT_OPERATIONS
+    if precisions <= {Precision.FP32}:
+        operations = _FLOAT_OPERATIONS if precisions else 0  # a build with no reference records none
     cycles = driver.attribute(driver.KILOHERTZ) * 1e3 * driver.multiprocessors()
     return Peaks(operations * cycles, bandwidth.peak())
 
