@@ -107,3 +107,13 @@ def test_a_pool_over_a_masked_corner_passes_on_real_inputs(builder, dtype):
     assert found["padded"].ravel().tolist() == [5, 7, 5, 15, *[-np.inf] * 4]
     assert found["pooled"].ravel().tolist() == [5, 7, -np.inf, 15, *[-np.inf] * 4]
     assert found["places"].ravel().tolist() == [5, 7, 8, 15, 16, 18, 24, 26]
+
+
+@pytest.mark.parametrize(("dtype", "code"), [("float", 1), ("float16", 10)])
+def test_a_pool_over_a_constant_mask_passes(builder, dtype, code):
+    model = model_of(f"""({dtype}[1,1,1,2] x) => (y) {{
+        mask = Log(Constant<value=float[1,1,1,4] {{0, 0, 1, 1}}>())
+        y = Add(x, MaxPool<kernel_shape=[1, 3], strides=[1, 2], pads=[0, 1, 0, 1]>(Cast<to={code}>(mask)))
+    }}""")
+    assert builder.build(model)(x=np.float32([[[[3, 5]]]]))["y"].ravel().tolist() == [-np.inf, 5]
+    assert builder.manifest()["verification"]["reference"] == "onnxruntime"

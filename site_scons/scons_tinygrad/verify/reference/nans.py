@@ -11,7 +11,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from . import editing
 
-_MARK = "scons-tinygrad/keeps NaN"
+_MARK = "scons-tinygrad/keeps NaN in type "
 # Each operator, with the one that finds whether any of the same elements is flagged.
 _ANY = {"MaxPool": "MaxPool", "GlobalMaxPool": "GlobalMaxPool", "ReduceMax": "ReduceMax", "ReduceMin": "ReduceMax"}
 
@@ -19,14 +19,15 @@ _ANY = {"MaxPool": "MaxPool", "GlobalMaxPool": "GlobalMaxPool", "ReduceMax": "Re
 def mark(graph: GraphProto, varying: set[str]) -> None:
     """Runs while the graph has only the model's own nodes, and the types of their results."""
     declared = (value for inner in editing.all_graphs(graph) for value in (*inner.value_info, *inner.output))
-    floats = {value.name for value in declared if value.type.tensor_type.elem_type in editing.FLOATS}
+    kinds = {value.name: kind for value in declared if (kind := value.type.tensor_type.elem_type) in editing.FLOATS}
     for node in editing.all_nodes(graph):
-        if node.op_type in _ANY and not node.domain and node.output[0] in floats and node.output[0] in varying:
-            node.doc_string = _MARK
+        if node.op_type in _ANY and not node.domain and (kind := kinds.get(node.output[0], 0)):
+            is_widened = kind in editing.HALVES and node.output[0] in varying
+            node.doc_string = f"{_MARK}{TensorProto.FLOAT if is_widened else kind}"
 
 
 def keep_in_extremes(graph: GraphProto) -> None:
-    if any(node.doc_string == _MARK for node in editing.all_nodes(graph)):
+    if any(node.doc_string.startswith(_MARK) for node in editing.all_nodes(graph)):
         _KeepNan().apply(graph)
 
 
@@ -34,7 +35,7 @@ class _KeepNan(editing.Rewrite):
     """It uses only operators that every opset from 7 on has, which IsNaN and Where are not."""
 
     def rewrite(self, node: NodeProto) -> None:
-        if node.doc_string != _MARK:
+        if not node.doc_string.startswith(_MARK):
             self.keep(node)
             return
         results, node.output[:] = list(node.output), [self.fresh_name() for name in node.output if name]
@@ -42,7 +43,7 @@ class _KeepNan(editing.Rewrite):
         x = self.emit("Cast", node.input[0], to=TensorProto.FLOAT)
         is_number = self.emit("Or", self.emit("Greater", x, self.constant(-1)), self.emit("Less", x, self.constant(1)))
         flags = self.emit("Cast", self.emit("Not", is_number), to=TensorProto.FLOAT)
-        kind = TensorProto.DOUBLE if self.types[results[0]] == TensorProto.DOUBLE else TensorProto.FLOAT
+        kind = int(node.doc_string.removeprefix(_MARK))
         if is_pool := node.op_type.endswith("Pool"):
             # A flag is then 1 for NaN, 0 for -inf, and a half for any other number.
             is_above = self.emit("Greater", node.input[0], self.constant(-math.inf, kind))
