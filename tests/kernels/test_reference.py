@@ -85,6 +85,33 @@ def test_quantised_lstms_pass_verification(builder):
         assert "the trials with noise" not in checked["left_out"]
 
 
+@pytest.mark.parametrize("operator", ["Scan", "Loop"])
+@pytest.mark.parametrize(
+    ("carried", "stacked", "last", "rows"),
+    [
+        ("sum", "sum", 7, [1, 3, 7]),
+        ("sum", "row", 7, [1, 2, 4]),
+        ("sum", "old", 7, [0, 1, 3]),
+        ("old", "sum", 0, [1, 2, 4]),
+    ],
+)
+def test_a_body_may_repeat_a_result_or_return_an_input(builder, operator, carried, stacked, last, rows):
+    results = f"float[1] {carried}, float[1] {stacked}"
+    calls = {
+        "Scan": f"""Scan<num_scan_inputs=1, body=step (float[1] old, float[1] row) => ({results}) {{
+            sum = Add(old, row)
+        }}>(first, x)""",
+        "Loop": f"""Loop<body=step (int64 i, bool c, float[1] old) => (bool c, {results}) {{
+            row = Gather(x, i)
+            sum = Add(old, row)
+        }}>(3, , first)""",
+    }
+    built = builder.build(model_of(f"(float[1] first, float[3,1] x) => (y, ys) {{ y, ys = {calls[operator]} }}"))
+    assert builder.manifest()["verification"]["reference"] == "onnxruntime"
+    found = built(first=np.float32([0]), x=np.float32([[1], [2], [4]]))
+    assert (found["y"].item(), found["ys"].ravel().tolist()) == (last, rows)
+
+
 def test_a_normalisation_of_one_pixel_gives_its_bias(builder):
     graph, bias = Graph(opset=21), np.linspace(-1, 1, 24, dtype=np.float32)
     x, settings = graph.input((1, 24, 1, 1), "x"), (graph.weights(24), graph.constant(bias))

@@ -70,6 +70,17 @@ class Respell(Rewrite):
         else:
             self.keep(node)
 
+    def end(self, owner: NodeProto | None) -> None:
+        """onnxruntime's Scan gives wrong values unless a node of its body writes each result, and that one alone."""
+        if owner is None or owner.op_type != "Scan":
+            return
+        unclaimed = {name for node in self.graph.node for name in node.output}
+        for value in self.graph.output:
+            if value.name not in unclaimed:
+                kind, value.name = self.types[value.name], self.emit("Identity", value.name)
+                self.types[value.name] = kind
+            unclaimed.discard(value.name)
+
     def _capped(self, node: NodeProto) -> None:
         """As the artifact's padded outputs are, so that a seeded sample which overflows still checks it."""
         rows = next((item.i for item in node.attribute if item.name == "axis"), int(node.op_type == "NonZero"))
