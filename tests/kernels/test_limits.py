@@ -265,6 +265,54 @@ def test_a_wrong_score_beside_a_large_coordinate_is_found_after_a_scan(builder, 
     assert not builder.warnings()
 
 
+@pytest.mark.parametrize("opset", [17, 23])
+def test_a_wrong_score_is_found_after_a_loop_that_converges_below_the_noise(builder, opset):
+    def model(scale):
+        text = f"""(float[8] x) => (float[2] y) <bool on = {{1}}> {{
+            square = Add(Abs(x), 1.0)
+            root = Loop<body=newton (int64 i, bool c, float[8] old) => (bool goes_on, float[8] new) {{
+                new = Mul(Add(old, Div(square, old)), 0.5)
+                goes_on = Greater(ReduceMax<keepdims=0>(Div(Abs(Sub(new, old)), new)), 0.000001)
+            }}>(, on, square)
+            y = Mul(Slice(root, [0], [2]), [400.0, {scale}])
+        }}"""
+        return model_of(text, opset=opset)
+
+    built = builder.build(model(0.01))
+    assert not builder.warnings()
+    assert built(x=np.full(8, 8, np.float32))["y"] == pytest.approx([1200, 0.03])
+    assert "output 'y' differs" in builder.refusal(mutant=model(0.011))
+
+
+def test_the_trials_of_a_long_loop_with_a_condition_run_to_its_end(builder):
+    def model(scale):
+        return model_of(f"""(float[2] x) => (float[2] y) <bool on = {{1}}> {{
+            sum = Loop<body=step (int64 i, bool c, float[2] v) => (bool goes_on, float[2] w) {{
+                w = Add(v, Add(Sigmoid(x), 1.0))
+                goes_on = Less(Cast<to=1>(i), Add(Mul(Sigmoid(Gather(x, 0)), 0.5), 600.25))
+            }}>(, on, x)
+            y = Mul(sum, {scale})
+        }}""")
+
+    builder.build(model(1.0))
+    assert not builder.warnings()
+    assert "output 'y' differs" in builder.refusal(mutant=model(1.02))
+
+
+def test_noise_may_take_a_length_past_a_capacity_that_is_enough(builder):
+    def model(scale):
+        return model_of(f"""(float[2] x) => (y) {{
+            steps = Range(0.0, Ceil(Mul(Sigmoid(Gather(x, 0)), 10.0)), 1.0)
+            y = Mul(steps, Mul(Gather(x, 1), {scale}))
+        }}""")
+
+    np.savez(builder / "real.npz", x=np.float32([30, 2]))
+    built = builder.build(model(1.0), capacity=10, inputs="real.npz")
+    assert built(x=np.float32([30, 2]))["y"].tolist() == list(range(0, 20, 2))
+    assert not builder.warnings()
+    assert "output 'y' differs" in builder.refusal(capacity=10, mutant=model(1.01))
+
+
 def test_state_is_checked_where_noise_stops_the_model(builder, monkeypatch):
     def refuse(*_):
         raise Error("the sizes do not match")
@@ -276,8 +324,11 @@ def test_state_is_checked_where_noise_stops_the_model(builder, monkeypatch):
 
     monkeypatch.setattr(Reference, "trials", refuse)
     builder.build(model(0.5), state={"h": "g"})
-    assert "checked only loosely. In the trials with noise, the sizes do not match" in builder.warnings()
+    assert "says little of small elements. Choose the share with `tolerance`" in builder.warnings()
+    assert builder.manifest()["verification"]["left_out"] == {"the trials with noise": "the sizes do not match"}
     assert "step 2 of a sequence" in builder.refusal(state={"h": "g"}, mutant=model(0.6))
+    builder.build(model(0.5), "chosen", state={"h": "g"}, tolerance=1e-6)
+    assert not builder.warnings("chosen_tinygrad.pkl")
 
 
 def test_a_constant_branch_may_choose_a_size(builder):

@@ -19,8 +19,13 @@ def warnings(verification: Verification) -> list[str]:
             f"output {', '.join(map(repr, unseen))} would pass with its values halved, so the check says little of it. "
             "Give real `inputs`."
         )
-    if cause := verification.get("left_out", {}).get(TRIALS):
-        found.append(f"small elements are checked only loosely. In {TRIALS}, {cause}.")
+    has_tolerances = verification.get("given", {}).keys() >= verification.get("errors", {}).keys()
+    if TRIALS in verification.get("left_out", {}) and not has_tolerances:
+        found.append(
+            "the noise from which limits are measured stops this model from running on some samples. There each limit "
+            "is a share of the output's largest value, which says little of small elements. Choose the share with "
+            "`tolerance`."
+        )
     if verification.get("failed_with_winograd"):
         found.append(
             "it failed its verification with Winograd's convolutions, so it has slower, direct ones. "

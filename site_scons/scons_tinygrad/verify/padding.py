@@ -35,6 +35,15 @@ def padded(outputs: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
     return found
 
 
+def cut_to_capacity(outputs: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
+    """Drops the rows for which a pickle has no room."""
+    return outputs | {
+        spec.name: array[tuple(slice(None if at is None else most) for at, most in zip(spec.lengths, spec.shape))]
+        for spec in specs
+        if spec.lengths and (array := outputs[spec.name]).size and array.ndim == len(spec.shape)
+    }
+
+
 def trimmed(outputs: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
     """Cuts a pickle's outputs to their true lengths."""
     return outputs | {

@@ -252,7 +252,7 @@ class ModelPlanner:
 
     def _without_noise(self, outputs: Arrays, cause: Error) -> Expected:
         """Noise can break a model that works, such as by changing a size that it computes from data."""
-        self._plan.leave_out(TRIALS, f"{cause}, so each limit is a share of its output's largest value")
+        self._plan.leave_out(TRIALS, str(cause))
         plain = {name: limits.PLAIN_TOLERANCES[precision] for name, precision in self._plan.precisions.items()}
         return {
             name: [limits.by_tolerance(values, self._tolerances.get(name, plain[name] * (values.dtype.kind == "f")))]

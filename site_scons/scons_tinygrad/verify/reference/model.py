@@ -17,10 +17,11 @@ from onnx import helper
 from ...formats.images import matrix_name
 from ...formats.manifest import LENGTHS, TensorSpec
 from ...formats.precision import Halves
+from .. import padding
 from ..image_reference import Picture, pictures_of
 from ..lineage import QUIET_TRIALS, SILENT_TRIAL, is_quantised
 from ..samples import Arrays
-from . import editing, engines, plain, ranges
+from . import editing, endless_loops, engines, plain, ranges
 from .generators import reseeded
 from .perturb import Noise, Perturb
 from .skeleton import Skeleton
@@ -73,6 +74,7 @@ class Reference:
         self._watched = [name for name in watched if name in perturbed.varying and types.get(name) in editing.FLOATS]
         probes += [(op, name) for name in self._watched for op in _EXTREMES]
         _add_probes(exact.graph, probes)
+        self._has_allowance, self._feed_of_loops = endless_loops.add_allowance(exact.graph, self._noisy.graph), Arrays()
         for model in (exact, self._noisy):
             plain.finish(model, skeleton.weights)
         self._declared = exact.graph.input[: len(skeleton.inputs)]
@@ -88,7 +90,7 @@ class Reference:
         return engines.open_session(self.engine, self._noisy)
 
     def exact(self, inputs: Mapping[str, np.ndarray]) -> Exact:
-        results = self._plain_session(self._feed(inputs))
+        results = self._run_exactly(self._feed(inputs))
         self._shapes |= {name: tuple(results[_probe("Shape", name)].tolist()) for name in self._shaped}
 
         def probed(op: str, name: str) -> float:
@@ -101,6 +103,21 @@ class Reference:
         )
         extremes = {name: (probed("ReduceMin", name), probed("ReduceMax", name)) for name in self._watched}
         return Exact(self._outputs(results), next(troubles, None), extremes)
+
+    def _run_exactly(self, feed: Arrays) -> Arrays:
+        """Also finds how many iterations the trials that follow may take."""
+        if not self._has_allowance:
+            return self._plain_session(feed)
+        *smaller, largest = endless_loops.ALLOWANCES
+
+        def run(allowance: int) -> Arrays:
+            self._feed_of_loops = endless_loops.feed_of_a_trial(allowance)
+            return self._plain_session(feed | endless_loops.feed_of_an_exact_run(allowance))
+
+        for allowance in smaller:
+            with contextlib.suppress(engines.Unavailable):
+                return run(allowance)
+        return run(largest)
 
     @property
     def work(self) -> int:
@@ -129,14 +146,14 @@ class Reference:
         sign, loudness = (-1) ** number * (number != SILENT_TRIAL), _LOUDER_FOR_TIES if number >= QUIET_TRIALS else 1
         strengths = {Noise.FLOAT32: sign, Noise.COORDINATE: sign}
         strengths |= {Noise.FLOAT16: sign * loudness, Noise.BFLOAT16: sign * loudness}
-        return self._outputs(session(self._noisy_feed(inputs, strengths, (number // 2, step))))
+        return self._noisy_outputs(session(self._noisy_feed(inputs, strengths, (number // 2, step))))
 
     def stepped(self, inputs: Mapping[str, np.ndarray]) -> list[Arrays]:
         """The outputs with the last of several quantisers some steps off, one way and the other."""
         if not self._requantised:
             return []
         feeds = ((sign, self._noisy_feed(inputs, {Noise.STEPS: sign}, (0, 0))) for sign in (1, -1))
-        runs = {sign: self._outputs(self._noisy_session(feed)) for sign, feed in feeds}
+        runs = {sign: self._noisy_outputs(self._noisy_session(feed)) for sign, feed in feeds}
         for sign, outputs in runs.items():
             for name in self._requantised:
                 if is_quantised(outputs[name]):
@@ -146,7 +163,7 @@ class Reference:
     def _noisy_feed(
         self, inputs: Mapping[str, np.ndarray], strengths: Mapping[Noise, int], seed: tuple[int, int]
     ) -> Arrays:
-        feed, random = self._feed(inputs), np.random.default_rng(seed)
+        feed, random = self._feed(inputs) | self._feed_of_loops, np.random.default_rng(seed)
         for name, picture in self._pictures(inputs).items():
             start, size = random.integers(_SPARE_NOISE), picture.levels.size
             unit = self._unit_noise(size + _SPARE_NOISE)[start : start + size].reshape(picture.levels.shape)
@@ -188,6 +205,10 @@ class Reference:
 
     def _outputs(self, results: Arrays) -> Arrays:
         return plain.comparable({name: results[name] for name in self.outputs if name != LENGTHS}, self._specs)
+
+    def _noisy_outputs(self, results: Arrays) -> Arrays:
+        """Noise can take a length past a capacity that is enough for the exact run."""
+        return self._outputs(padding.cut_to_capacity(results, self._specs))
 
 
 def _probe(op: str, name: str) -> str:
