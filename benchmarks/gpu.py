@@ -32,7 +32,7 @@ YOLOX = "yolox_nano"
 ARGUMENTS = {
     YOLOX: "precision='fp16'",
     "decoder_token": "tolerance=0.03, shapes={'past.0': (1, 8, range(1025), 64)}, state={'past.*': 'present.*'}",
-    **dict.fromkeys(("decoder_prefill", "smolvla", "pi0"), "tolerance=0.03"),
+    **dict.fromkeys(("decoder_prefill", "smolvla", "pi0", "pi0_bf16"), "tolerance=0.03"),
 }
 
 
