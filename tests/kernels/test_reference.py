@@ -112,6 +112,22 @@ def test_a_body_may_repeat_a_result_or_return_an_input(builder, operator, carrie
     assert (found["y"].item(), found["ys"].ravel().tolist()) == (last, rows)
 
 
+def test_reductions_of_weights_keep_their_own_types(builder):
+    model = model_of("""(float[2] x, float16[2] h) => (y, z) <float[2,2] w = {1, 2, 4, 3}> {
+        halves = Cast<to=10>(w)
+        y = If<
+            then_branch=first () => (float[2] p) { most = ReduceMax<keepdims=0>(w, [1])  p = Mul(x, most) },
+            else_branch=second () => (float[2] q) { most = ReduceMax<keepdims=0>(halves, [0])  q = Cast<to=1>(most) }
+        >(Greater(Gather(x, 0), 0.0))
+        z = Mul(h, ReduceMin<keepdims=0>(CastLike(w, h), [1]))
+    }""")
+    built = builder.build(model)
+    assert builder.manifest()["verification"]["reference"] == "onnxruntime"
+    for sign, expected in ((1, [2, 4]), (-1, [4, 3])):
+        found = built(x=np.float32([sign, sign]), h=np.float16([2, 2]))
+        assert (found["y"].tolist(), found["z"].tolist()) == (expected, [2, 6])
+
+
 def test_a_normalisation_of_one_pixel_gives_its_bias(builder):
     graph, bias = Graph(opset=21), np.linspace(-1, 1, 24, dtype=np.float32)
     x, settings = graph.input((1, 24, 1, 1), "x"), (graph.weights(24), graph.constant(bias))

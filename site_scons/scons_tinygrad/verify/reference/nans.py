@@ -17,13 +17,13 @@ _ANY = {"MaxPool": "MaxPool", "GlobalMaxPool": "GlobalMaxPool", "ReduceMax": "Re
 
 
 def mark(graph: GraphProto, varying: set[str]) -> None:
-    """Runs while the graph has only the model's own nodes, and the types of their results."""
-    declared = (value for inner in editing.all_graphs(graph) for value in (*inner.value_info, *inner.output))
-    kinds = {value.name: kind for value in declared if (kind := value.type.tensor_type.elem_type) in editing.FLOATS}
-    for node in editing.all_nodes(graph):
-        if node.op_type in _ANY and not node.domain and (kind := kinds.get(node.output[0], 0)):
-            is_widened = kind in editing.HALVES and node.output[0] in varying
-            node.doc_string = f"{_MARK}{TensorProto.FLOAT if is_widened else kind}"
+    """Runs before any noise is added, while the graph declares the model's own types. Only `varying` is widened."""
+    for inner in editing.all_graphs(graph):  # two branches may use one name for tensors of different types
+        kinds = {value.name: value.type.tensor_type.elem_type for value in (*inner.output, *inner.value_info)}
+        for node in (node for node in inner.node if node.op_type in _ANY and not node.domain):
+            if (kind := kinds.get(node.output[0], 0)) in editing.FLOATS:
+                is_widened = kind in editing.HALVES and node.output[0] in varying
+                node.doc_string = f"{_MARK}{TensorProto.FLOAT if is_widened else kind}"
 
 
 def keep_in_extremes(graph: GraphProto) -> None:

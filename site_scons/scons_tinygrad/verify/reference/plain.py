@@ -38,8 +38,8 @@ def sharpened(skeleton: Skeleton, engine: str) -> onnx.ModelProto:
     if engine == engines.ONNXRUNTIME:
         depthwise.mark(model.graph, varying)
         long_sums.mark(model.graph, varying)
-    nans.mark(model.graph, varying)
     sharpen(model.graph, skeleton.inputs, opset_of(model), skeleton.capacities)
+    nans.mark(model.graph, editing.varying_tensors(model.graph, skeleton.inputs))  # a CastLike may now be constant
     return model
 
 
