@@ -265,23 +265,36 @@ def test_a_wrong_score_beside_a_large_coordinate_is_found_after_a_scan(builder, 
     assert not builder.warnings()
 
 
-@pytest.mark.parametrize("opset", [17, 23])
-def test_a_wrong_score_is_found_after_a_loop_that_converges_below_the_noise(builder, opset):
-    def model(scale):
-        text = f"""(float[8] x) => (float[2] y) <bool on = {{1}}> {{
-            square = Add(Abs(x), 1.0)
-            root = Loop<body=newton (int64 i, bool c, float[8] old) => (bool goes_on, float[8] new) {{
-                new = Mul(Add(old, Div(square, old)), 0.5)
-                goes_on = Greater(ReduceMax<keepdims=0>(Div(Abs(Sub(new, old)), new)), 0.000001)
-            }}>(, on, square)
-            y = Mul(Slice(root, [0], [2]), [400.0, {scale}])
-        }}"""
-        return model_of(text, opset=opset)
+def summed_newton(scale=1.0, opset=20):
+    """Its threshold is below the noise of a trial, so there it never ends."""
+    text = f"""(float[8] x) => (float[16] y) <bool on = {{1}}> {{
+        square = Add(Abs(x), 1.0)
+        root, sum = Loop<body=newton (int64 i, bool c, float[8] old, float[8] a) => (goes_on, new, b) {{
+            new = Mul(Add(old, Div(square, old)), 0.5)
+            b = Add(a, new)
+            goes_on = Greater(ReduceMax<keepdims=0>(Div(Abs(Sub(new, old)), new)), 0.000001)
+        }}>(, on, square, square)
+        y = Concat<axis=0>(root, Mul(sum, {scale}))
+    }}"""
+    return model_of(text, opset=opset)
 
-    built = builder.build(model(0.01))
-    assert not builder.warnings()
-    assert built(x=np.full(8, 8, np.float32))["y"] == pytest.approx([1200, 0.03])
-    assert "output 'y' differs" in builder.refusal(mutant=model(0.011))
+
+@pytest.mark.parametrize("opset", [17, 23])
+def test_a_wrong_sum_is_found_after_a_loop_that_converges_below_the_noise(builder, opset):
+    built = builder.build(summed_newton(opset=opset))
+    assert built(x=np.full(8, 8, np.float32))["y"][:8] == pytest.approx([3] * 8)
+    assert "says little of small elements" in builder.warnings()
+    assert "output 'y' differs" in builder.refusal(mutant=summed_newton(1.01, opset))
+
+
+def test_a_trial_that_does_not_converge_is_given_up_early(tmp_path):
+    onnx.save(summed_newton(), path := tmp_path / "m.onnx")
+    reference = Reference(skeleton.read(ModelFile(path), Cut()), Halves.NOWHERE, "onnxruntime")
+    inputs = {"x": np.arange(8, dtype=np.float32)}
+    reference.exact(inputs)
+    assert [allowed.item() for allowed in reference._feed_of_loops.values()] == [1024]
+    with pytest.raises(Error):
+        reference.trials([inputs])
 
 
 def test_the_trials_of_a_long_loop_with_a_condition_run_to_its_end(builder):

@@ -1,5 +1,6 @@
 """Reads a manifest's `verification` for people, whichever release wrote it."""
 
+from .manifest import LENGTHS
 from .verification import TRIALS, Verification
 
 
@@ -14,12 +15,16 @@ def warnings(verification: Verification) -> list[str]:
         remedy = "Install it, or give" if "onnxruntime is not installed" in cause else "Give"
         return [f"UNCHECKED: {cause}. {remedy} `known_good` outputs."]
     found = []
-    if unseen := verification.get("unseen"):
+    if LENGTHS in verification.get("unseen", ()):
+        found.append(
+            "the lengths of its outputs would pass if halved, so the check says little of them. Give real `inputs`."
+        )
+    if unseen := [name for name in verification.get("unseen", ()) if name != LENGTHS]:
         found.append(
             f"output {', '.join(map(repr, unseen))} would pass with its values halved, so the check says little of it. "
             "Give real `inputs`."
         )
-    has_tolerances = verification.get("given", {}).keys() >= verification.get("errors", {}).keys()
+    has_tolerances = verification.get("given", {}).keys() >= verification.get("errors", {}).keys() - {LENGTHS}
     if TRIALS in verification.get("left_out", {}) and not has_tolerances:
         found.append(
             "the noise from which limits are measured stops this model from running on some samples. There each limit "

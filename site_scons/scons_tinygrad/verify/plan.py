@@ -272,7 +272,10 @@ class ModelPlanner:
             given = limits.by_tolerance(values, self._tolerances[name]) if name in self._tolerances else None
             if given and tolerance_alone:
                 return [given]
-            noisy, off = ([run[name] for run in runs] for runs in (trials, stepped))
+            # The shapes differ only where the exact run itself overflows a capacity, which the comparison then reports.
+            noisy, off = (
+                [run[name] if run[name].shape == values.shape else values for run in runs] for runs in (trials, stepped)
+            )
             noise = limits.by_noise(values, noisy, off, self._reference.outputs[name])
             return [replace(given, limits=np.maximum(noise[0].limits, given.limits))] if given else noise
 

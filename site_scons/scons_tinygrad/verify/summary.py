@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import Error
-from ..formats.manifest import LENGTHS
 from ..formats.precision import Precision
 from ..formats.verification import Verification
 from . import cases, compare, limits
@@ -49,11 +48,7 @@ def of(
         },
         "samples": len(checked),
         "left_out": plan.left_out,
-        "unseen": [
-            name
-            for name in errors
-            if name != LENGTHS and all(_passes_halved(case.expected.get(name, ())) for case, _ in checked)
-        ],
+        "unseen": [name for name in errors if all(_passes_halved(case.expected.get(name, ())) for case, _ in checked)],
         "known_good": bool(known_good),
         "checked_on_host": bool(checked) and not on_target,
         "checked_on_target": bool(checked) and on_target,

@@ -74,8 +74,10 @@ class Reference:
         self._watched = [name for name in watched if name in perturbed.varying and types.get(name) in editing.FLOATS]
         probes += [(op, name) for name in self._watched for op in _EXTREMES]
         _add_probes(exact.graph, probes)
-        self._has_allowance, self._feed_of_loops = endless_loops.add_allowance(exact.graph, self._noisy.graph), Arrays()
+        self._has_allowance, self._feed_of_loops = endless_loops.any_has_condition(exact.graph), Arrays()
         for model in (exact, self._noisy):
+            if self._has_allowance:
+                endless_loops.add_allowance(model.graph)
             plain.finish(model, skeleton.weights)
         self._declared = exact.graph.input[: len(skeleton.inputs)]
         self.inputs = {value.name: value.type.tensor_type for value in self._declared}
