@@ -264,8 +264,9 @@ def test_tuning_writes_a_record_that_later_builds_apply(project):
     document = json.loads(record.read_text())
     (kernels,) = document["artifacts"]["m_tinygrad.pkl"].values()
     (entry,) = kernels.values()
-    entry["opts"] = [["UPCAST", 0, 2]]
+    width = 4 if entry.get("opts") == [["UPCAST", 0, 2]] else 2  # timing decides what the search found
+    entry["opts"] = [["UPCAST", 0, width]]
     record.write_text(json.dumps(document))
     assert project.scons().compiles == ["m_tinygrad.pkl [cpu]: tuning changed"]
-    assert project.manifest()["kernels"][0]["name"] == "r_8_2_8"
+    assert project.manifest()["kernels"][0]["name"] == f"r_{16 // width}_{width}_8"
     graphs.assert_matches(project.load(), project / "m.onnx")
