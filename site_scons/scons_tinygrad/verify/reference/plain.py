@@ -34,12 +34,12 @@ def opened(skeleton: Skeleton, engine: str, images: Mapping[str, Image]) -> engi
 def sharpened(skeleton: Skeleton, engine: str) -> onnx.ModelProto:
     """Returns a rewritten copy, which still declares the model's own types, as the noise is planned from those."""
     model = copy.deepcopy(skeleton.model)
-    varying = editing.varying_tensors(model.graph, skeleton.inputs)
     if engine == engines.ONNXRUNTIME:
+        varying = editing.varying_tensors(model.graph, skeleton.inputs)
         depthwise.mark(model.graph, varying)
         long_sums.mark(model.graph, varying)
-    sharpen(model.graph, skeleton.inputs, opset_of(model), skeleton.capacities)
-    nans.mark(model.graph, editing.varying_tensors(model.graph, skeleton.inputs))  # a CastLike may now be constant
+    widened = sharpen(model.graph, skeleton.inputs, opset_of(model), skeleton.capacities)
+    nans.mark(model.graph, widened)
     return model
 
 

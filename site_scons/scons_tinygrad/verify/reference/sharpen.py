@@ -27,14 +27,19 @@ _SIGNED_TO_UNSIGNED = 128
 _OPSET_WHERE_MAX_BROADCASTS, _OPSET_WHERE_SLICE_TAKES_INPUTS = 8, 10
 
 
-def sharpen(graph: GraphProto, inputs: list[str], opset: int, capacities: Mapping[str, int]) -> None:
-    """The types in the graph's declarations stay as they were, so that later rewrites know what was half."""
+def sharpen(graph: GraphProto, inputs: list[str], opset: int, capacities: Mapping[str, int]) -> set[str]:
+    """Returns the tensors that now depend on the inputs, whose halves it has widened to float32.
+
+    The types in the graph's declarations stay as they were, so that later rewrites know what was half.
+    """
     if any(item.s.startswith(b"SAME") for node in editing.all_nodes(graph) for item in node.attribute):
         SamePadding(opset).apply(graph)
     if any(node.op_type == "DynamicQuantizeLSTM" for node in editing.all_nodes(graph)):
         QuantisedLstm(opset).apply(graph)
     Respell(opset, capacities).apply(graph)
-    Widen(editing.varying_tensors(graph, inputs)).apply(graph)
+    varying = editing.varying_tensors(graph, inputs)  # a respelt CastLike may have become constant
+    Widen(varying).apply(graph)
+    return varying
 
 
 def _range_of(kind: int) -> tuple[int, int]:
